@@ -1,0 +1,29 @@
+# Keep the spaces inside the specs: py-rattler rejects the `name=version=build` spelling.
+name: sgg-d2
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python 3.12.*
+  - detectron2 0.6.* cpu*
+  - pytorch 2.10.* cpu_mkl*
+  - torchvision
+  - py-opencv * headless*
+  - pycocotools
+  - tensorboard
+  - safetensors
+  - huggingface_hub
+  - numpy
+  - pillow
+  - orjson
+  - pyyaml
+  - tabulate
+  - tqdm
+  - matplotlib-base
+  - pip
+  # Tests only.
+  - timm
+  - pytest
+  - hypothesis
+  - ruff
+  - mypy

@@ -1,0 +1,37 @@
+#!/usr/bin/env python
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "sgg_d2/__init__.py").read_text("utf-8"))[0]
+
+setup(
+    name="sgg_d2",
+    version=VERSION,
+    description="Scene graph generation on Detectron2",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["sgg_d2*"]), "sgg_d2.configs"],
+    package_dir={"sgg_d2.configs": "configs"},
+    package_data={"sgg_d2": ["py.typed"], "sgg_d2.configs": ["*.yaml", "*/*.yaml"]},
+    install_requires=["matplotlib", "numpy", "orjson", "pillow", "pyyaml", "tabulate", "tqdm"],
+    extras_require={
+        # Detectron2 is left out on purpose: it is not on PyPI, and its metadata pins a version
+        # of black whose dependencies break mypy.
+        "models": [
+            "torch",
+            "torchvision",
+            "fvcore",
+            "iopath",
+            "pycocotools",
+            "safetensors",
+            "tensorboard",
+        ],
+        "hub": ["huggingface_hub"],
+    },
+    entry_points={"console_scripts": ["sgg-d2 = sgg_d2.cli:main"]},
+)

@@ -1,0 +1,36 @@
+"""Scene graph generation on Detectron2. docs/api.md lists the public names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+from .formats import SceneGraphDataset, open_dataset, write_jsonl, write_tsv
+from .graph import SceneGraph
+from .metrics import evaluate
+from .vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from .config import add_sgg_config as add_sgg_config
+    from .data import register_scene_graphs as register_scene_graphs
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "SceneGraph",
+    "SceneGraphDataset",
+    "Vocabulary",
+    "evaluate",
+    "open_dataset",
+    "write_jsonl",
+    "write_tsv",
+]
+
+# These need Detectron2, so they are imported on first use.
+_MODEL_LAYER = {"add_sgg_config": ".config", "register_scene_graphs": ".data"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODEL_LAYER:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODEL_LAYER[name], __name__), name)

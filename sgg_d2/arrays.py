@@ -1,0 +1,78 @@
+"""Turning what users give into checked numpy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError, brief
+
+Shape = tuple[int | None, ...]  # None stands for any length
+
+
+def _shaped(what: str, value: Any, shape: Shape, dtype: type) -> np.ndarray:
+    try:
+        array: np.ndarray = np.asarray(value, dtype=dtype)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{what} must be {_wanted(shape)}, not {brief(value)}") from None
+    if array.shape == (0,) and not shape[0]:
+        array = array.reshape([n or 0 for n in shape])
+    if array.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape)):
+        raise InputError(f"{what} must be {_wanted(shape)}, not of shape {array.shape}")
+    return array
+
+
+def _wanted(shape: Shape) -> str:
+    return f"numbers of shape ({', '.join('any' if n is None else str(n) for n in shape)})"
+
+
+def floats(what: str, value: Any, shape: Shape, dtype: type = np.float64) -> np.ndarray:
+    """`value` as finite numbers of the given shape."""
+    array = _shaped(what, value, shape, dtype)
+    if not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(array))[0][0]
+        raise InputError(f"{what}: entry {row} is not a finite number")
+    return array
+
+
+def indices(what: str, value: Any, shape: Shape, count: int | None = None) -> np.ndarray:
+    """`value` as int64 of the given shape, from 0 and, if `count` is given, below it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "i":
+        array = _shaped(what, value, shape, np.int64)
+    else:
+        numbers = floats(what, value, shape)
+        broken = (numbers != np.floor(numbers)) | (np.abs(numbers) > 2**53)
+        if broken.any():
+            raise InputError(f"{what}: {numbers[broken][0]:g} is not a valid index")
+        array = numbers.astype(np.int64)
+    check_range(what, array, count)
+    return array
+
+
+def check_range(what: str, array: np.ndarray, count: int | None) -> None:
+    limit = np.inf if count is None else count
+    if array.size and (array.min() < 0 or array.max() >= limit):
+        where = tuple(np.argwhere((array < 0) | (array >= limit))[0])
+        valid = "" if count is None else f": there are {count}, counted from 0"
+        raise InputError(f"{what}: index {array[where]} in entry {where[0]} is out of range{valid}")
+
+
+def first_occurrences(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like `np.unique` on (n,) keys, but in order of first occurrence.
+
+    Returns the position of each distinct key, and for every key its number among those.
+    """
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[inverse]
+
+
+def pixel_count(what: str, value: Any) -> int | None:
+    """An image's width or height; None if it is unknown."""
+    if value is None:
+        return None
+    try:
+        if 0 < (side := int(float(value))) == float(value) < 2**31:
+            return side
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{what} must be a positive whole number of pixels, not {brief(value)}")

@@ -1,0 +1,35 @@
+"""The one error that bad input raises, and how it learns where the input was."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file, setting or value from the user cannot be used. The message is the whole report."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place` (a file, a row, an object) in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def brief(value: Any, limit: int = 60) -> str:
+    """A value as it can be quoted in a one-line message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(names: Collection[Any], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    shown = ", ".join(str(name) for name in list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{what} is {brief(value)}; choose from {', '.join(choices)}")

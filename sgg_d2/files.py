@@ -1,0 +1,112 @@
+"""Reading text files as people save them, and writing files whole or not at all."""
+
+import gzip
+import os
+import secrets
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import orjson
+import yaml
+
+from .errors import InputError, located
+
+StrPath = str | os.PathLike[str]
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def plain_suffix(path: Path) -> str:
+    """".json" for both a.json and A.JSON.gz."""
+    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, gzipped or not. Failures become an InputError that names it."""
+    opener: Any = gzip.open if is_gzipped(path) else open
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path) as file:
+        data = file.read()
+    with located(path):
+        return decode_text(data)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return orjson.loads(data.removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        text = decode_text(data)
+        where = (f"line {error.lineno}, " if "\n" in text.strip() else "") + f"column {error.colno}"
+        if text[error.pos :].startswith(("NaN", "Infinity", "-Infinity")):
+            raise InputError(f"the value at {where} is not a finite number") from None
+        raise InputError(f"invalid JSON at {where}: {error.msg}") from None
+
+
+def read_json(path: Path) -> Any:
+    with reading(path) as file:
+        data = file.read()
+    with located(path):
+        return parse_json(data)
+
+
+def yaml_problem(error: yaml.YAMLError) -> str:
+    """A YAML error on one line."""
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return "invalid YAML: " + " ".join(str(error).split())
+    if isinstance(error, yaml.constructor.ConstructorError) and "python/" in error.problem:
+        return f"line {mark.line + 1}: Python tags are refused, because they can run code"
+    return f"line {mark.line + 1}: invalid YAML: {error.problem}"
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: {yaml_problem(error)}") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "wb") as file:
+            if is_gzipped(path):
+                zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
+                with zipped:
+                    yield zipped
+            else:
+                yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with writing(path) as file:
+        file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

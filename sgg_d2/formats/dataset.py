@@ -1,0 +1,108 @@
+"""What every format's reader returns."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import overload
+
+from ..errors import InputError, located
+from ..graph import SceneGraph
+from ..vocabulary import Vocabulary
+
+
+class SceneGraphDataset(Sequence[SceneGraph]):
+    """The scene graphs of a file, read when they are asked for.
+
+    Attributes:
+        vocabulary: the names behind the graphs' ids.
+        path: the file that was opened.
+        mode: for predictions, the mode that the file states.
+        detections: outside detections that come with the dataset (a TSV's `predictedbbox`).
+    """
+
+    vocabulary: Vocabulary
+    path: Path
+    mode: str | None = None
+    # False where the names are only those that the file happens to use.
+    declares_vocabulary = True
+
+    @property
+    def detections(self) -> "SceneGraphDataset | None":
+        return None
+
+    @abstractmethod
+    def _read(self, index: int) -> SceneGraph:
+        """The graph at 0 <= index < len(self). Errors name their place."""
+
+    @abstractmethod
+    def _read_id(self, index: int) -> str: ...
+
+    @abstractmethod
+    def place(self, index: int) -> str:
+        """Where a graph is stored, for messages. Repeats of one stored row share a place."""
+
+    @overload
+    def __getitem__(self, index: int) -> SceneGraph: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[SceneGraph]: ...
+
+    def __getitem__(self, index: int | slice) -> SceneGraph | list[SceneGraph]:
+        if isinstance(index, slice):
+            return [self._read(i) for i in range(len(self))[index]]
+        return self._read(range(len(self))[index])
+
+    def __iter__(self) -> Iterator[SceneGraph]:
+        return map(self._read, range(len(self)))
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Each image id's first position. Two stored rows with one id are an error."""
+        positions: dict[str, int] = {}
+        for index in range(len(self)):
+            image_id = self._read_id(index)
+            first = positions.setdefault(image_id, index)
+            if first != index and self.place(first) != self.place(index):
+                raise InputError(
+                    f"{self.place(index)}: image id {image_id!r} is already used at "
+                    f"{self.place(first)}"
+                )
+        return positions
+
+    def get(self, image_id: str) -> SceneGraph | None:
+        """The graph of an image, or None if the dataset lacks it."""
+        index = self.positions.get(image_id)
+        return None if index is None else self._read(index)
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> "SceneGraphDataset":
+        """A view of this dataset, renumbered by name."""
+        return self if vocabulary == self.vocabulary else _Renumbered(self, vocabulary)
+
+    def __repr__(self) -> str:
+        return f"SceneGraphDataset({str(self.path)!r}, {len(self)} images)"
+
+
+class _Renumbered(SceneGraphDataset):
+    def __init__(self, source: SceneGraphDataset, vocabulary: Vocabulary) -> None:
+        self._source, self.vocabulary = source, vocabulary
+        self.path, self.mode = source.path, source.mode
+
+    @property
+    def detections(self) -> SceneGraphDataset | None:
+        detections = self._source.detections
+        return None if detections is None else detections.with_vocabulary(self.vocabulary)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def _read(self, index: int) -> SceneGraph:
+        graph = self._source[index]
+        with located(self.place(index)):
+            return graph.with_vocabulary(self.vocabulary)
+
+    def _read_id(self, index: int) -> str:
+        return self._source._read_id(index)
+
+    def place(self, index: int) -> str:
+        return self._source.place(index)

@@ -1,0 +1,102 @@
+"""Random access to the rows of a text file that stays on disk."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from array import array
+from codecs import BOM_UTF8
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..files import is_gzipped, reading
+
+# A smaller file is scanned in a blink, so its .lineidx is never read and cannot be stale.
+_SCAN_BELOW = 64 << 20
+_SPOT_CHECKS = 64
+
+
+class LineFile:
+    """The non-blank lines of a file, by row number. Safe to use from forked workers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open()
+        self._size = os.fstat(self._descriptor).st_size
+        self._line_numbers: np.ndarray | None = None
+        if self._size < _SCAN_BELOW or not self._load_index():
+            self._scan()
+
+    def _open(self) -> None:
+        with reading(self.path) as source:
+            if is_gzipped(self.path):  # gzip cannot seek, so rows come from a nameless copy
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(source, copy)
+                    self._descriptor = os.dup(copy.fileno())
+            else:
+                self._descriptor = os.dup(source.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._open()
+
+    def _scan(self) -> None:
+        starts, numbers = array("q"), array("q")
+        offset = len(BOM_UTF8) if os.pread(self._descriptor, 3, 0) == BOM_UTF8 else 0
+        with open(self._descriptor, "rb", buffering=1 << 20, closefd=False) as file:
+            file.seek(offset)
+            for number, line in enumerate(file, start=1):
+                if not line.isspace():
+                    starts.append(offset)
+                    numbers.append(number)
+                offset += len(line)
+        self._starts = np.array([*starts, offset], dtype=np.int64)
+        self._line_numbers = np.array(numbers, dtype=np.int64)
+
+    def _load_index(self) -> bool:
+        """Take the rows from the .lineidx, if there is one and it fits the file."""
+        try:
+            offsets = self.path.with_suffix(".lineidx").read_bytes().split()
+            self._starts = np.array([*map(int, offsets), self._size], dtype=np.int64)
+        except (OSError, ValueError, OverflowError):
+            return False
+        if self._starts[0] != 0 or (np.diff(self._starts) <= 0).any():
+            return False
+        if os.pread(self._descriptor, 3, 0) == BOM_UTF8:
+            return False
+        return all(map(self._whole_line, np.linspace(0, len(self) - 1, _SPOT_CHECKS, dtype=int)))
+
+    def _whole_line(self, row: int) -> bytes | None:
+        """The row, or None if its offsets do not frame exactly one line."""
+        start, end = self._starts[row : row + 2].tolist()
+        before = min(start, 1)
+        data = os.pread(self._descriptor, end - start + before, start - before)
+        line = data[before:].rstrip()
+        if (before and data[:1] != b"\n") or b"\n" in line:
+            return None
+        return line if data.endswith(b"\n") or end == self._size else None
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, row: int) -> bytes:
+        if self._line_numbers is not None:
+            return self.head(row, self._size).rstrip()
+        line = self._whole_line(row)
+        if line is None:
+            index = self.path.with_suffix(".lineidx")
+            raise InputError(f"{index} does not fit {self.path} at line {row + 1}; delete it")
+        return line
+
+    def head(self, row: int, size: int) -> bytes:
+        """At most the first `size` bytes of a row."""
+        start, end = self._starts[row : row + 2].tolist()
+        return os.pread(self._descriptor, min(size, end - start), start)
+
+    def place(self, row: int) -> str:
+        number = row + 1 if self._line_numbers is None else self._line_numbers[row]
+        return f"{self.path}, line {number}"

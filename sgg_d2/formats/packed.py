@@ -1,0 +1,65 @@
+"""Ground truth in a few flat arrays, for formats that must be parsed whole.
+
+Forked workers share such arrays. They would each copy a list of Python objects, because reading
+one changes its reference count.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..graph import SceneGraph
+from ..images import image_size
+from ..vocabulary import Vocabulary
+from .dataset import SceneGraphDataset
+
+
+class _Ragged:
+    """Arrays of different lengths, stored end to end."""
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self._values = np.concatenate(parts) if parts else np.zeros(0)
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._values[self._starts[index] : self._starts[index + 1]].copy()
+
+
+class PackedDataset(SceneGraphDataset):
+    """Keeps the ids, paths, sizes, boxes, labels, attributes and triplets of `graphs`."""
+
+    _ARRAYS = ("boxes", "labels", "attributes", "pairs", "triplet_pairs", "predicates")
+
+    def __init__(self, path: Path, vocabulary: Vocabulary, graphs: Iterable[SceneGraph]) -> None:
+        self.path, self.vocabulary = path, vocabulary
+        graphs = list(graphs)
+        self._ids = np.array([g.image_id for g in graphs], dtype=str)
+        self._paths = np.array([g.image_path or "" for g in graphs], dtype=str)
+        self._sizes = np.array([(g.width or 0, g.height or 0) for g in graphs], dtype=np.int64)
+        self._arrays = {k: _Ragged([getattr(g, k) for g in graphs]) for k in self._ARRAYS}
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def _read(self, index: int) -> SceneGraph:
+        path = str(self._paths[index]) or None
+        width, height = self._sizes[index].tolist()
+        if not width:
+            width, height = (path and image_size(path)) or (None, None)
+        fields: dict = {name: ragged[index] for name, ragged in self._arrays.items()}
+        fields.update(image_id=self._read_id(index), image_path=path, width=width, height=height)
+        return SceneGraph(vocabulary=self.vocabulary, **fields)
+
+    def _read_id(self, index: int) -> str:
+        return str(self._ids[index])
+
+    def place(self, index: int) -> str:
+        return f"{self.path}, image {index + 1} (id {self._read_id(index)!r})"
+
+
+def find_image_folder(candidates: Sequence[Path], file_names: Iterable[str]) -> Path:
+    """The first folder that holds one of the first few images, or else the first folder."""
+    sample = [name for name, _ in zip(file_names, range(20))]
+    holding = (folder for folder in candidates if any((folder / n).is_file() for n in sample))
+    return next(holding, candidates[0])

@@ -1,0 +1,134 @@
+"""Reading the paper's TSV datasets and prediction files. See docs/formats.md."""
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, brief, located
+from ..files import read_yaml
+from ..graph import SceneGraph
+from ..images import image_size
+from ..vocabulary import Vocabulary
+from .dataset import SceneGraphDataset
+from .label_map import read_label_map
+from .lines import LineFile
+from .records import decode_base64
+from .tsv_labels import parse_label, parse_size
+from .tsv_table import CompositeTable, Table, row_number
+
+
+class TsvRows(SceneGraphDataset):
+    """One TSV on its own: predictions, features, labels or, with `boxes_only`, detections."""
+
+    def __init__(self, table: Table, vocabulary: Vocabulary, boxes_only: bool = False) -> None:
+        self.path, self.vocabulary = table.path, vocabulary
+        self._table, self._boxes_only = table, boxes_only
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def place(self, index: int) -> str:
+        return self._table.place(index)
+
+    def _read_id(self, index: int) -> str:
+        return self._table.key(index)
+
+    def _read(self, index: int) -> SceneGraph:
+        image_id, text = self._table.key(index), self._table.columns(index)[0]
+        with located(self.place(index)):
+            fields = parse_label(text, self.vocabulary, self._boxes_only)
+            return SceneGraph(image_id=image_id, vocabulary=self.vocabulary, **fields)
+
+
+class TsvDataset(SceneGraphDataset):
+    """A YAML file that names the TSVs of a dataset. The image TSV is opened only when needed."""
+
+    def __init__(self, path: Path, vocabulary: Vocabulary | None) -> None:
+        self.path = path
+        self._entries = read_yaml(path)
+        if not isinstance(self._entries, dict) or not any(map(self._entries.get, ("img", "label"))):
+            raise InputError(f'{path}: a TSV dataset needs an "img" or a "label" key')
+        label_map = self._entries.get("labelmap") or self._entries.get("jsondict")
+        vocabulary = read_label_map(self._find(label_map)) if label_map else vocabulary
+        if vocabulary is None:
+            raise InputError(f'{path}: there is no "labelmap" key')
+        self.vocabulary = vocabulary
+
+        self._sizes, self._labels = self._table("hw"), self._table("label")
+        lead = next((t for t in (self._sizes, self._labels) if t is not None), None)
+        self._lead = self._images if lead is None else lead
+        self._rows = self._read_linelist()
+        images = self._entries.get("img")
+        self._has_images = isinstance(images, dict) or bool(images and self._find(images).exists())
+
+    def _find(self, name: Any) -> Path:
+        """A path as written, if it exists, or else beside the YAML file."""
+        if not isinstance(name, str):
+            raise InputError(f"{self.path}: {brief(name)} is not a path")
+        return (Path(name) if Path(name).exists() else self.path.parent / name).absolute()
+
+    def _table(self, key: str) -> Table | None:
+        entry = self._entries.get(key)
+        if not isinstance(entry, dict):
+            return Table(self._find(entry)) if entry else None
+        if not {"files", "sequence"} <= entry.keys():
+            raise InputError(f'{self.path}: a composite "{key}" needs "files" and "sequence"')
+        files = self._find(entry["files"])
+        root = self._find(entry["root"]) if "root" in entry else files.parent
+        return CompositeTable(files, self._find(entry["sequence"]), root)
+
+    def _read_linelist(self) -> np.ndarray:
+        if not self._entries.get("linelist"):
+            return np.arange(len(self._lead))
+        lines = LineFile(self._find(self._entries["linelist"]))
+        rows = np.zeros(len(lines), dtype=np.int64)
+        for index in range(len(lines)):
+            with located(lines.place(index)):
+                rows[index] = row_number(lines[index], len(self._lead), "rows")
+        return rows
+
+    @cached_property
+    def _images(self) -> Table:
+        table = self._table("img")
+        assert table is not None
+        return table
+
+    @cached_property
+    def detections(self) -> SceneGraphDataset | None:
+        table = self._table("predictedbbox")
+        return None if table is None else TsvRows(table, self.vocabulary, boxes_only=True)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def place(self, index: int) -> str:
+        table = self._lead if self._labels is None else self._labels
+        return table.place(table.row_matching(self._lead, self._rows[index]))
+
+    def _read_id(self, index: int) -> str:
+        return self._lead.key(self._rows[index])
+
+    def _image_bytes(self, lead_row: int) -> bytes:
+        row = self._images.row_matching(self._lead, lead_row)
+        return decode_base64(f"{self._images.place(row)}: the image", self._images.columns(row)[-1])
+
+    def _read(self, index: int) -> SceneGraph:
+        row = self._rows[index]
+        fields: dict[str, Any] = {"image_id": self._lead.key(row), "vocabulary": self.vocabulary}
+        if self._has_images:
+            fields["image_loader"] = partial(self._image_bytes, row)
+        if self._sizes is not None:
+            text = b" ".join(self._sizes.columns(row))
+            with located(self._sizes.place(row)):
+                fields.update(parse_size(text))
+        elif self._has_images:
+            fields["width"], fields["height"] = image_size(self._image_bytes(row)) or (None, None)
+
+        text, place = b"[]", self._lead.place(row)
+        if self._labels is not None:
+            label_row = self._labels.row_matching(self._lead, row)
+            text, place = self._labels.columns(label_row)[0], self._labels.place(label_row)
+        with located(place):
+            return SceneGraph(**fields, **parse_label(text, self.vocabulary))

@@ -1,0 +1,103 @@
+"""One of the paper's TSV files: rows of tab-separated columns, the first being the image key."""
+
+from functools import cached_property
+from pathlib import Path
+
+from ..errors import InputError, brief, located
+from ..files import decode_text
+from .lines import LineFile
+
+
+class Table:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines = LineFile(path)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def place(self, row: int) -> str:
+        return self._lines.place(row)
+
+    def key(self, row: int) -> str:
+        head = self._lines.head(row, 256)  # an image row is long, and its key is not
+        key = (head if b"\t" in head else self._lines[row]).partition(b"\t")[0]
+        with located(self.place(row)):
+            return decode_text(key).strip()
+
+    def columns(self, row: int) -> list[bytes]:
+        """The columns after the key; at least one."""
+        columns = self._lines[row].split(b"\t")
+        if len(columns) < 2:
+            raise InputError(f"{self.place(row)}: expected a key, a tab and a value")
+        return [column.strip() for column in columns[1:]]
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {self.key(row): row for row in reversed(range(len(self)))}
+
+    def row_matching(self, lead: "Table", row: int) -> int:
+        """Our row for the image in `row` of another file of the dataset.
+
+        The format aligns files by row number, but a file that was sorted or filtered on its own
+        would then pair labels with the wrong image. So keys decide wherever the two share any.
+        """
+        key = lead.key(row)
+        if row < len(self) and self.key(row) == key:
+            return row
+        if key in self._rows:
+            return self._rows[key]
+        if len(self) == len(lead) and self._shares_no_key(lead):
+            return row
+        raise InputError(f"{self.path} has no row for the key {key!r} of {lead.place(row)}")
+
+    def _shares_no_key(self, lead: "Table") -> bool:
+        if lead.path not in self._foreign:
+            self._foreign[lead.path] = self._rows.keys().isdisjoint(lead._rows)
+        return self._foreign[lead.path]
+
+    @cached_property
+    def _foreign(self) -> dict[Path, bool]:
+        return {}
+
+
+class CompositeTable(Table):
+    """Rows picked from several TSVs: `files` lists them, and `sequence` picks from them."""
+
+    def __init__(self, files: Path, sequence: Path, root: Path) -> None:
+        self.path = sequence
+        listed = LineFile(files)
+        with located(files):
+            self._names = [decode_text(listed[row]).strip() for row in range(len(listed))]
+        self._sources = [Table(root / name) for name in self._names]
+        picks = LineFile(sequence)
+        self._picks = []
+        for index in range(len(picks)):
+            with located(picks.place(index)):
+                source, _, row = picks[index].partition(b"\t")
+                number = row_number(source, len(self._sources), "files")
+                self._picks.append((number, row_number(row, len(self._sources[number]), "rows")))
+
+    def __len__(self) -> int:
+        return len(self._picks)
+
+    def place(self, row: int) -> str:
+        source, row = self._picks[row]
+        return self._sources[source].place(row)
+
+    def key(self, row: int) -> str:
+        source, row = self._picks[row]
+        return f"{self._names[source]}_{self._sources[source].key(row)}"
+
+    def columns(self, row: int) -> list[bytes]:
+        source, row = self._picks[row]
+        return self._sources[source].columns(row)
+
+
+def row_number(text: bytes, count: int, of_what: str) -> int:
+    """A 0-based number from a linelist or a sequence file, below `count`."""
+    text = text.partition(b"\t")[0].strip()
+    if not (text.isdigit() and len(text) < 19 and int(text) < count):
+        found = brief(text.decode(errors="replace"))
+        raise InputError(f"{found} is not a number from 0 to {count - 1} ({count} {of_what})")
+    return int(text)

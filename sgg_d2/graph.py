@@ -1,0 +1,211 @@
+"""The one record: ground truth, detections and predictions are all a SceneGraph.
+
+Shapes: N objects, A attribute labels, P pairs, R triplets, C object classes, K predicates.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .arrays import Shape, check_range, first_occurrences, floats, indices, pixel_count
+from .errors import InputError
+from .images import decode_image, read_file
+from .vocabulary import Vocabulary
+
+# What the model is given: nothing or detections; true boxes; also their labels; also the pairs.
+MODES = ("sgdet", "sgcls", "predcls", "forced")
+
+
+class Triplet(NamedTuple):
+    subject: str
+    predicate: str
+    object: str
+    score: float | None
+    subject_index: int
+    object_index: int
+
+
+def _none(*shape: int) -> Any:
+    return field(default_factory=lambda: np.zeros(shape, dtype=np.int64))
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SceneGraph:
+    """The objects of one image, their attributes and the relations between them.
+
+    Only `boxes` and `labels` are required. Values are checked and made into arrays on
+    construction. Probability vectors have background in their **last** column, as in Detectron2.
+
+    Attributes:
+        boxes: (N, 4) x1, y1, x2, y2 in pixels of the original image; in 0..1 if `normalized`.
+        labels, scores: (N,) class ids and their scores.
+        class_probs: (N, C + 1). class_boxes: (N, C + 1, 4), or (N, 1, 4) for one box in all.
+        features: (N, any).
+        attributes: (A, 2) object index and attribute id. attribute_scores: (A,).
+        pairs: (P, 2) subject and object index.
+        predicate_probs: (P, K + 1). pair_features: (P, any).
+        triplet_pairs, predicates: (R,) each triplet's row in `pairs`, and its predicate id.
+        triplet_scores: (R,) which include both boxes' scores.
+        verified_labels: ids of the classes that a person checked for in this image.
+        image_path, image_loader: the image's file, or a call that returns that file's bytes.
+    """
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    vocabulary: Vocabulary | None = None
+
+    image_id: str = ""
+    width: int | None = None
+    height: int | None = None
+    normalized: bool = False
+    image_path: str | None = None
+    image_loader: Callable[[], bytes] | None = None
+    verified_labels: np.ndarray | None = None
+
+    scores: np.ndarray | None = None
+    class_probs: np.ndarray | None = None
+    class_boxes: np.ndarray | None = None
+    features: np.ndarray | None = None
+    attributes: np.ndarray = _none(0, 2)  # noqa: RUF009
+    attribute_scores: np.ndarray | None = None
+
+    pairs: np.ndarray = _none(0, 2)  # noqa: RUF009
+    predicate_probs: np.ndarray | None = None
+    pair_features: np.ndarray | None = None
+
+    triplet_pairs: np.ndarray = _none(0)  # noqa: RUF009
+    predicates: np.ndarray = _none(0)  # noqa: RUF009
+    triplet_scores: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self.image_id = str(self.image_id)
+        self.width = pixel_count("width", self.width)
+        self.height = pixel_count("height", self.height)
+        if (self.width is None) != (self.height is None):
+            raise InputError("give both width and height, or neither")
+
+        names = self.vocabulary
+        classes, predicates = (len(names.objects), len(names.predicates)) if names else (None, None)
+        self.boxes = floats("boxes", self.boxes, (None, 4))
+        n = len(self.boxes)
+        self.labels = indices("labels", self.labels, (n,), classes)
+        if self.verified_labels is not None:
+            self.verified_labels = indices("verified", self.verified_labels, (None,), classes)
+        self.attributes = indices("attributes", self.attributes, (None, 2))
+        check_range("attributes' objects", self.attributes[:, 0], n)
+        check_range("attributes", self.attributes[:, 1], len(names.attributes) if names else None)
+        self.pairs = indices("subjects and objects", self.pairs, (None, 2), n)
+        p = len(self.pairs)
+        self.triplet_pairs = indices("triplet_pairs", self.triplet_pairs, (None,), p)
+        r = len(self.triplet_pairs)
+        self.predicates = indices("predicates", self.predicates, (r,), predicates)
+
+        self._check("scores", (n,), np.float64)
+        self._check("attribute_scores", (len(self.attributes),), np.float64)
+        self._check("triplet_scores", (r,), np.float64)
+        self._check("class_probs", (n, None if classes is None else classes + 1))
+        self._check("predicate_probs", (p, None if predicates is None else predicates + 1))
+        self._check("class_boxes", (n, None, 4))
+        self._check("features", (n, None))
+        self._check("pair_features", (p, None))
+
+    def _check(self, name: str, shape: Shape, dtype: type = np.float32) -> None:
+        if (value := getattr(self, name)) is not None:
+            setattr(self, name, floats(name, value, shape, dtype))
+
+    @classmethod
+    def from_relations(cls, relations: Any, **fields: Any) -> "SceneGraph":
+        """Build a graph from (R, 3) rows of subject index, object index and predicate id."""
+        rows = indices("relations", relations, (None, 3))
+        count = len(floats("boxes", fields.get("boxes"), (None, 4)))
+        check_range("subjects and objects", rows[:, :2], count)
+        first, triplet_pairs = first_occurrences(rows[:, 0] * count + rows[:, 1])
+        return cls(
+            pairs=rows[first, :2], triplet_pairs=triplet_pairs, predicates=rows[:, 2], **fields
+        )
+
+    @property
+    def relations(self) -> np.ndarray:
+        """(R, 3): each triplet's subject index, object index and predicate id."""
+        return np.column_stack([self.pairs[self.triplet_pairs], self.predicates])
+
+    @property
+    def names(self) -> Vocabulary:
+        """The vocabulary, for code that cannot do without one."""
+        if self.vocabulary is None:
+            raise InputError(f"the graph of image {self.image_id!r} has no vocabulary")
+        return self.vocabulary
+
+    def triplets(self) -> list[Triplet]:
+        """The triplets by name, in stored order. A model stores its best first."""
+        classes = [self.names.objects[label] for label in self.labels]
+        scores = self.triplet_scores
+        return [
+            Triplet(
+                subject=classes[s],
+                predicate=self.names.predicates[p],
+                object=classes[o],
+                score=None if scores is None else float(scores[i]),
+                subject_index=s,
+                object_index=o,
+            )
+            for i, (s, o, p) in enumerate(self.relations.tolist())
+        ]
+
+    def attribute_rows(self) -> list[list[int]]:
+        """For each object, its rows in `attributes` and `attribute_scores`."""
+        rows: list[list[int]] = [[] for _ in self.boxes]
+        for row, owner in enumerate(self.attributes[:, 0].tolist()):
+            rows[owner].append(row)
+        return rows
+
+    def image_bytes(self) -> bytes:
+        """The image's file, as stored."""
+        if self.image_loader is not None:
+            return self.image_loader()
+        if self.image_path is None:
+            raise InputError(f"image {self.image_id!r} has labels but no picture")
+        return read_file(self.image_path)
+
+    def read_image(self) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, as stored: EXIF rotation is not applied."""
+        return decode_image(self.image_bytes(), self.image_path or f"image {self.image_id!r}")
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> "SceneGraph":
+        """The same graph, renumbered by name. A name that it uses must be in `vocabulary`."""
+        old = self.names
+        if old is vocabulary or old == vocabulary:
+            return self
+
+        def ids(kind: str, values: np.ndarray) -> np.ndarray:
+            return vocabulary.ids(kind, [getattr(old, kind)[i] for i in values])
+
+        def columns(kind: str, values: np.ndarray | None) -> np.ndarray | None:
+            if values is None:
+                return None
+            used = np.flatnonzero(values[:, :-1].any(axis=(0, *range(2, values.ndim))))
+            shape = (len(values), len(getattr(vocabulary, kind)) + 1, *values.shape[2:])
+            moved = np.zeros(shape, values.dtype)
+            moved[:, ids(kind, used)], moved[:, -1] = values[:, used], values[:, -1]
+            return moved
+
+        verified, class_boxes = self.verified_labels, self.class_boxes
+        shared_box = class_boxes is not None and class_boxes.shape[1] == 1
+        owners, attributes = self.attributes.T
+        return replace(
+            self,
+            vocabulary=vocabulary,
+            labels=ids("objects", self.labels),
+            verified_labels=None if verified is None else ids("objects", verified),
+            class_probs=columns("objects", self.class_probs),
+            class_boxes=class_boxes if shared_box else columns("objects", class_boxes),
+            attributes=np.column_stack([owners, ids("attributes", attributes)]),
+            predicates=ids("predicates", self.predicates),
+            predicate_probs=columns("predicates", self.predicate_probs),
+        )
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.boxes)} objects, {len(self.predicates)} triplets"
+        return f"SceneGraph({self.image_id!r}, {counts})"

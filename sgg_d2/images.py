@@ -1,0 +1,46 @@
+"""Decoding images. EXIF rotation is never applied: boxes refer to the pixels as stored."""
+
+from io import BytesIO
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from .errors import InputError
+
+# Pillow reads some other formats, such as EPS, by running a program on the file.
+_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+def read_file(path: str | PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def decode_image(data: bytes, place: str) -> np.ndarray:
+    """An image file's bytes as (H, W, 3) uint8 RGB. `place` names it in an error."""
+    try:
+        with Image.open(BytesIO(data), formats=_FORMATS) as image:
+            if image.mode.startswith("I;16"):  # convert() would clip it to white
+                grey = (np.asarray(image) >> 8).astype(np.uint8)
+                return np.repeat(grey[:, :, None], 3, axis=2)
+            # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
+            return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+    except _UNREADABLE as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = f"not one of {', '.join(_FORMATS)}" if unknown else error
+        raise InputError(f"{place}: cannot decode the image: {cause}") from None
+
+
+def image_size(source: str | bytes) -> tuple[int, int] | None:
+    """Width and height from the header of a file or its bytes; None if there is no such image."""
+    try:
+        file = BytesIO(source) if isinstance(source, bytes) else source
+        with Image.open(file, formats=_FORMATS) as image:
+            return image.size
+    except _UNREADABLE:
+        return None

@@ -1,0 +1,73 @@
+"""The names behind a scene graph's numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError, brief
+
+# Each list of names, and what one of its entries is called in a message.
+KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "attribute"}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Names of object classes, predicates and attributes. Ids count from 0, with no background."""
+
+    objects: Sequence[str] = ()
+    predicates: Sequence[str] = ()
+    attributes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for kind, noun in KINDS.items():
+            given = getattr(self, kind)
+            if isinstance(given, (str, dict)) or not isinstance(given, Iterable):
+                raise InputError(f"{kind} must be a list of names, not {brief(given)}")
+            names = tuple(given)
+            for name in names:
+                if not isinstance(name, str):
+                    raise InputError(f"the {noun} {brief(name)} is not text")
+            for name, count in Counter(names).items():
+                if count > 1:
+                    raise InputError(f"the {noun} {name!r} is listed {count} times")
+            object.__setattr__(self, kind, tuple(map(str, names)))
+
+    @cached_property
+    def _ids(self) -> dict[str, dict[str, int]]:
+        return {kind: {name: i for i, name in enumerate(getattr(self, kind))} for kind in KINDS}
+
+    def ids(self, kind: str, names: Sequence[Any]) -> np.ndarray:
+        """The ids (int64) of `names` among "objects", "predicates" or "attributes"."""
+        known = self._ids[kind]
+        try:
+            return np.array([known[name] for name in names], dtype=np.int64)
+        except (KeyError, TypeError):
+            name = next(n for n in names if not isinstance(n, str) or n not in known)
+        close = get_close_matches(str(name).strip().lower(), known, n=1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"unknown {KINDS[kind]} {brief(name)}{hint}")
+
+    def positions_in(self, other: "Vocabulary", kind: str) -> np.ndarray:
+        """For each of our names of one kind, its id in `other`, or -1."""
+        known = other._ids[kind]
+        return np.array([known.get(name, -1) for name in getattr(self, kind)], dtype=np.int64)
+
+    def union(self, other: "Vocabulary") -> "Vocabulary":
+        """Our names, with their ids, followed by those that only `other` has."""
+        return Vocabulary(
+            *(list(dict.fromkeys([*getattr(self, k), *getattr(other, k)])) for k in KINDS)
+        )
+
+    def to_dict(self) -> dict[str, list[str]]:
+        return {kind: list(getattr(self, kind)) for kind in KINDS}
+
+    @classmethod
+    def from_dict(cls, names: Any) -> "Vocabulary":
+        if not isinstance(names, dict):
+            raise InputError(f"a vocabulary must hold lists of names, not {brief(names)}")
+        return cls(*(names.get(kind, ()) for kind in KINDS))

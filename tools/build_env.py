@@ -1,0 +1,108 @@
+"""Build the project's environment in .conda/. Needs only Python's standard library and pip.
+
+Each step leaves a stamp when it has finished, so a run that was interrupted is finished by the
+next one, and a run with nothing to do returns at once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PREFIX = ROOT / ".conda"
+SPEC = ROOT / "environment.yml"
+
+
+def listed(section: str) -> list[str]:
+    """The entries of one of environment.yml's flat lists. PyYAML may not be installed yet."""
+    entries, current = [], ""
+    for line in SPEC.read_text("utf-8").splitlines():
+        line = line.partition("#")[0].strip()
+        if line.startswith("- "):
+            if current == section:
+                entries.append(line[2:].strip())
+        elif line:
+            current = line.partition(":")[0]
+    return entries
+
+
+def create_with_rattler() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
+        if subprocess.run([*pip, "--help"], capture_output=True).returncode:
+            pip.pop()  # an older pip, which has neither the flag nor the warning
+        subprocess.run([*pip, "--target", folder, "py-rattler>=0.20,<1"], check=True)
+        # In a process of its own, so that a failure is an exit code like any other tool's.
+        environment = {**os.environ, "PYTHONPATH": folder}
+        subprocess.run([sys.executable, __file__, "--rattler"], check=True, env=environment)
+
+
+async def solve_and_install() -> None:
+    from rattler import VirtualPackage, install, solve
+
+    channels = [name for name in listed("channels") if name != "nodefaults"]
+    system = VirtualPackage.detect()
+    records = await solve(channels, listed("dependencies"), virtual_packages=system)
+    await install(records, target_prefix=PREFIX, show_progress=sys.stderr.isatty())
+
+
+def create_environment() -> None:
+    # A half-linked prefix cannot be trusted. Downloads are cached elsewhere, so little is lost.
+    if PREFIX.is_symlink():
+        PREFIX.unlink()
+    elif PREFIX.exists():
+        shutil.rmtree(PREFIX)
+    tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    print(f"Building {PREFIX} with {tool or 'py-rattler'}: about 3 GB, once.", flush=True)
+    if tool is None:
+        create_with_rattler()
+        return
+    create = ["create", "--yes"] if tool == "micromamba" else ["env", "create"]
+    subprocess.run(
+        [tool, *create, "--quiet", "--prefix", str(PREFIX), "--file", str(SPEC)],
+        check=True,
+        env={**os.environ, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"},
+    )
+
+
+def install_project() -> None:
+    # --no-deps: environment.yml has them all, and pip must not replace conda's builds.
+    pip = [str(PREFIX / "bin/python"), "-I", "-m", "pip", "install", "--quiet", "--no-deps"]
+    options = ["--no-build-isolation", "--root-user-action=ignore", "--editable", str(ROOT)]
+    subprocess.run([*pip, *options], check=True)
+
+
+def build() -> None:
+    for step, source in ((create_environment, SPEC), (install_project, ROOT / "setup.py")):
+        stamp = PREFIX / f".{step.__name__}.done"
+        # The path is part of the stamp because a conda environment does not survive a move.
+        wanted = hashlib.sha256(os.fsencode(PREFIX) + source.read_bytes()).hexdigest()
+        if not (stamp.exists() and stamp.read_text() == wanted):
+            step()
+            stamp.write_text(wanted)
+
+
+def main() -> None:
+    if sys.argv[1:] == ["--rattler"]:
+        asyncio.run(solve_and_install())
+        return
+    try:
+        with open(ROOT / ".conda.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            build()
+    except (subprocess.CalledProcessError, OSError) as error:
+        sys.exit(f"Set-up failed: {error}\nRun the same command again to finish it.")
+    except KeyboardInterrupt:
+        sys.exit("Set-up was interrupted. Run the same command again to finish it.")
+
+
+if __name__ == "__main__":
+    main()
