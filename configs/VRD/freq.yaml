@@ -1,0 +1,5 @@
+_BASE_: ../Base-Freq.yaml
+DATASETS:
+  TRAIN: ("vrd_train",)
+  TEST: ("vrd_test",)
+OUTPUT_DIR: output/vrd/freq

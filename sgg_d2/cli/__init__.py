@@ -1,0 +1,51 @@
+"""The `sgg-d2` command. Each subcommand is a module, imported only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from ..errors import InputError
+
+_COMMANDS = {
+    "demo": "train, score and draw on generated pictures",
+    "train": "train or test a model; the same as train_net.py",
+    "evaluate": "score predictions from any codebase",
+}
+_MODEL_LAYER = {"detectron2", "torch", "torchvision", "fvcore", "iopath", "safetensors"}
+_INSTALL = "conda install -c conda-forge detectron2 torchvision safetensors tensorboard"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="sgg-d2", description="Scene graph generation on Detectron2."
+    )
+    parser.add_argument("--version", action="version", version=f"sgg_d2 {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    command = parser.parse_args(arguments[:1]).command
+    return run_command(command, arguments[1:], prog=f"sgg-d2 {command}")
+
+
+def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
+    """Run a subcommand, and report what the user can mend in one line. Returns the exit status."""
+    try:
+        import_module(f".{command}", __name__).main(arguments, prog)
+        return 0
+    except InputError as error:
+        # A data loader's worker puts its traceback in front of the message.
+        message = str(error).rpartition(f"{InputError.__module__}.InputError: ")[2].strip()
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _MODEL_LAYER:
+            raise
+        message = f"this command needs Detectron2 ({error.name} is missing). Run: {_INSTALL}"
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except KeyboardInterrupt:
+        print(f"{prog}: interrupted", file=sys.stderr)
+        return 130
+    print(f"{prog}: error: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,5 @@
+"""sgg-d2 train, and train_net.py."""
+
+from ..engine.run import main
+
+__all__ = ["main"]

@@ -1,0 +1,96 @@
+"""Our config keys. Importing this module registers every model part with Detectron2."""
+
+import torch
+from detectron2.config import CfgNode
+
+from . import data, modeling  # noqa: F401
+
+
+def add_sgg_config(cfg: CfgNode) -> None:
+    """Add sgg_d2's keys to a Detectron2 config. docs/config.md describes them."""
+    if not torch.cuda.is_available():
+        cfg.MODEL.DEVICE = "cpu"
+
+    cfg.MODEL.ATTRIBUTE_ON = False
+    cfg.MODEL.RELATION_ON = False
+    # Treat boxes as the paper's code does: x2 and y2 are the last pixel inside, and so on.
+    cfg.MODEL.LEGACY_BOX_ARITHMETIC = False
+    _add_relation_backbone(cfg)
+    _add_attribute_head(cfg)
+    _add_relation_head(cfg)
+
+    # Outside detections: one file for each entry of DATASETS.TRAIN and DATASETS.TEST.
+    cfg.DATASETS.DETECTION_FILES_TRAIN = ()
+    cfg.DATASETS.DETECTION_FILES_TEST = ()
+    # "SGD" or "AdamW".
+    cfg.SOLVER.OPTIMIZER = "SGD"
+    # Any of "sgdet", "sgcls", "predcls" and "forced".
+    cfg.TEST.RELATION_MODES = ("sgdet",)
+    # 0 keeps every pair, whatever its score.
+    cfg.TEST.TRIPLETS_PER_IMAGE = 100
+
+
+def _add_relation_backbone(cfg: CfgNode) -> None:
+    # Any other key put here (RESNETS.DEPTH, FPN.OUT_CHANNELS, PIXEL_MEAN, ...) replaces the key of
+    # that name under MODEL, for this backbone alone.
+    node = cfg.MODEL.RELATION_BACKBONE = CfgNode(new_allowed=True)
+    # An entry of BACKBONE_REGISTRY (decoupled), or "" to share MODEL.BACKBONE (coupled).
+    node.NAME = ""
+    node.FREEZE_AT = 2
+    # A timm ResNet to start from, such as "timm/resnet18.a1_in1k", unless MODEL.WEIGHTS has
+    # a relation backbone. With "", it starts as a copy of the detector's.
+    node.WEIGHTS = ""
+    # "RGB" or "BGR", if not INPUT.FORMAT.
+    node.FORMAT = ""
+
+
+def _add_attribute_head(cfg: CfgNode) -> None:
+    node = cfg.MODEL.ROI_ATTRIBUTE_HEAD = CfgNode()
+    # Not counting "none". The trainer sets it from the data.
+    node.NUM_ATTRIBUTES = 0
+    node.EMBED_DIM = 256
+    node.FC_DIM = 512
+    node.LOSS_WEIGHT = 0.5
+    node.SCORE_THRESH_TEST = 0.0
+    node.MAX_PER_IMAGE = 100
+    node.MAX_PER_BOX = 16
+
+
+def _add_relation_head(cfg: CfgNode) -> None:
+    node = cfg.MODEL.ROI_RELATION_HEAD = CfgNode()
+    # An entry of RELATION_PREDICTOR_REGISTRY.
+    node.NAME = "RelDN"
+    # Not counting "no relation". The trainer sets it from the data.
+    node.NUM_PREDICATES = 0
+    # The boxes that relations are learned on: "detector", "file" or "truth".
+    node.TRAIN_BOXES = "detector"
+    # False trains the model's detector and attribute head along with the relations.
+    node.FREEZE_DETECTOR = True
+    # Consider only pairs whose boxes overlap.
+    node.OVERLAP_FILTER = False
+    # "constrained" ranks each pair's best predicate, and "top2" its best two.
+    node.RANKING = "constrained"
+    # Add a trained table to the logits, which starts as the log of the frequency prior.
+    node.USE_BIAS = False
+    # One of the paper's .npy priors, in place of counting the training set.
+    node.PRIOR_FILE = ""
+
+    # The feature maps that boxes are pooled from, if not MODEL.ROI_HEADS.IN_FEATURES.
+    node.IN_FEATURES = []
+    node.POOLER_RESOLUTION = 7
+    node.POOLER_SAMPLING_RATIO = 2
+    node.FC_DIM = 1024
+
+    # Training pairs per image, for predictors without a sampler of their own.
+    node.BATCH_SIZE_PER_IMAGE = 512
+    node.POSITIVE_FRACTION = 0.25
+
+    node.RELDN = CfgNode()
+    # The classification sample.
+    node.RELDN.BATCH_SIZE_PER_IMAGE = 2048
+    node.RELDN.POSITIVE_FRACTION = 0.25
+    # At most this many positives, and as many negatives, on each side of the contrastive losses.
+    node.RELDN.CONTRASTIVE_SAMPLES = 128
+    node.RELDN.MARGIN = 0.2
+    # Of the class-agnostic, entity-aware and predicate-aware contrastive losses.
+    node.RELDN.LOSS_WEIGHTS = (1.0, 0.5, 0.1)

@@ -1,0 +1,94 @@
+"""Finding the dataset behind an entry of DATASETS.TRAIN or DATASETS.TEST."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from ..errors import InputError, located
+from ..files import StrPath
+from ..formats import SceneGraphDataset
+from ..formats.packed import PackedDataset
+from ..graph import SceneGraph
+from ..vocabulary import Vocabulary
+from .dicts import from_dataset_dict, to_dataset_dict
+from .paths import open_cached
+
+# Under $DETECTRON2_DATASETS.
+_BUILT_IN = {
+    **{f"vcoco_{split}": f"vcoco-photos/{split}.json" for split in ("train", "val", "test")},
+    **{f"vrd_{split}": f"vrd-annotations/annotations_{split}.json" for split in ("train", "test")},
+}
+_METADATA_KEYS = ("thing_classes", "predicate_classes", "attribute_classes")
+
+
+def register_scene_graphs(name: str, path: StrPath) -> None:
+    """Put a dataset of any supported format in DatasetCatalog, and its names in MetadataCatalog.
+
+    Its dicts are the standard ones, plus "relations" and each annotation's "attributes".
+    """
+    dataset = open_cached(Path(path))
+    DatasetCatalog.register(name, partial(_load_dicts, name))
+    MetadataCatalog.get(name).set(scene_graph_file=str(dataset.path))
+    _describe(name, dataset)
+
+
+def _describe(name: str, dataset: SceneGraphDataset) -> None:
+    metadata = MetadataCatalog.get(name)
+    for key, names in zip(_METADATA_KEYS, dataset.vocabulary.to_dict().values()):
+        if hasattr(metadata, key):  # Metadata refuses to change a value, and files do change
+            delattr(metadata, key)
+        metadata.set(**{key: names})
+
+
+def _load_dicts(name: str) -> list[dict[str, Any]]:
+    dataset = load_dataset(name)
+    return [to_dataset_dict(dataset, index) for index in range(len(dataset))]
+
+
+def datasets_root() -> Path:
+    return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+
+
+def find_file(name: str) -> Path:
+    """A path as written if it exists, and else the same under $DETECTRON2_DATASETS if that does."""
+    path = Path(name).expanduser()
+    return path if path.exists() or not (datasets_root() / path).exists() else datasets_root() / path
+
+
+def load_dataset(name: str) -> SceneGraphDataset:
+    """The dataset of a registered name, or else of a path."""
+    if name not in DatasetCatalog:
+        if not find_file(name).exists():
+            raise InputError(f"{name}: no dataset has this name, and there is no such file")
+        return open_cached(find_file(name))
+    path = MetadataCatalog.get(name).get("scene_graph_file")
+    if path is None and name not in _BUILT_IN:
+        return _pack_dicts(name)
+    if path is None and not (path := datasets_root() / _BUILT_IN[name]).exists():
+        raise InputError(
+            f"{path}: the file of the dataset {name} is missing; set DETECTRON2_DATASETS to the "
+            f"folder that holds {path.parent.name}/ (see docs/datasets.md)"
+        )
+    dataset = open_cached(Path(path))
+    _describe(name, dataset)
+    return dataset
+
+
+def _pack_dicts(name: str) -> SceneGraphDataset:
+    """A dataset that the user registered with DatasetCatalog directly."""
+    records = DatasetCatalog.get(name)
+    vocabulary = Vocabulary(*(MetadataCatalog.get(name).get(key, ()) for key in _METADATA_KEYS))
+
+    def convert(index: int) -> SceneGraph:
+        with located(f"dataset {name}, record {index}"):
+            return from_dataset_dict(records[index], vocabulary)
+
+    return PackedDataset(Path(name), vocabulary, map(convert, range(len(records))))
+
+
+for _name in _BUILT_IN:
+    if _name not in DatasetCatalog:
+        DatasetCatalog.register(_name, partial(_load_dicts, _name))

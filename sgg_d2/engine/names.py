@@ -1,0 +1,58 @@
+"""Deciding a model's vocabulary, and with it the sizes of its layers."""
+
+from functools import reduce
+
+from detectron2.config import CfgNode
+
+from ..data.catalog import load_dataset
+from ..errors import InputError, some
+from ..model_zoo.timm_resnet import is_timm_name
+from ..modeling.layout import model_layout
+from ..vocabulary import Vocabulary
+from .checkpoint_file import read_checkpoint, stored_vocabulary
+
+
+def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
+    """The names in the training sets, of the kinds that the model predicts.
+
+    Those in MODEL.WEIGHTS win wherever its tensors depend on their order: in testing, for a
+    frozen detector, and where the data has the same names.
+    """
+    kinds = ["objects"]
+    kinds += ["predicates"] if cfg.MODEL.RELATION_ON else []
+    kinds += ["attributes"] if cfg.MODEL.ATTRIBUTE_ON else []
+    weights = cfg.MODEL.WEIGHTS
+    has_file = weights and not is_timm_name(weights)
+    stored = stored_vocabulary(read_checkpoint(weights)) if has_file else Vocabulary()
+    sources = cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
+
+    names = {}
+    for kind in kinds:
+        theirs = getattr(stored, kind)
+        if testing and theirs:  # the training set need not exist any more
+            names[kind] = theirs
+            continue
+        vocabularies = (load_dataset(name).vocabulary for name in sources)
+        ours = getattr(reduce(Vocabulary.union, vocabularies, Vocabulary()), kind)
+        if not ours:
+            where = some(sources) or "DATASETS.TRAIN, which is empty"
+            raise InputError(f"the model predicts {kind}, and none are named in {where}")
+        frozen = bool(theirs) and kind != "predicates" and model_layout(cfg).frozen_detector
+        if frozen and (new := [repr(name) for name in ours if name not in theirs]):
+            raise InputError(
+                f"{weights}: the frozen detector lacks the {kind} {some(new)}; train it too, "
+                "with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
+            )
+        names[kind] = theirs if frozen or set(theirs) == set(ours) else ours
+    return Vocabulary(**names)
+
+
+def with_class_counts(cfg: CfgNode, vocabulary: Vocabulary) -> CfgNode:
+    """A frozen copy of `cfg` whose counts are those of `vocabulary`."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(vocabulary.objects)
+    cfg.MODEL.ROI_RELATION_HEAD.NUM_PREDICATES = len(vocabulary.predicates)
+    cfg.MODEL.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES = len(vocabulary.attributes)
+    cfg.freeze()
+    return cfg

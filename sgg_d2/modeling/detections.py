@@ -1,0 +1,58 @@
+"""The fields that every detection has by the time the attribute and relation heads see it.
+
+For N boxes and C classes: `pred_boxes`, `pred_classes` (N,), `scores` (N,), `pred_class_probs`
+(N, C + 1) with background last, and `pred_class_boxes` (N, C, 4).
+"""
+
+import torch
+from detectron2.structures import Boxes, Instances
+
+
+def copy_instances(instances: Instances) -> Instances:
+    """A new Instances on the same tensors, so that setting a field leaves the input alone."""
+    return Instances(instances.image_size, **instances.get_fields())
+
+
+def complete_detections(given: Instances, num_classes: int) -> Instances:
+    """Fill in what boxes with labels lack: score 1, the rest on background, their own box."""
+    result = copy_instances(given)
+    boxes = result.pred_boxes.tensor
+    if not result.has("scores"):
+        result.scores = boxes.new_ones(len(boxes))
+    if not result.has("pred_class_probs"):
+        probs = boxes.new_zeros(len(boxes), num_classes + 1)
+        probs[:, -1] = 1 - result.scores
+        result.pred_class_probs = probs.scatter(
+            1, result.pred_classes[:, None], result.scores[:, None].to(probs.dtype)
+        )
+    if not result.has("pred_class_boxes"):
+        result.pred_class_boxes = boxes[:, None].expand(-1, num_classes, -1)
+    return result
+
+
+def truth_as_detections(truth: Instances, num_classes: int) -> Instances:
+    given = Instances(truth.image_size, pred_boxes=truth.gt_boxes, pred_classes=truth.gt_classes)
+    return complete_detections(given, num_classes)
+
+
+def to_original_size(detections: Instances, height: int, width: int, legacy: bool) -> Instances:
+    """Like `detector_postprocess`, but no box is dropped, so relation indices stay true."""
+    result = Instances((height, width), **detections.get_fields())
+    old_height, old_width = detections.image_size
+    boxes = detections.pred_boxes.tensor
+    scale = boxes.new_tensor([width / old_width, height / old_height] * 2)
+    result.pred_class_boxes = _scale_class_boxes(detections.pred_class_boxes, scale)
+    if result.has("original_boxes"):  # what was given comes back without rounding
+        result.pred_boxes = result.original_boxes
+        result.remove("original_boxes")
+    else:
+        result.pred_boxes = Boxes(boxes * scale)
+        if not legacy:
+            result.pred_boxes.clip((height, width))
+    return result
+
+
+def _scale_class_boxes(class_boxes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    if class_boxes.stride(1) == 0:  # one box for all classes: keep it a view
+        return (class_boxes[:, :1] * scale).expand_as(class_boxes)
+    return class_boxes * scale

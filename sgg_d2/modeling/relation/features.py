@@ -1,0 +1,96 @@
+"""What a predictor can ask about the boxes and pairs of a batch. Nothing is computed unasked."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from detectron2.layers import ShapeSpec
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+
+class PairBatch:
+    """The N boxes and P pairs of all images, end to end.
+
+    Attributes:
+        objects: each image's Instances, with the fields of `modeling/detections.py`.
+        boxes (N, 4), labels (N,), scores (N,), image_index (N,).
+        pairs: (P, 2) subject and object, as indices into those.
+        pair_counts: how many of the pairs each image has.
+    """
+
+    def __init__(
+        self,
+        objects: list[Instances],
+        pairs: list[Tensor],
+        maps: list[Tensor] | None = None,
+        pooler: nn.Module | None = None,
+    ) -> None:
+        self.objects, self._maps, self._pooler = objects, maps, pooler
+        self.boxes = torch.cat([x.pred_boxes.tensor for x in objects])
+        self.labels = torch.cat([x.pred_classes for x in objects])
+        self.scores = torch.cat([x.scores for x in objects])
+        self.image_index = torch.cat(
+            [torch.full_like(x.pred_classes, i) for i, x in enumerate(objects)]
+        )
+        shifted, start = [], 0
+        for image_objects, image_pairs in zip(objects, pairs):
+            shifted.append(image_pairs + start)
+            start += len(image_objects)
+        self.pairs = torch.cat(shifted)
+        self.pair_counts = [len(x) for x in pairs]
+
+    @cached_property
+    def class_probs(self) -> Tensor:
+        """(N, C + 1), with background last."""
+        return torch.cat([x.pred_class_probs for x in self.objects])
+
+    @cached_property
+    def image_sizes(self) -> Tensor:
+        """(N, 2): width and height, before padding, of each box's image."""
+        return self.boxes.new_tensor([x.image_size[::-1] for x in self.objects])[self.image_index]
+
+    @cached_property
+    def pooled_boxes(self) -> Tensor:
+        """(N, channels, size, size)."""
+        return self._pool([x.pred_boxes for x in self.objects])
+
+    @cached_property
+    def pooled_unions(self) -> tuple[Tensor, Tensor]:
+        """(U, channels, size, size) for the distinct union boxes, and (P,) each pair's row in it.
+
+        Both directions of a pair share a union, as do all boxes within one larger box, so U is at
+        most half of P. Index as late as possible: layers before that run once per union.
+        """
+        # Each side of a union is a side of one of the two boxes. Those four owners identify it.
+        low, high = self.pairs.sort(dim=1).values.T
+        outwards = self.boxes * self.boxes.new_tensor([-1, -1, 1, 1])
+        owners = torch.where(outwards[low] >= outwards[high], low[:, None], high[:, None])
+        n = len(self.boxes)
+        corners = [(owners[:, k] * n + owners[:, k + 1]).unique(return_inverse=True) for k in (0, 2)]
+        keys = corners[0][1] * len(corners[1][0]) + corners[1][1]
+        distinct, rows = keys.unique(return_inverse=True)
+        owners = owners.new_zeros(len(distinct), 4).index_put((rows,), owners)
+        # The keys sort by the first owner, so the unions are already in order of image.
+        counts = self.image_index[owners[:, 0]].bincount(minlength=len(self.objects))
+        unions = self.boxes.gather(0, owners).split(counts.tolist())
+        return self._pool([Boxes(x) for x in unions]), rows
+
+    def _pool(self, boxes: list[Boxes]) -> Tensor:
+        assert self._pooler is not None, "this predictor's reads_pixels() returned False"
+        return self._pooler(self._maps, boxes)
+
+
+class BoxFeatures(nn.Module):
+    """Two linear layers with a ReLU between: pooled (n, channels, size, size) to (n, dim)."""
+
+    def __init__(self, input_shape: ShapeSpec, dim: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(input_shape.channels * input_shape.height * input_shape.width, dim)
+        self.fc2 = nn.Linear(dim, dim)
+        for layer in (self.fc1, self.fc2):
+            nn.init.kaiming_uniform_(layer.weight, a=1)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return self.fc2(F.relu(self.fc1(pooled.flatten(start_dim=1))))

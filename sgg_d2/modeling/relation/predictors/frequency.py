@@ -1,0 +1,46 @@
+"""The frequency baseline of Zellers et al., "Neural Motifs" (2018)."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from torch import Tensor
+
+from ....errors import InputError
+from ..features import PairBatch
+from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
+from ..prior import PriorTable
+
+
+@RELATION_PREDICTOR_REGISTRY.register()
+class Freq(RelationPredictor):
+    """Looks a pair's two classes up in the prior. With the overlap filter it is Freq+Overlap."""
+
+    @configurable
+    def __init__(self, *, num_classes: int, num_predicates: int) -> None:
+        super().__init__()
+        self.prior = PriorTable(num_classes, num_predicates, trained=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: None) -> dict[str, Any]:
+        return {
+            "num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+            "num_predicates": cfg.MODEL.ROI_RELATION_HEAD.NUM_PREDICATES,
+        }
+
+    @classmethod
+    def reads_pixels(cls, cfg: CfgNode) -> bool:
+        return False
+
+    @classmethod
+    def build_loss(cls, cfg: CfgNode) -> None:
+        return None
+
+    def forward(self, batch: PairBatch) -> PredictorOutput:
+        if not self.prior.values[0, 0].any():  # every row of a prior sums to 1
+            raise InputError("Freq has no prior yet; load it with SceneGraphTrainer.load_model")
+        return PredictorOutput(self.prior(batch))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """The prior's own values, with "no relation" set to 0 and not renormalised."""
+        return F.pad(logits[:, :-1], (0, 1))

@@ -1,0 +1,58 @@
+"""From the probabilities of one image's pairs to its best triplets."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError, check_choice
+from ...structures import Relations, distinct_pairs
+
+PREDICATES_PER_PAIR = {"constrained": 1, "top2": 2}
+MIN_SCORE = 1e-5
+
+
+@dataclass
+class Ranking:
+    """Keeps the best `limit` triplets above MIN_SCORE or, if `limit` is 0, all of them."""
+
+    kind: str = "constrained"
+    limit: int = 100
+
+    def __post_init__(self) -> None:
+        check_choice("MODEL.ROI_RELATION_HEAD.RANKING", self.kind, PREDICATES_PER_PAIR)
+        if self.limit < 0:
+            raise InputError(f"TEST.TRIPLETS_PER_IMAGE is {self.limit}; use 0 to keep every pair")
+
+    def __call__(
+        self,
+        pairs: Tensor,
+        probs: Tensor,
+        box_scores: Tensor,
+        features: Tensor | None = None,
+        keep_all: bool = False,
+    ) -> Relations:
+        """Ties keep the order of the pairs, and then that of the predicates.
+
+        Args:
+            pairs: (P, 2). A repeated pair repeats its triplets, and is stored once.
+            probs: (P, K + 1). box_scores: (N,). features: (P, any).
+        """
+        best, predicates = probs[:, :-1].sort(dim=1, descending=True, stable=True)
+        per_pair = min(PREDICATES_PER_PAIR[self.kind], best.shape[1])
+        # In float64, as evaluators rank, so that their order cannot differ from this one.
+        scores = box_scores.double()[pairs].prod(dim=1, keepdim=True) * best[:, :per_pair]
+        scores, order = scores.flatten().sort(descending=True, stable=True)
+        if self.limit and not keep_all:
+            order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
+        rows = torch.div(order, per_pair, rounding_mode="floor")
+        first, triplet_pairs = distinct_pairs(pairs[rows])
+        kept = rows[first]
+        return Relations(
+            pairs=pairs[kept],
+            triplet_pairs=triplet_pairs,
+            predicates=predicates[rows, order % per_pair],
+            scores=scores[: len(order)].float(),
+            probs=probs[kept],
+            features=None if features is None else features[kept],
+        )
