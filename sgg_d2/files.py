@@ -23,7 +23,7 @@ def is_gzipped(path: Path) -> bool:
 
 
 def plain_suffix(path: Path) -> str:
-    """".json" for both a.json and A.JSON.gz."""
+    """ ".json" for both a.json and A.JSON.gz."""
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
 
 

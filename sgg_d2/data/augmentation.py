@@ -13,12 +13,12 @@ from ..vocabulary import KINDS, Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_SIDE = re.compile(r"(?<![a-z])(left|right)", re.IGNORECASE)
-_WHOLE_WORD = re.compile(r"(?<![A-Za-z])(?i:left|right)(?:most)?(?![a-z])")
+# The word in "left of", "to_the_left", "isLeftOf" or "leftmost", but not in "bright".
+_SIDE = re.compile(r"((?<![A-Za-z])(?i:left|right)|Left|Right)(?=most|[^a-z]|$)")
 
 
 def mirrored_name(name: str) -> str:
-    """ "left of" for "right of", and so on. Case is dropped."""
+    """Swap the words left and right. The result is in lower case."""
     swap = {"left": "right", "right": "left"}
     return _SIDE.sub(lambda match: swap[match[1].lower()], name).lower()
 
@@ -29,7 +29,7 @@ def mirrored_ids(vocabulary: Vocabulary, kind: str) -> np.ndarray:
     known = {name.lower(): index for index, name in enumerate(names)}
     return np.array(
         [
-            known.get(mirrored_name(name), -1) if _WHOLE_WORD.search(name) else index
+            known.get(mirrored_name(name), -1) if _SIDE.search(name) else index
             for index, name in enumerate(names)
         ],
         dtype=np.int64,

@@ -117,7 +117,9 @@ def build_train_loader(cfg: CfgNode, vocabulary: Vocabulary) -> Any:
         if not len(rows):
             raise InputError(f"{dataset.path}: there is no image to train on")
         objects, triplets = counts.sum(axis=0)
-        logger.info(f"Training on {name}: {len(rows)} images, {objects} boxes, {triplets} triplets.")
+        logger.info(
+            f"Training on {name}: {len(rows)} images, {objects} boxes, {triplets} triplets."
+        )
         parts.append(DatasetDicts(dataset, rows.tolist(), detections))
     mapper = SceneGraphMapper(cfg, True, vocabulary=vocabulary)
     return build_detection_train_loader(

@@ -55,7 +55,9 @@ def datasets_root() -> Path:
 def find_file(name: str) -> Path:
     """A path as written if it exists, and else the same under $DETECTRON2_DATASETS if that does."""
     path = Path(name).expanduser()
-    return path if path.exists() or not (datasets_root() / path).exists() else datasets_root() / path
+    return (
+        path if path.exists() or not (datasets_root() / path).exists() else datasets_root() / path
+    )
 
 
 def load_dataset(name: str) -> SceneGraphDataset:

@@ -1,6 +1,7 @@
 """Reading a file of weights without running code from it. docs/training.md gives our format."""
 
 import pickle
+import warnings
 import zipfile
 from typing import Any
 
@@ -50,7 +51,9 @@ def _read(path: str) -> Any:
     if path.endswith(".pkl"):
         return _read_pkl(path)
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")  # then it loads or fails
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise InputError(
             "refused: it is damaged, or holds more than tensors and plain values, and loading "

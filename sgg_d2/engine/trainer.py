@@ -130,7 +130,9 @@ class SceneGraphTrainer(DefaultTrainer):
 
     def build_hooks(self) -> list[HookBase]:
         # The constructor has just made a stock checkpointer, and the hooks are the first to use it.
-        self.checkpointer = SceneGraphCheckpointer(self.model, self.cfg, trainer=weakref.proxy(self))
+        self.checkpointer = SceneGraphCheckpointer(
+            self.model, self.cfg, trainer=weakref.proxy(self)
+        )
         return super().build_hooks()
 
     def resume_or_load(self, resume: bool = True) -> None:

@@ -19,7 +19,6 @@ from ..vocabulary import KINDS, Vocabulary
 from .dataset import SceneGraphDataset
 from .lines import LineFile
 from .objects import ObjectSpelling, format_objects, parse_objects, set_column
-from .stream import in_one_vocabulary
 from .records import (
     column,
     decode_base64,
@@ -29,6 +28,7 @@ from .records import (
     optional_column,
     vector_column,
 )
+from .stream import in_one_vocabulary
 
 FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1

@@ -15,7 +15,9 @@ class LegacyROIPooler(ROIPooler):
         """(batch, channels, H, W) maps and each image's boxes to (boxes, channels, size, size)."""
         rois = convert_boxes_to_pooler_format(box_lists)
         side = sizes(rois[:, 1:], legacy=True).prod(dim=1).sqrt()
-        levels = torch.floor(self.canonical_level + torch.log2(side / self.canonical_box_size + 1e-6))
+        levels = torch.floor(
+            self.canonical_level + torch.log2(side / self.canonical_box_size + 1e-6)
+        )
         levels = levels.clamp(self.min_level, self.max_level) - self.min_level
         output = x[0].new_zeros((len(rois), x[0].shape[1], *self.output_size))
         for level, pooler in enumerate(self.level_poolers):

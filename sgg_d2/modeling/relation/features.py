@@ -67,7 +67,9 @@ class PairBatch:
         outwards = self.boxes * self.boxes.new_tensor([-1, -1, 1, 1])
         owners = torch.where(outwards[low] >= outwards[high], low[:, None], high[:, None])
         n = len(self.boxes)
-        corners = [(owners[:, k] * n + owners[:, k + 1]).unique(return_inverse=True) for k in (0, 2)]
+        corners = [
+            (owners[:, k] * n + owners[:, k + 1]).unique(return_inverse=True) for k in (0, 2)
+        ]
         keys = corners[0][1] * len(corners[1][0]) + corners[1][1]
         distinct, rows = keys.unique(return_inverse=True)
         owners = owners.new_zeros(len(distinct), 4).index_put((rows,), owners)

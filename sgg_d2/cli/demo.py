@@ -1,0 +1,83 @@
+"""sgg-d2 demo."""
+
+import argparse
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from ..data.shapes import write_shapes
+from ..engine import load_config
+from ..engine.quiet import run_quietly
+from ..errors import InputError
+from ..files import read_json
+from ..formats import open_dataset
+from ..model_zoo import config_path
+from ..viewer.draw import draw_scene_graph
+
+_TRAIN_IMAGES, _TEST_IMAGES, _PICTURES = 2400, 200, 6
+_MODES = ("sgdet", "sgcls", "predcls")
+_MODELS = {"freq": "Freq", "reldn": "RelDN"}
+_MARKER = ".sgg-d2-demo"
+_PARTS = ("data", "detector", *_MODELS, "pictures")
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog, description="Train, score and draw on generated pictures. Needs no download."
+    )
+    parser.add_argument("--out", type=Path, default="output/demo", help="default: %(default)s")
+    out = parser.parse_args(argv).out
+    start = time.perf_counter()
+    _clear(out)
+
+    print(f"Generating {_TRAIN_IMAGES} pictures to train on and {_TEST_IMAGES} to test on.")
+    write_shapes(out / "data/train.jsonl", _TRAIN_IMAGES, seed=1)
+    write_shapes(out / "data/test.jsonl", _TEST_IMAGES, seed=2)
+    print("Training a detector and its attribute head from scratch.", flush=True)
+    _run(out, "detector")
+    detector = str(out / "detector/model_final.pth")
+    print("Training RelDN on that detector's boxes, and testing it.", flush=True)
+    _run(out, "reldn", detector)
+    print("Testing the frequency baseline on the same detector.", flush=True)
+    _run(out, "freq", detector, eval_only=True)
+
+    predictions = open_dataset(out / "reldn/inference/test/sgdet/predictions.jsonl")
+    for graph in predictions[:_PICTURES]:
+        draw_scene_graph(graph, out / "pictures" / f"{graph.image_id}.png")
+    print(
+        f"\nRecall on held-out pictures, in per cent (sg-benchmark-vg, motifs/R@20)\n{_table(out)}"
+    )
+    print(f"\nDrawn scene graphs: {out / 'pictures'}")
+    print(f"Data, configs, logs and checkpoints: {out}")
+    print(f"Done in {time.perf_counter() - start:.0f} s.")
+
+
+def _clear(out: Path) -> None:
+    """Remove an earlier demo's results, and never anything else."""
+    found = [out / part for part in _PARTS if (out / part).exists()]
+    if found and not (out / _MARKER).exists():
+        raise InputError(f"{found[0]} exists and is not the demo's; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
+    for part in found:
+        shutil.rmtree(part)
+
+
+def _run(out: Path, name: str, weights: str = "", eval_only: bool = False) -> None:
+    cfg = load_config(config_path(f"Demo/{name}.yaml"))
+    cfg.DATASETS.TRAIN = (str(out / "data/train.jsonl"),)
+    cfg.DATASETS.TEST = (str(out / "data/test.jsonl"),) if cfg.DATASETS.TEST else ()
+    cfg.MODEL.WEIGHTS, cfg.OUTPUT_DIR = weights, str(out / name)
+    run_quietly(cfg, eval_only=eval_only)
+
+
+def _table(out: Path) -> str:
+    def recall(model: str, mode: str) -> float:
+        result = read_json(out / model / "inference/test" / mode / "metrics.json")
+        return 100 * result["metrics"]["motifs/R@20"]
+
+    rows = [[title, *(recall(name, mode) for mode in _MODES)] for name, title in _MODELS.items()]
+    return tabulate(rows, headers=["", *_MODES], floatfmt=".1f")

@@ -1,0 +1,217 @@
+"""train_net.py from end to end."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import ROOT, TSV_SAMPLE, real_data
+from tiny_models import CONFIG, FREQ, GIVEN, HEAD, VARIANTS, on_data, overrides, tiny_config
+
+from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
+from sgg_d2.engine import SceneGraphTrainer, load_config
+from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.files import read_json
+from sgg_d2.model_zoo import config_path
+
+
+def train_net(*flags, settings):
+    command = [sys.executable, ROOT / "train_net.py", "--config-file", CONFIG, *flags]
+    command += map(str, overrides(*settings))
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def results(out):
+    return {path.parent.name: read_json(path) for path in out.glob("inference/*/*/metrics.json")}
+
+
+@pytest.fixture(scope="module")
+def sparse(shapes, tmp_path_factory):
+    """Both splits have an image with no box, one with one box, and one with no relation."""
+    folder = tmp_path_factory.mktemp("sparse")
+    first, *others = open_dataset(shapes / "test.jsonl")
+    same = {k: getattr(first, k) for k in ("image_path", "width", "height", "vocabulary")}
+    bare = [
+        SceneGraph(boxes=first.boxes[:n], labels=first.labels[:n], image_id=f"{n} boxes", **same)
+        for n in (0, 1, 3)
+    ]
+    for split in ("train", "test"):
+        write_jsonl(folder / f"{split}.jsonl", [*bare, *others])
+    return folder
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_training_testing_and_scoring_the_file_agree(variant, sparse, tmp_path):
+    cfg = tiny_config(VARIANTS[variant], on_data(sparse, tmp_path), {"SOLVER.MAX_ITER": 3})
+    run_quietly(cfg)
+    trained = results(tmp_path)
+    assert trained.keys() == set(cfg.TEST.RELATION_MODES)
+    truth = open_dataset(sparse / "test.jsonl")
+    files = {mode: tmp_path / "inference/test" / mode / "predictions.jsonl" for mode in trained}
+    for mode, result in trained.items():
+        assert (result["images"], result["images_without_prediction"]) == (6, 0)
+        assert evaluate(truth, open_dataset(files[mode])) == result
+    assert open_dataset(files["predcls"])[-1].boxes.tolist() == truth[-1].boxes.tolist()
+
+    before = {mode: path.read_bytes() for mode, path in files.items()}
+    cfg.DATASETS.TRAIN, cfg.MODEL.WEIGHTS = ("gone",), str(tmp_path / "model_final.pth")
+    run_quietly(cfg, eval_only=True)
+    assert {mode: path.read_bytes() for mode, path in files.items()} == before
+
+
+def test_a_clean_run_and_its_resumption_in_new_processes(sparse, tmp_path):
+    workers = {"DATALOADER.NUM_WORKERS": 64, "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.MAX_ITER": 4}
+    settings = [on_data(sparse, tmp_path), workers]
+    runs = [train_net(settings=settings)]
+    trained = results(tmp_path)
+    runs.append(train_net("--eval-only", settings=settings))
+    assert results(tmp_path) == trained and list(tmp_path.glob("events.out.tfevents.*"))
+    (tmp_path / "last_checkpoint").write_text("model_0000001.pth")
+    runs.append(train_net("--resume", settings=settings))
+    assert "Starting training from iteration 2" in runs[-1].stdout
+    runs.append(train_net("--resume", settings=settings))
+    assert "already reached" in runs[-1].stdout
+    for run in runs:
+        assert (run.returncode, run.stderr) == (0, "")
+        assert not any(word in run.stdout for word in ("Traceback", "WARNING", "Warning"))
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_resuming_equals_never_stopping(optimizer, shapes, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", open_dataset(shapes / "train.jsonl")[:1])
+    solver = {"SOLVER.MAX_ITER": 6, "SOLVER.WARMUP_ITERS": 4, "SOLVER.CHECKPOINT_PERIOD": 3}
+    fixed = {"SOLVER.OPTIMIZER": optimizer, "INPUT.RANDOM_FLIP": "none", "DATASETS.TEST": ()}
+    cfg = tiny_config(GIVEN, on_data(tmp_path, tmp_path), solver, fixed)
+
+    def train(resume):
+        torch.manual_seed(0)
+        trainer = SceneGraphTrainer(cfg)
+        trainer.resume_or_load(resume)
+        trainer.train()
+        return trainer.model.roi_heads.state_dict(), trainer.storage.history("lr").values()
+
+    weights, rates = train(resume=False)
+    (tmp_path / "last_checkpoint").write_text("model_0000002.pth")
+    resumed_weights, resumed_rates = train(resume=True)
+    assert resumed_rates == rates[3:]
+    torch.testing.assert_close(resumed_weights, weights, atol=1e-4, rtol=0)
+
+    cfg.SOLVER.OPTIMIZER = "SGD" if optimizer == "AdamW" else "AdamW"
+    with pytest.raises(InputError, match=r"another SOLVER\.OPTIMIZER"):
+        train(resume=True)
+
+
+def test_outside_detections_in_training_and_testing(shapes, tmp_path):
+    files = {}
+    for split in ("train", "test"):
+        # Another detector's file: other numbering, other order, other boxes, one image short.
+        names = Vocabulary(["triangle", "circle", "square"])
+        graphs = [
+            SceneGraph(
+                image_id=g.image_id,
+                boxes=g.boxes[:2] + 0.25,
+                labels=names.ids("objects", [g.names.objects[i] for i in g.labels[:2]]),
+                scores=[0.5, 0.75],
+            )
+            for g in open_dataset(shapes / f"{split}.jsonl")[:0:-1]
+        ]
+        write_jsonl(tmp_path / f"{split}.jsonl", graphs, vocabulary=names)
+        files[f"DATASETS.DETECTION_FILES_{split.upper()}"] = str(tmp_path / f"{split}.jsonl")
+    mode = {f"{HEAD}.TRAIN_BOXES": "file", "TEST.RELATION_MODES": "sgdet"}
+    run_quietly(tiny_config(GIVEN, on_data(shapes, tmp_path), files, mode))
+    first, second, *_ = open_dataset(tmp_path / "inference/test/sgdet/predictions.jsonl")
+    truth = open_dataset(shapes / "test.jsonl")[1]
+    assert len(first.boxes) == 0 and len(second.predicates) == 2
+    assert second.boxes.tolist() == (truth.boxes[1::-1] + 0.25).tolist()
+    assert second.labels.tolist() == truth.labels[1::-1].tolist()
+    assert second.scores.tolist() == [0.75, 0.5]
+
+
+def test_a_tsv_dataset_with_its_own_detections(tmp_path):
+    path = str(TSV_SAMPLE / "train.yaml")
+    data = {"DATASETS.TRAIN": (path, path), "DATASETS.TEST": path, "OUTPUT_DIR": str(tmp_path)}
+    mode = {f"{HEAD}.TRAIN_BOXES": "file", "TEST.RELATION_MODES": "sgdet"}
+    run_quietly(tiny_config(VARIANTS["legacy"], data, mode, {"DATALOADER.NUM_WORKERS": 2}))
+    predictions = open_dataset(tmp_path / "inference/train/sgdet/predictions.jsonl")
+    assert [graph.image_id for graph in predictions] == ["a", "c", "b"]  # the repeat once
+
+
+def test_the_test_set_may_number_its_names_differently(shapes, tmp_path):
+    test = open_dataset(shapes / "test.jsonl")
+    names = Vocabulary(*(["unused", *names[::-1]] for names in test.vocabulary.to_dict().values()))
+    no_pictures = [replace(graph, image_path=None) for graph in test]
+    write_jsonl(tmp_path / "test.jsonl", no_pictures, vocabulary=names)
+    both = {"DATASETS.TEST": (str(test.path), str(tmp_path / "test.jsonl"))}
+    cfg = tiny_config(FREQ, on_data(shapes, tmp_path), both, {"TEST.RELATION_MODES": "forced"})
+    SceneGraphTrainer.test(cfg, SceneGraphTrainer.load_model(cfg))
+    a, b = map(open_dataset, tmp_path.glob("inference/*/forced/predictions.jsonl"))
+    assert [graph.triplets() for graph in a] == [graph.triplets() for graph in b]
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"DATASETS.TEST": "nowhere.json"}, "nowhere.json: no dataset has this name"),
+        ({**GIVEN, "TEST.RELATION_MODES": "sgcls"}, "sgcls needs a detector"),
+        ({**GIVEN, "TEST.RELATION_MODES": "sgdet"}, "DATASETS.DETECTION_FILES_TEST"),
+        ({**GIVEN, f"{HEAD}.TRAIN_BOXES": "detector"}, "this model has no detector"),
+        ({"TEST.RELATION_MODES": "predcl"}, "the mode is 'predcl'"),
+        ({"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth: there is no such file"),
+        ({"SOLVER.MAXITER": 1}, "cannot set SOLVER.MAXITER"),
+        ({"SOLVER.MAX_ITER": "many"}, "cannot set SOLVER.MAX_ITER"),
+        ({"INPUT.RANDOM_FLIP": "vertical"}, "choose from horizontal, none"),
+        ({**GIVEN, "SOLVER.BASE_LR": 1e30, "SOLVER.MAX_ITER": 9}, "training diverged"),
+    ],
+)
+def test_a_bad_run_stops_before_any_checkpoint(settings, message, shapes, tmp_path):
+    with pytest.raises(InputError, match=message):
+        run_quietly(tiny_config(on_data(shapes, tmp_path), settings))
+    assert not list(tmp_path.glob("*.pth"))
+
+
+def test_an_error_in_a_loader_worker_is_one_line(shapes, tmp_path):
+    (tmp_path / "broken.png").write_text("not a picture")
+    graph = replace(open_dataset(shapes / "test.jsonl")[0], image_path=str(tmp_path / "broken.png"))
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"{split}.jsonl", [graph])
+    run = train_net(settings=[on_data(tmp_path, tmp_path), {"DATALOADER.NUM_WORKERS": 1}])
+    assert run.returncode == 1 and "Traceback" not in run.stdout
+    assert run.stderr.startswith(f"train_net.py: error: {tmp_path}/broken.png: cannot decode")
+    assert run.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "config, folder, key, expected",
+    [
+        ("VCOCO/freq", "vcoco-photos", "motifs/R@20", 52.06),
+        ("VCOCO/freq_overlap", "vcoco-photos", "motifs/R@20", 50.89),
+        ("VRD/freq", "vrd-annotations", "motifs/R@50", 49.52),
+        ("VRD/freq_overlap", "vrd-annotations", "motifs/R@50", 45.24),
+    ],
+)
+def test_the_baselines_on_real_data(config, folder, key, expected, tmp_path, monkeypatch):
+    real_data(folder)
+    monkeypatch.delattr("PIL.Image.open")  # no image may be opened
+    cfg = load_config(config_path(f"{config}.yaml"), ["OUTPUT_DIR", str(tmp_path)])
+    run_quietly(cfg, eval_only=True)
+    assert round(100 * results(tmp_path)["predcls"]["metrics"][key], 2) == expected
+
+
+def test_the_demo(tmp_path):
+    run = subprocess.run(
+        [sys.executable, "-m", "sgg_d2", "demo"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stderr) == (0, "")
+    out = tmp_path / "output/demo"
+    for mode in ("sgdet", "sgcls", "predcls"):
+        freq, reldn = (results(out / m)[mode]["metrics"]["motifs/R@20"] for m in ("freq", "reldn"))
+        assert reldn > freq + 0.4 and f"{100 * reldn:.1f}" in run.stdout
+    assert len(list(out.glob("pictures/*.png"))) == 6
+
+    truth = open_dataset(out / "data/test.jsonl")
+    right = []
+    for graph in open_dataset(out / "reldn/inference/test/predcls/predictions.jsonl"):
+        found = {tuple(row) for row in graph.attributes[graph.attribute_scores > 0.2].tolist()}
+        right += [tuple(row) in found for row in truth.get(graph.image_id).attributes.tolist()]
+    assert sum(right) > 0.9 * len(right)

@@ -1,0 +1,118 @@
+"""Configs and inputs of models that train in a second or two."""
+
+import torch
+from detectron2.structures import Boxes, Instances
+
+from sgg_d2.data.shapes import VOCABULARY
+from sgg_d2.engine import SceneGraphTrainer, load_config
+from sgg_d2.model_zoo import config_path
+from sgg_d2.structures import Relations
+
+HEAD = "MODEL.ROI_RELATION_HEAD"
+TINY = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.WEIGHTS": "",
+    "MODEL.RESNETS.NORM": "GN",
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 32,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 32,
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+    "INPUT.MIN_SIZE_TRAIN": (64,),
+    "INPUT.MIN_SIZE_TEST": 64,
+    "DATALOADER.FILTER_EMPTY_ANNOTATIONS": False,
+    "SOLVER.IMS_PER_BATCH": 2,
+    "SOLVER.MAX_ITER": 2,
+    "SOLVER.WARMUP_ITERS": 1,
+    "TEST.DETECTIONS_PER_IMAGE": 5,
+    f"{HEAD}.FC_DIM": 16,
+    f"{HEAD}.FREEZE_DETECTOR": False,
+}
+GIVEN = {
+    "MODEL.ROI_HEADS.NAME": "GivenBoxesROIHeads",
+    "MODEL.ATTRIBUTE_ON": False,
+    f"{HEAD}.TRAIN_BOXES": "truth",
+    "TEST.RELATION_MODES": ("predcls", "forced"),
+}
+DECOUPLED = {
+    "MODEL.RELATION_BACKBONE.NAME": "build_resnet_backbone",
+    "MODEL.RELATION_BACKBONE.FREEZE_AT": 0,
+}
+FREQ = {**GIVEN, f"{HEAD}.NAME": "Freq"}
+VARIANTS = {
+    "coupled": {},
+    "frozen": {f"{HEAD}.FREEZE_DETECTOR": True, f"{HEAD}.USE_BIAS": True, **DECOUPLED},
+    "fpn": {
+        "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
+        "MODEL.RESNETS.OUT_FEATURES": ["res3", "res4", "res5"],
+        "MODEL.FPN.IN_FEATURES": ["res3", "res4", "res5"],
+        "MODEL.FPN.OUT_CHANNELS": 8,
+        "MODEL.RPN.IN_FEATURES": ["p3"],
+        "MODEL.ROI_HEADS.IN_FEATURES": ["p3", "p4", "p5"],
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": False,
+    },
+    "c4": {
+        "MODEL.ROI_HEADS.NAME": "SceneGraphRes5ROIHeads",
+        "MODEL.RESNETS.OUT_FEATURES": ["res4"],
+        "MODEL.RPN.IN_FEATURES": ["res4"],
+        "MODEL.ROI_HEADS.IN_FEATURES": ["res4"],
+    },
+    "given": {**GIVEN, **DECOUPLED},
+    "given_attributes": {**GIVEN, "MODEL.ATTRIBUTE_ON": True},
+    "legacy": {
+        **GIVEN,
+        **DECOUPLED,
+        "MODEL.LEGACY_BOX_ARITHMETIC": True,
+        f"{HEAD}.RANKING": "top2",
+    },
+    "freq": FREQ,
+}
+CONFIG = str(config_path("Demo/reldn.yaml"))
+
+
+def overrides(*settings):
+    merged = {key: value for group in (TINY, *settings) for key, value in group.items()}
+    return [part for item in merged.items() for part in item]
+
+
+def tiny_config(*settings):
+    return load_config(CONFIG, overrides(*settings))
+
+
+def on_data(folder, out):
+    train, test = ((str(folder / f"{split}.jsonl"),) for split in ("train", "test"))
+    return {"DATASETS.TRAIN": train, "DATASETS.TEST": test, "OUTPUT_DIR": str(out)}
+
+
+def tiny_model(*settings):
+    torch.manual_seed(0)
+    model = SceneGraphTrainer.build_model(tiny_config(*settings), VOCABULARY)
+    for module in model.modules():
+        if hasattr(module, "fill"):
+            module.fill(torch.rand_like(module.values).softmax(dim=2))
+    return model
+
+
+def random_input(count, size=(48, 64), related=True):
+    """A training input with `count` boxes, which `as_given` turns into a test input."""
+    corners = torch.rand(count, 2) * 20
+    truth = Instances(size, gt_boxes=Boxes(torch.cat([corners, corners + 8 + corners.flip(1)], 1)))
+    truth.gt_classes, truth.gt_attributes = torch.randint(3, (count,)), torch.randint(6, (count, 2))
+    triplets = [[i, i + 1, i % 6] for i in range(count - 1) if related]
+    return {
+        "image": torch.randint(256, (3, *size), dtype=torch.uint8),
+        "height": 2 * size[0],
+        "width": 2 * size[1],
+        "instances": truth,
+        "relations": Relations.from_triplets(torch.tensor(triplets, dtype=torch.int64).view(-1, 3)),
+    }
+
+
+def as_given(x, mode):
+    result = {key: x[key] for key in ("image", "height", "width")}
+    if mode != "sgdet":
+        truth = x["instances"]
+        result["given_instances"] = Instances(truth.image_size, pred_boxes=truth.gt_boxes)
+        if mode != "sgcls":
+            result["given_instances"].pred_classes = truth.gt_classes
+        if mode == "forced":
+            result["given_pairs"] = x["relations"].triplets[:, :2]
+    return result
