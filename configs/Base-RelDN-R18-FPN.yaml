@@ -17,15 +17,15 @@ MODEL:
       OUT_FEATURES: [res3, res4, res5]
     FPN:
       IN_FEATURES: [res3, res4, res5]
-      OUT_CHANNELS: 64
+      OUT_CHANNELS: 32
   ROI_HEADS:
     NAME: GivenBoxesROIHeads
   ROI_RELATION_HEAD:
     NAME: RelDN
     TRAIN_BOXES: truth
     IN_FEATURES: [p3, p4, p5]
-    POOLER_RESOLUTION: 4
-    FC_DIM: 128
+    POOLER_RESOLUTION: 2
+    FC_DIM: 64
 INPUT:
   FORMAT: RGB
   MIN_SIZE_TRAIN: (240,)
@@ -39,6 +39,9 @@ SOLVER:
   OPTIMIZER: AdamW
   IMS_PER_BATCH: 8
   BASE_LR: 0.001
+  # The semantic table counts as a bias. It starts from probabilities, and must grow into logits
+  # before the visual branch has learned the training photos by heart.
+  BIAS_LR_FACTOR: 100.0
   WEIGHT_DECAY: 0.05
   WEIGHT_DECAY_BIAS: 0.0
   LR_SCHEDULER_NAME: WarmupCosineLR

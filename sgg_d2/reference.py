@@ -1,4 +1,4 @@
-"""What the paper's code does to labels on loading. Protocols and the mapper do it; readers don't."""
+"""What the paper's code does to labels on loading. Protocols do it too, and readers never."""
 
 import numpy as np
 

@@ -96,7 +96,7 @@ def random_input(count, size=(48, 64), related=True):
     corners = torch.rand(count, 2) * 20
     truth = Instances(size, gt_boxes=Boxes(torch.cat([corners, corners + 8 + corners.flip(1)], 1)))
     truth.gt_classes, truth.gt_attributes = torch.randint(3, (count,)), torch.randint(6, (count, 2))
-    triplets = [[i, i + 1, i % 6] for i in range(count - 1) if related]
+    triplets = [[i, i + 1, i % 5] for i in range(count - 1) if related]
     return {
         "image": torch.randint(256, (3, *size), dtype=torch.uint8),
         "height": 2 * size[0],

@@ -13,7 +13,7 @@ DATASETS:
   TEST: ("output/demo/data/test.jsonl",)
 SOLVER:
   BASE_LR: 0.005
-  MAX_ITER: 300
+  MAX_ITER: 250
 TEST:
   RELATION_MODES: ("sgdet", "sgcls", "predcls")
 OUTPUT_DIR: output/demo/reldn

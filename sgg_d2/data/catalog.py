@@ -69,14 +69,19 @@ def load_dataset(name: str) -> SceneGraphDataset:
     path = MetadataCatalog.get(name).get("scene_graph_file")
     if path is None and name not in _BUILT_IN:
         return _pack_dicts(name)
-    if path is None and not (path := datasets_root() / _BUILT_IN[name]).exists():
+    dataset = open_cached(Path(path or _built_in_file(name)))
+    _describe(name, dataset)
+    return dataset
+
+
+def _built_in_file(name: str) -> Path:
+    path = datasets_root() / _BUILT_IN[name]
+    if not path.exists():
         raise InputError(
             f"{path}: the file of the dataset {name} is missing; set DETECTRON2_DATASETS to the "
             f"folder that holds {path.parent.name}/ (see docs/datasets.md)"
         )
-    dataset = open_cached(Path(path))
-    _describe(name, dataset)
-    return dataset
+    return path
 
 
 def _pack_dicts(name: str) -> SceneGraphDataset:

@@ -108,7 +108,8 @@ class SceneGraphMapper:
             if stated is None:  # just large enough that nothing is clipped
                 if record.get("detections") is not None:
                     boxes = np.concatenate([boxes, record["detections"].boxes])
-                stated = tuple(int(boxes[:, axis::2].max(initial=0)) + 2 for axis in (1, 0))
+                right, bottom = boxes.reshape(-1, 2).max(axis=0, initial=0)
+                stated = int(bottom) + 2, int(right) + 2
             return np.broadcast_to(np.uint8(0), (*stated, 3))
         if "file_name" not in record:
             raise InputError(f"image {record.get('image_id')!r} has labels but no picture")

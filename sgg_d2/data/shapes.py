@@ -20,7 +20,7 @@ _COLOURS = {
 _SIZES = {"small": (18, 27), "large": (34, 44)}
 VOCABULARY = Vocabulary(
     objects=["circle", "square", "triangle"],
-    predicates=["left of", "right of", "above", "below", "in front of", "behind"],
+    predicates=["left of", "right of", "above", "below", "overlaps"],
     attributes=[*_COLOURS, *_SIZES],
 )
 _NEAR = 16  # shapes further apart than this many pixels are not related
@@ -58,9 +58,8 @@ def _mask(shape: str, box: np.ndarray) -> np.ndarray:
 
 
 def _predicate(s: int, o: int, boxes: np.ndarray, masks: list[np.ndarray]) -> str | None:
-    """Later shapes are painted over earlier ones, which only the pixels can tell."""
     if (masks[s] & masks[o]).sum() >= 20:
-        return "in front of" if s > o else "behind"
+        return "overlaps"
     gap = np.maximum(boxes[s, :2], boxes[o, :2]) - np.minimum(boxes[s, 2:], boxes[o, 2:])
     if gap.max() > _NEAR:
         return None

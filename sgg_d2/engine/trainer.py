@@ -110,7 +110,7 @@ class SceneGraphTrainer(DefaultTrainer):
         )
 
     @classmethod
-    def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
+    def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:
         """`{mode: {key: per cent}}`; with several test sets, that for each of them by name.
 
         `evaluators`, one for each test set, replace ours. They see every mode in turn.

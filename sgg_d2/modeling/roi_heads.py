@@ -1,6 +1,7 @@
 """ROI heads that host the attribute and relation heads, as stock ones host masks and keypoints."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,11 @@ from .relation import RelationHead
 
 Features = dict[str, Tensor]
 Shapes = dict[str, ShapeSpec]
+
+
+def _pool_and_embed(heads: Any, features: Features, boxes: list[Boxes]) -> Tensor:
+    pooled = heads.box_pooler([features[name] for name in heads.box_in_features], boxes)
+    return heads.box_head(pooled).flatten(start_dim=1)
 
 
 class HostsSceneGraphHeads(nn.Module):
@@ -152,13 +158,15 @@ class SceneGraphROIHeads(_Detecting, StandardROIHeads):
         return cls._with_hosted_heads(cfg, stock, relation_shape or input_shape)
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        pooled = self.box_pooler([features[name] for name in self.box_in_features], boxes)
-        return self.box_head(pooled).flatten(start_dim=1)
+        return _pool_and_embed(self, features, boxes)
 
 
 @ROI_HEADS_REGISTRY.register()
 class SceneGraphRes5ROIHeads(_Detecting, Res5ROIHeads):
     """Res5ROIHeads (C4), with attributes and relations."""
+
+    in_features: list[str]
+    _shared_roi_transform: Callable[..., Tensor]
 
     @configurable
     def __init__(
@@ -218,9 +226,7 @@ class GivenBoxesROIHeads(HostsSceneGraphHeads):
         return {"num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES, **parts, **hosted}
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        assert self.box_in_features and self.box_pooler is not None and self.box_head is not None
-        pooled = self.box_pooler([features[name] for name in self.box_in_features], boxes)
-        return self.box_head(pooled).flatten(start_dim=1)
+        return _pool_and_embed(self, features, boxes)
 
     def classify(self, features: Features, instances: list[Instances]) -> list[Instances]:
         raise InputError("this model has no detector to label boxes; give their pred_classes too")

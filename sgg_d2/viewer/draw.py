@@ -1,7 +1,7 @@
 """A picture's boxes beside its graph, in matching colours."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,11 +12,12 @@ from matplotlib.patches import FancyArrowPatch, Rectangle
 from ..files import writing
 from ..graph import SceneGraph, Triplet
 
-_PLAIN = {"parse_math": False, "ha": "center", "va": "center"}  # a name with $ stays text
+# Without parse_math, a name with $ stays text.
+_PLAIN: dict[str, Any] = {"parse_math": False, "ha": "center", "va": "center"}
 
 
 def draw_scene_graph(
-    graph: SceneGraph, path: Path, *, min_score: float = 0.5, min_attribute_score: float = 0.2
+    graph: SceneGraph, path: Path, *, min_score: float = 0.5, min_attribute_score: float = 0.25
 ) -> None:
     """Save the objects and triplets that reach `min_score`, one triplet for each two objects."""
     sure = np.ones(len(graph.boxes), bool) if graph.scores is None else graph.scores >= min_score
@@ -46,9 +47,10 @@ def _describe(graph: SceneGraph, index: int, min_score: float) -> str:
     return f"{graph.names.objects[graph.labels[index]]}\n{attributes}".strip()
 
 
-def _tag(axes: Axes, position: Sequence[float], text: str, colour: tuple, pad: float) -> None:
+def _tag(axes: Axes, point: Any, text: str, colour: tuple, pad: float) -> None:
     box = {"boxstyle": f"round,pad={pad}", "facecolor": colour, "edgecolor": "none"}
-    axes.text(*position, text, color="white", weight="bold", size=9, bbox=box, zorder=3, **_PLAIN)
+    x, y = point
+    axes.text(x, y, text, color="white", weight="bold", size=9, bbox=box, zorder=3, **_PLAIN)
 
 
 def _draw_boxes(axes: Axes, graph: SceneGraph, objects: list[int], colours: list[tuple]) -> None:
@@ -86,12 +88,13 @@ def _draw_graph(
     for number, (point, label, colour) in enumerate(zip(points, labels, colours), start=1):
         _tag(axes, point, f"{number} {label}", colour, pad=0.4)
     nodes = [text.get_bbox_patch() for text in axes.texts]
+    assert isinstance(axes.figure, Figure)
     axes.figure.draw_without_rendering()  # gives the nodes their extent, at which arrows stop
 
     taken = np.array(points)
     for triplet in triplets:
         s, o = objects.index(triplet.subject_index), objects.index(triplet.object_index)
-        style = {"arrowstyle": "-|>", "mutation_scale": 16, "color": colours[s], "lw": 1.6}
+        style: dict = {"arrowstyle": "-|>", "mutation_scale": 16, "color": colours[s], "lw": 1.6}
         axes.add_patch(
             FancyArrowPatch(points[s], points[o], patchA=nodes[s], patchB=nodes[o], **style)
         )
@@ -100,4 +103,4 @@ def _draw_graph(
         place = places[np.linalg.norm(places[:, None] - taken, axis=2).min(axis=1).argmax()]
         taken = np.vstack([taken, place])
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
-        axes.text(*place, triplet.predicate, size=10, bbox=backing, zorder=2, **_PLAIN)
+        axes.text(place[0], place[1], triplet.predicate, size=10, bbox=backing, zorder=2, **_PLAIN)

@@ -87,7 +87,7 @@ def test_testing_is_strict(data, tmp_path):
     state = tiny_model().state_dict()
     for change, message in (
         ({BIAS: None}, f"1 of the model's tensors are missing: {BIAS}"),
-        ({BIAS: torch.zeros(2)}, r"has the shape \(2,\), and the model needs \(3, 3, 7\)"),
+        ({BIAS: torch.zeros(2)}, r"has the shape \(2,\), and the model needs \(3, 3, 6\)"),
     ):
         changed = {k: v for k, v in {**state, **change}.items() if v is not None}
         with pytest.raises(InputError, match=rf"a\.pth: .*{message}"):
@@ -102,7 +102,8 @@ def test_starting_from_a_detector(data, tmp_path, caplog):
     weights = saved(detector, tmp_path / "a.pth")
     with caplog.at_level(logging.INFO, "sgg_d2"):
         model = started(data, weights, DECOUPLED)
-    fresh = "roi_heads.box_predictor.cls_score.weight, roi_heads.attribute_head, roi_heads.relation_head."
+    parts = ("box_predictor.cls_score.weight", "attribute_head", "relation_head.")
+    fresh = ", ".join(f"roi_heads.{part}" for part in parts)
     assert f"These parts start fresh: {fresh}" in caplog.text
     backbone = {k.removeprefix("backbone."): v for k, v in detector.items() if k.startswith("back")}
     for part in (

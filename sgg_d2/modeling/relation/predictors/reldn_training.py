@@ -156,7 +156,7 @@ class ContrastiveLoss:
             rows = sample.sides[side]
             nodes = sample.pairs[rows, side]
             # Within a node's pairs: one group; one per partner's class; one per predicate.
-            splits = (0, sample.matched_classes[rows, 1 - side], predicates[rows])
+            splits = (nodes * 0, sample.matched_classes[rows, 1 - side], predicates[rows])
             for name, weight, split in zip(_CONTRASTIVE_LOSSES, self.weights, splits):
                 groups = nodes + len(sample.objects) * split
                 hinge = self._hinge(affinity[rows], positive[rows], groups)
