@@ -15,6 +15,7 @@ dependencies:
   - huggingface_hub
   - numpy
   - pillow
+  - msgspec
   - orjson
   - pyyaml
   - tabulate

@@ -18,7 +18,16 @@ setup(
     packages=[*find_packages(include=["sgg_d2*"]), "sgg_d2.configs"],
     package_dir={"sgg_d2.configs": "configs"},
     package_data={"sgg_d2": ["py.typed"], "sgg_d2.configs": ["*.yaml", "*/*.yaml"]},
-    install_requires=["matplotlib", "numpy", "orjson", "pillow", "pyyaml", "tabulate", "tqdm"],
+    install_requires=[
+        "matplotlib",
+        "msgspec>=0.18",
+        "numpy",
+        "orjson",
+        "pillow",
+        "pyyaml",
+        "tabulate",
+        "tqdm",
+    ],
     extras_require={
         # Detectron2 is left out on purpose: it is not on PyPI, and its metadata pins a version
         # of black whose dependencies break mypy.

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
-from .formats import SceneGraphDataset, open_dataset, write_jsonl, write_tsv
+from .formats import SceneGraphDataset, open_dataset, write_jsonl, write_submission, write_tsv
 from .graph import SceneGraph
 from .metrics import evaluate
 from .vocabulary import Vocabulary
@@ -23,6 +23,7 @@ __all__ = [
     "evaluate",
     "open_dataset",
     "write_jsonl",
+    "write_submission",
     "write_tsv",
 ]
 

@@ -14,11 +14,16 @@ def _shaped(what: str, value: Any, shape: Shape, dtype: type) -> np.ndarray:
         array: np.ndarray = np.asarray(value, dtype=dtype)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{what} must be {_wanted(shape)}, not {brief(value)}") from None
-    if array.shape == (0,) and not shape[0]:
-        array = array.reshape([n or 0 for n in shape])
-    if array.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, array.shape)):
-        raise InputError(f"{what} must be {_wanted(shape)}, not of shape {array.shape}")
-    return array
+    found = array.shape
+    if found == shape or (len(found) == len(shape) and all(map(_fits, shape, found))):
+        return array
+    if found == (0,) and not shape[0]:
+        return array.reshape([n or 0 for n in shape])
+    raise InputError(f"{what} must be {_wanted(shape)}, not of shape {found}")
+
+
+def _fits(wanted: int | None, found: int) -> bool:
+    return wanted is None or wanted == found
 
 
 def _wanted(shape: Shape) -> str:
@@ -28,7 +33,7 @@ def _wanted(shape: Shape) -> str:
 def floats(what: str, value: Any, shape: Shape, dtype: type = np.float64) -> np.ndarray:
     """`value` as finite numbers of the given shape."""
     array = _shaped(what, value, shape, dtype)
-    if not np.isfinite(array).all():
+    if np.count_nonzero(np.isfinite(array)) < array.size:  # much quicker than all() when small
         row = np.argwhere(~np.isfinite(array))[0][0]
         raise InputError(f"{what}: entry {row} is not a finite number")
     return array
@@ -49,9 +54,10 @@ def indices(what: str, value: Any, shape: Shape, count: int | None = None) -> np
 
 
 def check_range(what: str, array: np.ndarray, count: int | None) -> None:
-    limit = np.inf if count is None else count
-    if array.size and (array.min() < 0 or array.max() >= limit):
-        where = tuple(np.argwhere((array < 0) | (array >= limit))[0])
+    """`array` is int64. Seen as unsigned, a negative index is too large as well."""
+    limit = 2**62 if count is None else count
+    if array.size and np.count_nonzero(outside := array.view(np.uint64) >= limit):
+        where = tuple(np.argwhere(outside)[0])
         valid = "" if count is None else f": there are {count}, counted from 0"
         raise InputError(f"{what}: index {array[where]} in entry {where[0]} is out of range{valid}")
 

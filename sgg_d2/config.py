@@ -26,6 +26,8 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.SOLVER.OPTIMIZER = "SGD"
     # Any of "sgdet", "sgcls", "predcls" and "forced".
     cfg.TEST.RELATION_MODES = ("sgdet",)
+    # A protocol of docs/protocols.md. With "", each test set's format picks it.
+    cfg.TEST.PROTOCOL = ""
     # 0 keeps every pair, whatever its score.
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
 

@@ -1,7 +1,6 @@
 """The one error that bad input raises, and how it learns where the input was."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 
@@ -9,13 +8,18 @@ class InputError(ValueError):
     """A file, setting or value from the user cannot be used. The message is the whole report."""
 
 
-@contextmanager
-def located(place: object) -> Iterator[None]:
-    """Put `place` (a file, a row, an object) in front of any InputError raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+class located:
+    """Puts `place` (a file, a row, an object) in front of any InputError raised inside."""
+
+    def __init__(self, place: object) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, InputError):
+            raise InputError(f"{self._place}: {error}") from None
 
 
 def brief(value: Any, limit: int = 60) -> str:

@@ -94,8 +94,10 @@ class SceneGraph:
         if self.verified_labels is not None:
             self.verified_labels = indices("verified", self.verified_labels, (None,), classes)
         self.attributes = indices("attributes", self.attributes, (None, 2))
-        check_range("attributes' objects", self.attributes[:, 0], n)
-        check_range("attributes", self.attributes[:, 1], len(names.attributes) if names else None)
+        if len(self.attributes):
+            owners, ids = self.attributes.T
+            check_range("attributes' objects", owners, n)
+            check_range("attributes", ids, len(names.attributes) if names else None)
         self.pairs = indices("subjects and objects", self.pairs, (None, 2), n)
         p = len(self.pairs)
         self.triplet_pairs = indices("triplet_pairs", self.triplet_pairs, (None,), p)
@@ -205,6 +207,19 @@ class SceneGraph:
             predicates=ids("predicates", self.predicates),
             predicate_probs=columns("predicates", self.predicate_probs),
         )
+
+    def in_units_of(self, other: "SceneGraph") -> "SceneGraph":
+        """The same graph with boxes that are normalised if `other`'s are, and else in pixels."""
+        if self.normalized == other.normalized or not len(self.boxes):
+            return self
+        width, height = (self.width, self.height) if self.width else (other.width, other.height)
+        if width is None or height is None:
+            raise InputError(
+                "boxes must be converted between pixels and 0..1, but the image's size is unknown"
+            )
+        size = np.array([width, height] * 2)
+        boxes = self.boxes / size if other.normalized else self.boxes * size
+        return replace(self, boxes=boxes, normalized=other.normalized, width=width, height=height)
 
     def __repr__(self) -> str:
         counts = f"{len(self.boxes)} objects, {len(self.predicates)} triplets"

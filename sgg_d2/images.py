@@ -44,3 +44,12 @@ def image_size(source: str | bytes) -> tuple[int, int] | None:
             return image.size
     except _UNREADABLE:
         return None
+
+
+def check_size(place: str, found: tuple[int, int] | None, stated: tuple[int, int]) -> None:
+    """Refuse an image whose width and height are not those that its boxes refer to."""
+    if found is not None and found != stated:
+        raise InputError(
+            f"{place}: the image is {found[0]} x {found[1]}, but its labels say "
+            f"{stated[0]} x {stated[1]} (EXIF rotation is not applied)"
+        )

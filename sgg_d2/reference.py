@@ -14,10 +14,3 @@ def kept_relations(graph: SceneGraph) -> np.ndarray:
     discarded = [names.index(name) for name in DISCARDED_PREDICATES if name in names]
     relations = graph.relations
     return relations[~np.isin(graph.predicates, discarded)] if discarded else relations
-
-
-def clipped_boxes(graph: SceneGraph) -> np.ndarray:
-    """(N, 4): boxes within the last pixel of the image. An unknown size clips nothing."""
-    if graph.width is None or graph.height is None or graph.normalized:
-        return graph.boxes
-    return graph.boxes.clip(0, [graph.width - 1, graph.height - 1] * 2)

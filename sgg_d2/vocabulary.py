@@ -1,8 +1,8 @@
 """The names behind a scene graph's numbers."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -17,13 +17,21 @@ KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "at
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Names of object classes, predicates and attributes. Ids count from 0, with no background."""
+    """Names of object classes, predicates and attributes. Ids count from 0, with no background.
+
+    `codes` gives the dataset's own code for a name, where it has one: Open Images' "/m/01mzpv"
+    for "Chair".
+    """
 
     objects: Sequence[str] = ()
     predicates: Sequence[str] = ()
     attributes: Sequence[str] = ()
+    codes: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        is_mapping = isinstance(self.codes, Mapping)
+        if not is_mapping or not all(isinstance(code, str) for code in self.codes.values()):
+            raise InputError(f"codes must map names to text, not {brief(self.codes)}")
         for kind, noun in KINDS.items():
             given = getattr(self, kind)
             if isinstance(given, (str, dict)) or not isinstance(given, Iterable):
@@ -41,11 +49,15 @@ class Vocabulary:
     def _ids(self) -> dict[str, dict[str, int]]:
         return {kind: {name: i for i, name in enumerate(getattr(self, kind))} for kind in KINDS}
 
+    @cached_property
+    def name_of_code(self) -> dict[str, str]:
+        return {code: name for name, code in self.codes.items()}
+
     def ids(self, kind: str, names: Sequence[Any]) -> np.ndarray:
         """The ids (int64) of `names` among "objects", "predicates" or "attributes"."""
         known = self._ids[kind]
         try:
-            return np.array([known[name] for name in names], dtype=np.int64)
+            return np.fromiter(map(known.__getitem__, names), np.int64, len(names))
         except (KeyError, TypeError):
             name = next(n for n in names if not isinstance(n, str) or n not in known)
         close = get_close_matches(str(name).strip().lower(), known, n=1)
@@ -59,15 +71,17 @@ class Vocabulary:
 
     def union(self, other: "Vocabulary") -> "Vocabulary":
         """Our names, with their ids, followed by those that only `other` has."""
-        return Vocabulary(
-            *(list(dict.fromkeys([*getattr(self, k), *getattr(other, k)])) for k in KINDS)
-        )
+        names = {k: list(dict.fromkeys([*getattr(self, k), *getattr(other, k)])) for k in KINDS}
+        united = Vocabulary(**names, codes={**other.codes, **self.codes})
+        # Graphs skip renumbering at once if their vocabulary is the very same object.
+        return other if (united, united.codes) == (other, other.codes) else united
 
-    def to_dict(self) -> dict[str, list[str]]:
-        return {kind: list(getattr(self, kind)) for kind in KINDS}
+    def to_dict(self) -> dict[str, Any]:
+        names = {kind: list(getattr(self, kind)) for kind in KINDS}
+        return {**names, "codes": dict(self.codes)} if self.codes else names
 
     @classmethod
     def from_dict(cls, names: Any) -> "Vocabulary":
         if not isinstance(names, dict):
             raise InputError(f"a vocabulary must hold lists of names, not {brief(names)}")
-        return cls(*(names.get(kind, ()) for kind in KINDS))
+        return cls(**{key: names[key] for key in (*KINDS, "codes") if key in names})

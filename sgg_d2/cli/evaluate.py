@@ -3,26 +3,73 @@
 import argparse
 import json
 from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
 
+from ..errors import located
+from ..files import read_json
 from ..formats import open_dataset, open_predictions
+from ..formats.records import listing
 from ..graph import MODES
 from ..metrics import evaluate
+from ..metrics.protocols import PROTOCOLS
 from ..metrics.report import format_result
-from ..metrics.scorer import DEFAULT_PROTOCOL, PROTOCOLS
+from ..system import usable_cores
+
+
+def _cutoffs(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog, description="Score predictions from any codebase.")
+    add = parser.add_argument
+    add("truth", metavar="GT", help="the ground truth, in any supported format")
+    add("predictions", metavar="PREDICTIONS", help="a .jsonl, a .tsv or a submission's .csv")
+    add("--protocol", choices=PROTOCOLS, help="default: sg-benchmark-vg, or -oi on Open Images")
+    add("--mode", choices=MODES, help="what the model was given, if the file does not say")
+    add("--k", type=_cutoffs, nargs="+", help="the recalls' cut-offs, such as 20 50 100")
+    add("--per-predicate", action="store_true", help="add a table of each predicate's figures")
+    add("--train", action="append", metavar="FILE", help="tang: zero-shot is what this set lacks")
+    add("--zero-shot", type=Path, metavar="JSON", help="tang: or list [subject, predicate, object]")
+    add("--ci", action="store_true", help="add bootstrap 95%% intervals over images")
+    add("--seed", type=_seed, default=0, help="of the bootstrap; default: 0")
+    add(
+        "--workers", type=int, help="processes that read a large file; default: one a core, up to 8"
+    )
+    add("--json", action="store_true", help="print metrics.json's form, alone")
+    return parser
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    parser = argparse.ArgumentParser(prog, description="Score predictions from any codebase.")
-    parser.add_argument("truth", metavar="GT", help="the ground truth, in any supported format")
-    parser.add_argument("predictions", metavar="PREDICTIONS", help="a .jsonl or .tsv file")
-    parser.add_argument("--protocol", choices=PROTOCOLS, help=f"default: {DEFAULT_PROTOCOL}")
-    parser.add_argument(
-        "--mode", choices=MODES, help="what the model was given, if the file does not say"
-    )
-    parser.add_argument("--json", action="store_true", help="print metrics.json's form, alone")
-    args = parser.parse_args(argv)
-
+    args = _parser(prog).parse_args(argv)
     truth = open_dataset(args.truth)
-    predictions = open_predictions(args.predictions, truth)
-    result = evaluate(truth, predictions, protocol=args.protocol, mode=args.mode, progress=True)
-    print(json.dumps(result, indent=2) if args.json else format_result(result))
+    zero_shot = None
+    if args.zero_shot:
+        content = read_json(args.zero_shot)
+        with located(args.zero_shot):
+            zero_shot = listing("the file", content)
+    result = evaluate(
+        truth,
+        open_predictions(args.predictions, truth),
+        protocol=args.protocol,
+        mode=args.mode,
+        k=args.k and list(chain(*args.k)),
+        per_predicate=args.per_predicate,
+        train=args.train and chain(*map(open_dataset, args.train)),
+        zero_shot=zero_shot,
+        ci=args.ci,
+        seed=args.seed,
+        workers=args.workers or min(usable_cores(), 8),
+        progress=True,
+    )
+    print(json.dumps(result, indent=2) if args.json else format_result(result, args.per_predicate))

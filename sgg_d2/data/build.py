@@ -14,7 +14,9 @@ from torch.utils.data import ConcatDataset
 from ..errors import InputError, some
 from ..formats import SceneGraphDataset, open_predictions
 from ..graph import SceneGraph
+from ..images import check_size, image_size
 from ..modeling.layout import model_layout
+from ..system import usable_cores
 from ..vocabulary import Vocabulary
 from .catalog import find_file, load_dataset
 from .dicts import DatasetDicts
@@ -33,7 +35,10 @@ def _checked(dataset: SceneGraphDataset, vocabulary: Vocabulary) -> Iterator[Sce
     for index, graph in enumerate(dataset):
         if (label := graph.labels.max(initial=-1)) >= len(vocabulary.objects):
             name = dataset.vocabulary.objects[label]
-            raise InputError(f"{dataset.place(index)}: the model has no object class {name!r}")
+            raise InputError(
+                f"{dataset.place(index)}: the model has no object class {name!r}; it knows those "
+                "that its training sets use or declare"
+            )
         yield graph
 
 
@@ -71,9 +76,8 @@ def _load_detections(
             f"({'TRAIN_BOXES truth' if key == 'TRAIN' else 'TEST.RELATION_MODES predcls'})"
         )
     detections = _numbered_for(detections, vocabulary)
-    for index, graph in enumerate(_checked(detections, vocabulary)):
-        if graph.normalized:
-            raise InputError(f"{detections.place(index)}: detections must be in pixels")
+    for _ in _checked(detections, vocabulary):
+        pass
     missing = [image_id for image_id in dataset.positions if image_id not in detections.positions]
     if len(missing) == len(dataset.positions):
         raise InputError(f"{detections.path} and {dataset.path} share no image")
@@ -82,18 +86,40 @@ def _load_detections(
     return detections
 
 
-def _check_pictures(dataset: SceneGraphDataset, graphs: Iterable[SceneGraph]) -> Iterator[Any]:
+def _check_pixels(
+    cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph]
+) -> Iterator[SceneGraph]:
+    """Passes on the graphs that have the picture, or the boxes in pixels, that the model needs."""
+    reads_pixels = model_layout(cfg).reads_pixels
+    adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
+    inverted = []
     for index, graph in enumerate(graphs):
         path = graph.image_path
-        if graph.image_loader is None and not (path and ("://" in path or os.path.isfile(path))):
+        if graph.normalized and graph.width is None and adds_a_pixel:
+            raise InputError(
+                f"{dataset.place(index)}: its boxes are normalised, and the overlap filter of "
+                "MODEL.LEGACY_BOX_ARITHMETIC needs pixels; add the photos, or turn that off"
+            )
+        has_picture = graph.image_loader or (path and ("://" in path or os.path.isfile(path)))
+        if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
+            inverted.append(dataset.place(index))
+        if reads_pixels and path and graph.width and not graph.image_loader:
+            check_size(path, image_size(path), (graph.width, graph.height))
+        if reads_pixels and graph.normalized and graph.width is None and has_picture:
+            raise InputError(f"{dataset.place(index)}: normalised boxes need a width and a height")
+        if reads_pixels and not has_picture:
             lack = f"{path} is missing" if path else "there is none"
             raise InputError(f"{dataset.place(index)}: the model needs the picture, and {lack}")
         yield graph
+    if inverted:
+        logger.warning(
+            f"{inverted[0]}: a box ends before it starts ({len(inverted)} images have one). "
+            "Boxes are x1, y1, x2, y2, and not x, y, width, height."
+        )
 
 
 def _workers(cfg: CfgNode) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cfg.DATALOADER.NUM_WORKERS, cores or 1)
+    return min(cfg.DATALOADER.NUM_WORKERS, usable_cores())
 
 
 def build_train_loader(cfg: CfgNode, vocabulary: Vocabulary) -> Any:
@@ -110,8 +136,7 @@ def build_train_loader(cfg: CfgNode, vocabulary: Vocabulary) -> Any:
         if boxes == "file":
             file = _detection_file(node.DETECTION_FILES_TRAIN, node.TRAIN, name, "TRAIN")
             detections = _load_detections(file, stored, vocabulary, "TRAIN")
-        graphs = _checked(dataset, vocabulary)
-        graphs = _check_pictures(dataset, graphs) if layout.reads_pixels else graphs
+        graphs = _check_pixels(cfg, dataset, _checked(dataset, vocabulary))
         counts = np.array([(len(g.boxes), len(g.predicates)) for g in graphs]).reshape(-1, 2)
         rows = np.flatnonzero((counts[:, 0] > 0) | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS))
         if not len(rows):
@@ -143,7 +168,7 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
         if file or not layout.detector:
             detections = _load_detections(file, stored, vocabulary, "TEST")
     graphs = _checked(dataset, vocabulary) if mode in ("predcls", "forced") else iter(dataset)
-    for _ in _check_pictures(dataset, graphs) if layout.reads_pixels else graphs:
+    for _ in _check_pixels(cfg, dataset, graphs):
         pass
     records = DatasetDicts(dataset, list(stored.positions.values()), detections)
     workers = _workers(cfg) if layout.reads_pixels else 0

@@ -12,7 +12,7 @@ from ..files import StrPath
 from ..formats import SceneGraphDataset
 from ..formats.packed import PackedDataset
 from ..graph import SceneGraph
-from ..vocabulary import Vocabulary
+from ..vocabulary import KINDS, Vocabulary
 from .dicts import from_dataset_dict, to_dataset_dict
 from .paths import open_cached
 
@@ -20,6 +20,9 @@ from .paths import open_cached
 _BUILT_IN = {
     **{f"vcoco_{split}": f"vcoco-photos/{split}.json" for split in ("train", "val", "test")},
     **{f"vrd_{split}": f"vrd-annotations/annotations_{split}.json" for split in ("train", "test")},
+    # The training file is large, so a part of it under a longer name will do.
+    "openimages_vrd_2019_train": "openimages-vrd/challenge-2019-train-vrd.csv",
+    "openimages_vrd_2019_val": "openimages-vrd/challenge-2019-validation-vrd.csv",
 }
 _METADATA_KEYS = ("thing_classes", "predicate_classes", "attribute_classes")
 
@@ -37,10 +40,10 @@ def register_scene_graphs(name: str, path: StrPath) -> None:
 
 def _describe(name: str, dataset: SceneGraphDataset) -> None:
     metadata = MetadataCatalog.get(name)
-    for key, names in zip(_METADATA_KEYS, dataset.vocabulary.to_dict().values()):
+    for key, kind in zip(_METADATA_KEYS, KINDS):
         if hasattr(metadata, key):  # Metadata refuses to change a value, and files do change
             delattr(metadata, key)
-        metadata.set(**{key: names})
+        metadata.set(**{key: list(getattr(dataset.vocabulary, kind))})
 
 
 def _load_dicts(name: str) -> list[dict[str, Any]]:
@@ -76,6 +79,10 @@ def load_dataset(name: str) -> SceneGraphDataset:
 
 def _built_in_file(name: str) -> Path:
     path = datasets_root() / _BUILT_IN[name]
+    path = next(
+        iter(sorted(path.parent.glob(f"{path.stem}.*{path.suffix[1:]}*"), key=lambda p: p != path)),
+        path,
+    )
     if not path.exists():
         raise InputError(
             f"{path}: the file of the dataset {name} is missing; set DETECTRON2_DATASETS to the "

@@ -1,17 +1,18 @@
 """Between SceneGraphs and Detectron2's dataset dicts.
 
 Beyond the standard fields, a dict has "relations", rows of subject index, object index and
-predicate id, and each annotation has "attributes", a list of ids.
+predicate id, and each annotation has "attributes", a list of ids. Where boxes are in 0..1 and
+the size is unknown, "normalized" is True.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from detectron2.structures import BoxMode
 from torch.utils.data import Dataset
 
-from ..errors import InputError
 from ..formats import SceneGraphDataset
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -20,8 +21,8 @@ from .paths import embedded_image_name
 
 def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:
     graph = dataset[index]
-    if graph.normalized:
-        raise InputError(f"{dataset.place(index)}: a model needs boxes in pixels, not normalised")
+    if graph.normalized and graph.width:
+        graph = graph.in_units_of(replace(graph, normalized=False))
     record: dict[str, Any] = {
         "image_id": graph.image_id,
         "annotations": [
@@ -44,6 +45,8 @@ def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:
         record["file_name"] = graph.image_path
     if graph.width is not None:
         record.update(width=graph.width, height=graph.height)
+    if graph.normalized:
+        record["normalized"] = True
     return record
 
 

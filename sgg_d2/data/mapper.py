@@ -1,6 +1,7 @@
 """From a dataset dict to SceneGraphRCNN's input."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from detectron2.data import transforms as T
 from detectron2.structures import Boxes, BoxMode, Instances
 from detectron2.utils.file_io import PathManager
 
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, located
 from ..graph import MODES, SceneGraph
-from ..images import decode_image
+from ..images import check_size, decode_image
 from ..modeling.layout import model_layout
 from ..reference import DISCARDED_PREDICATES
 from ..structures import Relations
 from ..vocabulary import KINDS, Vocabulary
 from .augmentation import build_augmentations, mirrored_ids
+
+_NOTHING = SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
 
 
 class SceneGraphMapper:
@@ -83,7 +86,8 @@ class SceneGraphMapper:
         triplets = np.array(record.get("relations", []), dtype=np.int64).reshape(-1, 3)
 
         image = self._read_image(record, true_boxes)
-        view = _View(image, self.augmentations, self.legacy)
+        normalized = record.get("normalized", False)
+        view = _View(image, self.augmentations, self.legacy and not normalized)
         result = {key: record[key] for key in ("image_id", "file_name") if key in record}
         result["height"], result["width"] = image.shape[:2]
         if self.image_format is not None:
@@ -92,7 +96,11 @@ class SceneGraphMapper:
         if self.is_train:
             result.update(self._truth(view, true_boxes, labels, annotations, triplets))
         if "detections" in record and (self.is_train or self.mode == "sgdet"):
-            result["given_instances"] = self._detections(view, record["detections"])
+            found = record["detections"] or _NOTHING
+            size = {key: record.get(key) for key in ("width", "height")}
+            with located(f"the detections of image {found.image_id!r}"):
+                found = found.in_units_of(replace(_NOTHING, normalized=normalized, **size))
+            result["given_instances"] = self._detections(view, found)
         elif not self.is_train and self.mode != "sgdet":
             result["given_instances"] = given = view.given(true_boxes)
             if self.mode != "sgcls":
@@ -104,8 +112,12 @@ class SceneGraphMapper:
     def _read_image(self, record: dict[str, Any], boxes: np.ndarray) -> np.ndarray:
         """(H, W, 3). Where pixels are not needed it is a blank that takes no memory."""
         stated = (record["height"], record["width"]) if record.get("width") else None
+        if record.get("normalized") and self.image_format is not None:
+            raise InputError(f"image {record.get('image_id')!r}: normalised boxes need its size")
         if self.image_format is None:
-            if stated is None:  # just large enough that nothing is clipped
+            if record.get("normalized"):
+                stated = (1, 1)
+            elif stated is None:  # just large enough that nothing is clipped
                 if record.get("detections") is not None:
                     boxes = np.concatenate([boxes, record["detections"].boxes])
                 right, bottom = boxes.reshape(-1, 2).max(axis=0, initial=0)
@@ -119,11 +131,8 @@ class SceneGraphMapper:
                 image = decode_image(file.read(), name)
         except OSError as error:
             raise InputError(f"{name}: {error.strerror or error}") from None
-        if stated is not None and stated != image.shape[:2]:
-            raise InputError(
-                f"{name}: the image is {image.shape[1]} x {image.shape[0]}, but its labels say "
-                f"{stated[1]} x {stated[0]} (EXIF rotation is not applied)"
-            )
+        if stated is not None:
+            check_size(name, (image.shape[1], image.shape[0]), (stated[1], stated[0]))
         return image[:, :, ::-1] if self.image_format == "BGR" else image
 
     def _ids(self, view: "_View", kind: str, ids: np.ndarray) -> torch.Tensor:
@@ -153,15 +162,18 @@ class SceneGraphMapper:
         if self.legacy:  # there a box without width is still a pixel wide, unless a crop made it
             keep |= ~view.given(boxes).original_boxes.nonempty()
         triplets = self._kept(triplets) if self.vocabulary.predicates else triplets[:0]
+        if not self.legacy:
+            # Samplers learn one predicate a pair, the first or last listed. In a fixed order the
+            # others would never be learned.
+            triplets = np.random.permutation(triplets)
         ends = torch.from_numpy(triplets[:, :2])
         renumbered = (keep.cumsum(0) - 1)[ends]
         rows = torch.column_stack([renumbered, self._ids(view, "predicates", triplets[:, 2])])
         relations = Relations.from_triplets(rows[keep[ends].all(dim=1)])
         return {"instances": truth[keep], "relations": relations}
 
-    def _detections(self, view: "_View", graph: SceneGraph | None) -> Instances:
+    def _detections(self, view: "_View", graph: SceneGraph) -> Instances:
         """The paper's choice among outside detections: the best that pass, and at least two."""
-        graph = graph or SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
         scores = np.ones(len(graph.boxes)) if graph.scores is None else graph.scores
         given = view.given(graph.boxes)
         given.pred_classes = self._ids(view, "objects", graph.labels)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
@@ -100,3 +101,8 @@ def _tensors(state: Any) -> dict[str, torch.Tensor]:
 def stored_vocabulary(checkpoint: dict[str, Any]) -> Vocabulary:
     """The names that a checkpoint of ours carries. Those of other checkpoints are empty."""
     return Vocabulary.from_dict(checkpoint.get(METADATA_KEY, {}).get("vocabulary", {}))
+
+
+def stored_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The config that a checkpoint of ours was trained with, as plain values. Else empty."""
+    return yaml.safe_load(checkpoint.get(METADATA_KEY, {}).get("config", "{}"))

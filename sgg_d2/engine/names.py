@@ -26,14 +26,16 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
     stored = stored_vocabulary(read_checkpoint(weights)) if has_file else Vocabulary()
     sources = cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
 
-    names = {}
+    names, codes = {}, dict(stored.codes)
     for kind in kinds:
         theirs = getattr(stored, kind)
         if testing and theirs:  # the training set need not exist any more
             names[kind] = theirs
             continue
         vocabularies = (load_dataset(name).vocabulary for name in sources)
-        ours = getattr(reduce(Vocabulary.union, vocabularies, Vocabulary()), kind)
+        united = reduce(Vocabulary.union, vocabularies, Vocabulary())
+        ours = getattr(united, kind)
+        codes.update(united.codes)
         if not ours:
             where = some(sources) or "DATASETS.TRAIN, which is empty"
             raise InputError(f"the model predicts {kind}, and none are named in {where}")
@@ -44,7 +46,7 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
                 "with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
             )
         names[kind] = theirs if frozen or set(theirs) == set(ours) else ours
-    return Vocabulary(**names)
+    return Vocabulary(**names, codes=codes)
 
 
 def with_class_counts(cfg: CfgNode, vocabulary: Vocabulary) -> CfgNode:

@@ -18,6 +18,7 @@ from ..model_zoo.timm_resnet import is_timm_name
 from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
 from .checkpointer import SceneGraphCheckpointer, last_checkpoint
+from .config_check import check_config
 from .config_file import load_config
 from .names import model_vocabulary, with_class_counts
 from .trainer import SceneGraphTrainer
@@ -48,6 +49,7 @@ def _worker(args: argparse.Namespace) -> None:
 
 def prepare(cfg: CfgNode, eval_only: bool = False, resume: bool = False) -> CfgNode:
     """Settle the weights and the class counts, so that the saved config is the one that ran."""
+    check_config(cfg, eval_only)
     cfg = cfg.clone()
     # ImageNet weights in a config are where training started, not something to test.
     unset = not cfg.MODEL.WEIGHTS or is_timm_name(cfg.MODEL.WEIGHTS)
@@ -56,8 +58,6 @@ def prepare(cfg: CfgNode, eval_only: bool = False, resume: bool = False) -> CfgN
         cfg.MODEL.WEIGHTS = (last_checkpoint(cfg) or "") if _has_parameters(cfg) else ""
     elif resume and (last := last_checkpoint(cfg)):
         cfg.MODEL.WEIGHTS = last
-    if eval_only and not (cfg.DATASETS.TEST and cfg.TEST.RELATION_MODES):
-        raise InputError("there is nothing to test: set DATASETS.TEST and TEST.RELATION_MODES")
     return with_class_counts(cfg, model_vocabulary(cfg, testing=eval_only))
 
 
@@ -89,6 +89,7 @@ def run(
     for name in cfg.DATASETS.TEST:  # find a bad test set now, and not after the training
         for mode in cfg.TEST.RELATION_MODES:
             SceneGraphTrainer.build_test_loader(cfg, name, mode, vocabulary)
+            SceneGraphTrainer.build_evaluator(cfg, name, mode, vocabulary)
     if not _learns(cfg):
         logger.info("This model has nothing to learn, so it is saved and tested as it starts.")
         model = SceneGraphTrainer.build_model(cfg)

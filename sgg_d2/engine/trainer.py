@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+import traceback
 import weakref
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import nn
 
 from ..data.build import build_test_loader, build_train_loader
+from ..data.catalog import load_dataset
 from ..errors import InputError, check_choice
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
@@ -42,7 +44,14 @@ class SceneGraphTrainer(DefaultTrainer):
         """A fresh model, sized for `vocabulary`: by default, that of the training sets."""
         check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, _architectures())
         vocabulary = vocabulary or model_vocabulary(cfg)
-        model = build_model(with_class_counts(cfg, vocabulary))
+        try:
+            model = build_model(with_class_counts(cfg, vocabulary))
+        except (AssertionError, KeyError) as error:  # how stock parts report a bad setting
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            if "detectron2" not in Path(where.filename).parts:
+                raise
+            cause = f"{where.name}: {where.line} ({error!r})"
+            raise InputError(f"Detectron2 cannot build the model as configured: {cause}") from None
         model.vocabulary = vocabulary
         return model
 
@@ -51,7 +60,12 @@ class SceneGraphTrainer(DefaultTrainer):
         """The model with every tensor from MODEL.WEIGHTS, in eval mode. Freq needs no file."""
         model = cls.build_model(cfg, model_vocabulary(cfg, testing=True))
         if cfg.MODEL.WEIGHTS:
-            SceneGraphCheckpointer(model, cfg).load(cfg.MODEL.WEIGHTS)
+            try:
+                SceneGraphCheckpointer(model, cfg).load(cfg.MODEL.WEIGHTS)
+            except InputError as error:
+                if (last := last_checkpoint(cfg)) in (None, cfg.MODEL.WEIGHTS):
+                    raise
+                raise InputError(f"{error}; to test {last}, set MODEL.WEIGHTS to it") from None
         elif next(model.parameters(), None) is not None:
             raise InputError("there are no weights to test: train first, or set MODEL.WEIGHTS")
         else:
@@ -103,6 +117,8 @@ class SceneGraphTrainer(DefaultTrainer):
         return SceneGraphEvaluator(
             dataset_name,
             mode=mode,
+            protocol=cfg.TEST.PROTOCOL or None,
+            train=_training_sets(cfg) if cfg.TEST.PROTOCOL == "tang" else (),
             vocabulary=vocabulary or model_vocabulary(cfg, testing=True),
             output_dir=Path(cfg.OUTPUT_DIR, "inference", _folder_name(cfg, dataset_name), mode),
             ranking=cfg.MODEL.ROI_RELATION_HEAD.RANKING if relations else None,
@@ -152,8 +168,26 @@ class SceneGraphTrainer(DefaultTrainer):
         if ("betas" in saved) != ("betas" in self.optimizer.param_groups[0]):
             raise InputError("it was trained with another SOLVER.OPTIMIZER")
         state_dict = copy.deepcopy(state_dict)  # or the optimizer would keep the file mapped
+        base_rates = self.scheduler.base_lrs
         super().load_state_dict(state_dict)
         self._trainer.load_state_dict(state_dict["_trainer"])
+        # The position in the schedule is the checkpoint's, but its shape and height the config's.
+        self.scheduler.base_lrs = base_rates
+        for group, base, rate in zip(self.optimizer.param_groups, base_rates, self._rates()):
+            group.update(initial_lr=base, lr=rate)
+
+    def _rates(self) -> list[float]:
+        finished = self.scheduler.last_epoch >= self.max_iter
+        return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
+
+
+def _training_sets(cfg: CfgNode) -> list[str]:
+    """For zero-shot recall. A checkpoint can be tested without them."""
+    try:
+        return [name for name in cfg.DATASETS.TRAIN if load_dataset(name) is not None]
+    except InputError as error:
+        logger.warning(f"There is no zero-shot recall without the training set: {error}")
+        return []
 
 
 def _architectures() -> list[str]:

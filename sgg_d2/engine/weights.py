@@ -1,7 +1,7 @@
 """Putting weights into a model: leniently to start from them, strictly for everything else."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,28 +19,46 @@ from ..modeling import SceneGraphRCNN
 from ..modeling.layout import relation_backbone_config
 from ..modeling.relation.prior import PriorTable
 from ..vocabulary import KINDS
-from .checkpoint_file import read_checkpoint, stored_vocabulary
+from .checkpoint_file import read_checkpoint, stored_config, stored_vocabulary
 
 logger = logging.getLogger(__name__)
 
 State = dict[str, Tensor]
 _BACKBONES = ("backbone.", "relation_backbone.")
+_RELATIONS = ("relation_backbone.", "roi_heads.relation_head.")
+_MEANING = (
+    ("INPUT", "FORMAT"),
+    *(("MODEL", key) for key in ("PIXEL_MEAN", "PIXEL_STD", "LEGACY_BOX_ARITHMETIC")),
+)
 
 
 def load_strictly(model: SceneGraphRCNN, checkpoint: dict[str, Any], cfg: CfgNode) -> None:
     """For resuming and testing. Only a prior that is not trained may be absent: it is counted."""
-    assert model.vocabulary is not None
-    for kind in KINDS:
-        theirs, ours = getattr(stored_vocabulary(checkpoint), kind), getattr(model.vocabulary, kind)
-        if theirs and ours and theirs != ours:
-            differing = [repr(name) for name in sorted(set(theirs) ^ set(ours))]
-            raise InputError(f"its {kind} are not the model's: {some(differing) or 'other order'}")
+    for kind, names in _other_names(model, checkpoint):
+        differing = some([repr(name) for name in sorted(names)]) or "their order differs"
+        raise InputError(f"its {kind} are not the model's: {differing}")
     state, wanted = checkpoint["model"], _wanted(model)
     _refuse_shapes(_misshaped(state, wanted), state, wanted)
     counted = {key for key, table in _prior_tables(model).items() if not table.trained}
     if missing := [key for key in wanted if key not in state and key not in counted]:
         raise InputError(f"{len(missing)} of the model's tensors are missing: {some(missing, 3)}")
+    _refuse_partial_resnets(model, state, wanted)
+    # A part of a model can be tested alone, such as its detector. A part of its relation stage
+    # gives other numbers than were trained for.
+    head, own = model.roi_heads.relation_head, model.state_dict()
+    learned = head is not None and head.loss is not None
+    if learned and (surplus := [k for k in state if k.startswith(_RELATIONS) and k not in own]):
+        raise InputError(f"the configured model has no place for {_parts(surplus, state)}")
+    _warn_of_other_input(checkpoint, cfg)
     _apply(model, state, cfg)
+
+
+def _warn_of_other_input(checkpoint: dict[str, Any], cfg: CfgNode) -> None:
+    """These settings change what the tensors mean, and not their shapes."""
+    trained = stored_config(checkpoint)
+    for node, key in _MEANING:
+        if (theirs := trained.get(node, {}).get(key)) not in (None, cfg[node][key]):
+            logger.warning(f"{node}.{key} is {cfg[node][key]}, and was {theirs} in training.")
 
 
 def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
@@ -70,6 +88,12 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
         logger.info(f"These parts start fresh: {_parts(fresh, wanted)}.")
     frozen = {name for name, value in model.named_parameters() if not value.requires_grad}
     if random := [key for key in fresh if key in frozen]:
+        detector = [key for key in random if not key.startswith("relation_backbone.")]
+        if model.freeze_detector and detector:
+            raise InputError(
+                f"the detector is frozen, and MODEL.WEIGHTS has no {_parts(detector, wanted)} that "
+                "fits; train it too, with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
+            )
         logger.warning(f"These parts are frozen at random values: {_parts(random, wanted)}.")
     _apply(model, state, cfg)
 
@@ -114,15 +138,24 @@ def _file_state(model: SceneGraphRCNN, path: str, wanted: State) -> State:
         targets = {k: v for k, v in wanted.items() if not (second and k.startswith(_BACKBONES[1]))}
         caffe2 = checkpoint.get("__author__") == "Caffe2"
         state = align_and_update_state_dicts(targets, state, c2_conversion=caffe2)
-    assert model.vocabulary is not None
-    for kind in KINDS:
-        theirs, ours = getattr(stored_vocabulary(checkpoint), kind), getattr(model.vocabulary, kind)
-        if theirs and ours and theirs != ours:
-            logger.info(f"{path} was trained on other {kind}; their rows are not matched by name.")
-            # A prior is never trained away, so one of other names must not be kept.
-            if kind != "attributes":
-                state = {k: v for k, v in state.items() if k not in _prior_tables(model)}
+    if model.freeze_detector and not stored_vocabulary(checkpoint).objects:
+        logger.info(f"{path} has no class names: its classes are taken to be the data's, in order.")
+    for kind, _ in _other_names(model, checkpoint):
+        logger.info(f"{path} was trained on other {kind}; their rows are not matched by name.")
+        # A prior is never trained away, so one of other names must not be kept.
+        if kind != "attributes":
+            tables = _prior_tables(model)
+            state = {key: tensor for key, tensor in state.items() if key not in tables}
     return state
+
+
+def _other_names(model: SceneGraphRCNN, checkpoint: dict[str, Any]) -> Iterator[tuple[str, set]]:
+    """Each kind of names that both have but differently, and the names that only one has."""
+    stored = stored_vocabulary(checkpoint)
+    for kind in KINDS:
+        theirs, ours = getattr(stored, kind), getattr(model.vocabulary, kind)
+        if theirs and ours and theirs != ours:
+            yield kind, set(theirs) ^ set(ours)
 
 
 def _timm_state(model: SceneGraphRCNN, part: str, name: str, cfg: CfgNode) -> State:

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ from detectron2.utils import comm
 from ..data.catalog import load_dataset
 from ..errors import InputError, located
 from ..files import StrPath, write_json, writing
+from ..formats import open_dataset, write_submission
 from ..formats.jsonl import graph_line, header_line
-from ..metrics.report import format_result
+from ..metrics.report import format_result, summary
 from ..metrics.scorer import Scorer
 from ..vocabulary import Vocabulary
 from .outputs import to_scene_graph
@@ -29,6 +32,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         *,
         mode: str = "sgdet",
         protocol: str | None = None,
+        train: Sequence[str] = (),
         vocabulary: Vocabulary | None = None,
         output_dir: StrPath | None = None,
         ranking: str | None = None,
@@ -37,13 +41,17 @@ class SceneGraphEvaluator(DatasetEvaluator):
         """
         Args:
             dataset_name: a registered name or a path.
+            protocol: any of docs/protocols.md. By default the dataset's format picks it.
+            train: for the zero-shot recall of "tang", the names or paths of the training sets.
             vocabulary: the model's, if it is not the dataset's.
-            output_dir: gets predictions.jsonl and metrics.json. All processes must see it.
-            ranking, triplets_per_image: the model's settings, for the header of the former.
+            output_dir: gets predictions.jsonl, metrics.json and, on Open Images, submission.csv.
+                All processes must see it.
+            ranking, triplets_per_image: the model's settings, for the header of the first.
         """
         self._truth = load_dataset(dataset_name)
         self._vocabulary = vocabulary or self._truth.vocabulary
-        self._scorer = Scorer(self._truth, self._vocabulary, protocol, mode)
+        seen = chain(*map(load_dataset, train)) if train else None
+        self._scorer = Scorer(self._truth, self._vocabulary, protocol, mode, train=seen)
         self._folder = None if output_dir is None else Path(output_dir)
         about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
         self._header = header_line(self._vocabulary, **about)
@@ -53,7 +61,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         return self._folder / f".predictions.{rank}.partial"
 
     def reset(self) -> None:
-        self._scorer.scored.clear()
+        self._scorer.reset()
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._shard(comm.get_rank()).write_bytes(b"")
@@ -63,31 +71,32 @@ class SceneGraphEvaluator(DatasetEvaluator):
             truth = self._truth.get(str(record["image_id"]))
             if truth is None:
                 raise InputError(f"{self._truth.path} has no image {record['image_id']!r}")
-            if truth.image_id in self._scorer.scored:
+            if truth.image_id in self._scorer.image_ids:
                 continue  # a linelist's repeat, from a stock loader
             image = {k: getattr(truth, k) for k in ("image_id", "image_path", "width", "height")}
+            image["normalized"] = truth.normalized and truth.width is None
             with located(f"the model's output for image {truth.image_id!r}"):
                 graph = to_scene_graph(output, vocabulary=self._vocabulary, **image)
-            self._scorer.add(truth, graph)
+                self._scorer.add(graph, truth)
             if self._folder is not None:
                 with open(self._shard(comm.get_rank()), "ab") as shard:
                     shard.write(graph_line(graph, self._folder))
 
     def evaluate(self) -> dict[str, dict[str, float]] | None:
-        everyone = comm.gather(self._scorer.scored)
+        everyone = comm.gather(self._scorer.take_tally())
         if not comm.is_main_process():
             return None
-        for scored in everyone[1:]:
-            self._scorer.scored.update(scored)
+        for tally in everyone:
+            self._scorer.merge(tally)
         result = self._scorer.result()
-        if not self._vocabulary.predicates:
-            result["metrics"] = dict.fromkeys(result["metrics"])
-            result["warnings"].append("the model predicts no relations, so it has no recall")
         if self._folder is not None:
-            self._merge_shards(self._folder / "predictions.jsonl", len(everyone))
+            predictions = self._folder / "predictions.jsonl"
+            self._merge_shards(predictions, len(everyone))
             write_json(self._folder / "metrics.json", result)
+            if self._vocabulary.codes:
+                write_submission(self._folder / "submission.csv", open_dataset(predictions))
         logger.info(f"Results on {self._truth.path}\n{format_result(result)}")
-        metrics = {k: 100 * v for k, v in result["metrics"].items() if v is not None}
+        metrics = {k: 100 * v for k, v in summary(result).items() if v is not None}
         return {result["mode"]: metrics}
 
     def _merge_shards(self, path: Path, count: int) -> None:

@@ -3,19 +3,23 @@
 from pathlib import Path
 
 from ..errors import InputError
-from ..files import StrPath, plain_suffix, read_json
+from ..files import StrPath, plain_suffix, read_json, reading
 from ..vocabulary import Vocabulary
 from .coco import is_coco, read_coco
 from .dataset import SceneGraphDataset
 from .jsonl import JsonLinesDataset, write_jsonl
+from .open_images import read_open_images
+from .submission import Submission, write_submission
 from .tsv import TsvDataset, TsvRows
 from .tsv_table import Table
 from .tsv_writer import write_tsv
 from .vrd import is_vrd, read_vrd
 
-__all__ = ["SceneGraphDataset", "open_dataset", "write_jsonl", "write_tsv"]
+__all__ = ["SceneGraphDataset", "open_dataset", "write_jsonl", "write_submission", "write_tsv"]
 
-_EXPECTED = "a TSV dataset's .yaml, a .tsv, a .jsonl, or a COCO or Stanford VRD .json"
+_EXPECTED = (
+    "a TSV dataset's .yaml, a .tsv, a .jsonl, a COCO or Stanford VRD .json, or an Open Images .csv"
+)
 
 
 def open_dataset(
@@ -37,8 +41,12 @@ def open_dataset(
 def open_predictions(path: StrPath, truth: SceneGraphDataset) -> SceneGraphDataset:
     """Open a file with its own names or, if it declares none, with those of the ground truth."""
     path = Path(path)
-    borrow = truth.declares_vocabulary or plain_suffix(path) == ".tsv"
-    return open_as_stored(path, truth.vocabulary if borrow else None)
+    borrow = truth.declares_vocabulary or plain_suffix(path) in (".tsv", ".csv")
+    if not borrow:  # then a name that the truth happens not to use is no error
+        own = open_as_stored(path, None)
+        if own.declares_vocabulary or truth.vocabulary.union(own.vocabulary) != truth.vocabulary:
+            return own
+    return open_as_stored(path, truth.vocabulary)
 
 
 def open_as_stored(
@@ -60,6 +68,13 @@ def open_as_stored(
                 "or pass vocabulary="
             )
         return TsvRows(Table(path), fallback)
+    if suffix == ".csv":
+        with reading(path) as file:
+            start = file.read(4096).lower()
+        if b"predictionstring" in start:
+            return Submission(path, fallback)
+        if b"labelname1" in start:
+            return read_open_images(path, image_root)
     if suffix == ".json":
         content = read_json(path)
         if is_coco(content):

@@ -24,6 +24,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     vocabulary: Vocabulary
     path: Path
     mode: str | None = None
+    default_protocol = "sg-benchmark-vg"
     # False where the names are only those that the file happens to use.
     declares_vocabulary = True
 
@@ -75,6 +76,10 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         index = self.positions.get(image_id)
         return None if index is None else self._read(index)
 
+    def distinct(self) -> Iterator[SceneGraph]:
+        """Each image once, without a linelist's repeats."""
+        return map(self._read, self.positions.values())
+
     def with_vocabulary(self, vocabulary: Vocabulary) -> "SceneGraphDataset":
         """A view of this dataset, renumbered by name."""
         return self if vocabulary == self.vocabulary else _Renumbered(self, vocabulary)
@@ -87,6 +92,7 @@ class _Renumbered(SceneGraphDataset):
     def __init__(self, source: SceneGraphDataset, vocabulary: Vocabulary) -> None:
         self._source, self.vocabulary = source, vocabulary
         self.path, self.mode = source.path, source.mode
+        self.default_protocol = source.default_protocol
 
     @property
     def detections(self) -> SceneGraphDataset | None:

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
-from ..arrays import indices
+from ..arrays import check_range, indices
 from ..errors import InputError, brief, check_choice, located
 from ..files import StrPath, parse_json, writing
 from ..graph import MODES, SceneGraph
@@ -18,16 +19,9 @@ from ..images import image_size
 from ..vocabulary import KINDS, Vocabulary
 from .dataset import SceneGraphDataset
 from .lines import LineFile
-from .objects import ObjectSpelling, format_objects, parse_objects, set_column
-from .records import (
-    column,
-    decode_base64,
-    identifier,
-    listing,
-    mapping,
-    optional_column,
-    vector_column,
-)
+from .objects import ObjectSpelling, format_objects, parse_objects
+from .records import decode_base64, identifier
+from .rows import Decoder, Index, Vector, all_or_none, columns, set_column, vectors
 from .stream import in_one_vocabulary
 
 FORMAT = "sgg_d2.scene_graphs"
@@ -45,6 +39,43 @@ _KEYS = ObjectSpelling(
 )
 
 
+class _Triplet(msgspec.Struct, gc=False):
+    subject: Index
+    object: Index
+    predicate: str
+    score: float | None = None
+    pair: Index | None = None
+
+
+class _Pair(msgspec.Struct, gc=False):
+    subject: Index
+    object: Index
+    probs: Vector = None
+    feature: Vector = None
+
+
+class _Identity(msgspec.Struct, kw_only=True):
+    id: Any = None
+    image: str | None = None
+
+
+class _Line(_Identity, kw_only=True):
+    objects: list[_KEYS.record] | None  # type: ignore[name-defined]
+    triplets: list[_Triplet] | None = None
+    pairs: list[_Pair] | None = None
+    width: Any = None
+    height: Any = None
+    normalized: bool | None = None
+    image_data: str | None = None
+    verified_labels: list[str] | None = None
+    # Other keys are the user's own, but ignoring these would lose the relations silently.
+    relations: Any = None
+    relationships: Any = None
+
+
+_decode_identity, _decode_line = Decoder(_Identity), Decoder(_Line)
+
+
 class JsonLinesDataset(SceneGraphDataset):
     """A file without a header takes `vocabulary`, or else the names that it uses, sorted."""
 
@@ -53,10 +84,11 @@ class JsonLinesDataset(SceneGraphDataset):
         self._image_root = image_root or path.absolute().parent
         self._lines = LineFile(path)
         self._first = 0
-        if len(self._lines) and "format" in (header := self._record(0)):
+        if len(self._lines):
             with located(self.place(0)):
-                vocabulary = self._read_header(header) or vocabulary
-            self._first = 1
+                first = parse_json(self._lines[0])
+                if isinstance(first, dict) and "format" in first and "objects" not in first:
+                    vocabulary, self._first = self._read_header(first) or vocabulary, 1
         self.declares_vocabulary = vocabulary is not None
         self.vocabulary = vocabulary or self._names_in_use()
 
@@ -76,13 +108,14 @@ class JsonLinesDataset(SceneGraphDataset):
     def _names_in_use(self) -> Vocabulary:
         used: dict[str, set[str]] = {kind: set() for kind in KINDS}
         for index in range(len(self)):
-            record = self._record(index)
             with located(self.place(index)):
-                for kind, names in _names_of(record).items():
-                    if wrong := [name for name in names if not isinstance(name, str)]:
-                        raise InputError(f"the {KINDS[kind]} {brief(wrong[0])} is not a name")
-                    used[kind].update(names)
-        return Vocabulary(*(sorted(used[kind]) for kind in KINDS))
+                line = _decode_line(self._lines[index + self._first])
+            used["objects"].update(
+                [x.label for x in line.objects or ()], line.verified_labels or ()
+            )
+            used["attributes"].update(*(x.attributes or () for x in line.objects or ()))
+            used["predicates"].update(x.predicate for x in line.triplets or ())
+        return Vocabulary(**{kind: sorted(names) for kind, names in used.items()}, codes={})
 
     def __len__(self) -> int:
         return len(self._lines) - self._first
@@ -90,89 +123,74 @@ class JsonLinesDataset(SceneGraphDataset):
     def place(self, index: int) -> str:
         return self._lines.place(index + self._first)
 
-    def _record(self, index: int) -> dict:
-        line = self._lines[index + self._first]
-        with located(self.place(index)):
-            return mapping("a line", parse_json(line))
-
     def _read_id(self, index: int) -> str:
-        record = self._record(index)
+        text = self._lines[index + self._first]
         with located(self.place(index)):
-            return _image_id(record)
+            return _image_id(_decode_identity(text))
 
     def _read(self, index: int) -> SceneGraph:
-        record = self._record(index)
-        with located(self.place(index)):
-            if "objects" not in record:
-                raise InputError('there is no "objects" list')
-            # Other keys are the user's own, but ignoring these would lose the relations silently.
-            if misnamed := record.keys() & {"relations", "relationships"}:
-                raise InputError(f'"{misnamed.pop()}" is called "triplets" in this format')
+        text, place = self._lines[index + self._first], self.place(index)
+        with located(place):
+            line = _decode_line(text)
+            for key in ("relations", "relationships"):
+                if getattr(line, key) is not None:
+                    raise InputError(f'"{key}" is called "triplets" in this format')
             return _parse_relations(
-                record,
+                line,
                 vocabulary=self.vocabulary,
-                **self._parse_image(record, self.place(index)),
-                **parse_objects(record["objects"], self.vocabulary, _KEYS),
+                **self._parse_image(line, place),
+                **parse_objects(line.objects or [], self.vocabulary, _KEYS),
             )
 
-    def _parse_image(self, record: dict, place: str) -> dict[str, Any]:
-        fields: dict[str, Any] = {key: record.get(key) for key in ("width", "height")}
-        fields.update(image_id=_image_id(record), normalized=record.get("normalized") is True)
-        if (name := record.get("image")) is not None:
-            fields["image_path"] = path = str(self._image_root / identifier('"image"', name))
-            if fields["width"] is None and fields["height"] is None and not fields["normalized"]:
-                fields["width"], fields["height"] = image_size(path) or (None, None)
-        if (data := record.get("image_data")) is not None:
+    def _parse_image(self, line: _Line, place: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {"width": line.width, "height": line.height}
+        fields.update(image_id=_image_id(line), normalized=bool(line.normalized))
+        if line.image is not None:
+            fields["image_path"] = os.path.join(self._image_root, line.image)
+        if (data := line.image_data) is not None:
             fields["image_loader"] = partial(decode_base64, f'{place}: "image_data"', data)
-        if (verified := record.get("verified_labels")) is not None:
-            names = listing('"verified_labels"', verified)
-            fields["verified_labels"] = self.vocabulary.ids("objects", names)
+        if line.width is None and line.height is None and not line.normalized:
+            source = decode_base64('"image_data"', data) if data else fields.get("image_path")
+            fields["width"], fields["height"] = (source and image_size(source)) or (None, None)
+        if line.verified_labels is not None:
+            fields["verified_labels"] = self.vocabulary.ids("objects", line.verified_labels)
         return fields
 
 
-def _image_id(record: dict) -> str:
-    if record.get("id", record.get("image")) is None:
+def _image_id(line: _Identity) -> str:
+    if line.id is None and line.image is None:
         raise InputError('there is no "id"')
-    return identifier('"id"', record.get("id", record.get("image")))
+    return identifier('"id"', line.image if line.id is None else line.id)
 
 
-def _names_of(record: dict) -> dict[str, list]:
-    objects = listing('"objects"', record.get("objects"))
-    labels = column("object", objects, "label")
-    return {
-        "objects": labels + listing('"verified_labels"', record.get("verified_labels")),
-        "predicates": column("triplet", listing('"triplets"', record.get("triplets")), "predicate"),
-        "attributes": [a for o in objects for a in listing('"attributes"', o.get("attributes"))],
-    }
+def _ends(noun: str, found: dict[str, tuple], count: int) -> np.ndarray:
+    ends = np.array([found["subject"], found["object"]], dtype=np.int64).T
+    check_range(f'"subject" and "object" of the {noun}s', ends, count)
+    return ends
 
 
-def _ends(noun: str, records: list, count: int) -> np.ndarray:
-    ends = list(zip(column(noun, records, "subject"), column(noun, records, "object")))
-    return indices(f'"subject" and "object" of the {noun}s', ends, (None, 2), count)
-
-
-def _parse_relations(record: dict, **fields: Any) -> SceneGraph:
+def _parse_relations(line: _Line, **fields: Any) -> SceneGraph:
     vocabulary, count = fields["vocabulary"], len(fields["boxes"])
-    triplets = listing('"triplets"', record.get("triplets"))
+    triplets = columns(line.triplets or [], _Triplet)
     ends = _ends("triplet", triplets, count)
-    predicates = vocabulary.ids("predicates", column("triplet", triplets, "predicate"))
-    fields["triplet_scores"] = optional_column("triplet", triplets, "score")
-    if record.get("pairs") is None:
+    predicates = vocabulary.ids("predicates", triplets["predicate"])
+    fields["triplet_scores"] = all_or_none("triplet", "score", triplets["score"])
+    if line.pairs is None:
         return SceneGraph.from_relations(np.column_stack([ends, predicates]), **fields)
 
-    listed = listing('"pairs"', record["pairs"])
+    listed = columns(line.pairs, _Pair)
     pairs = _ends("pair", listed, count)
-    first_rows = _first_rows(pairs)
-    rows = [t.get("pair", first_rows.get((s, o))) for t, (s, o) in zip(triplets, ends.tolist())]
+    usual = map(_first_rows(pairs).get, zip(triplets["subject"], triplets["object"]))
+    rows = [row if stated is None else stated for stated, row in zip(triplets["pair"], usual)]
     if None in rows:
         raise InputError(f'the pair of triplet {rows.index(None)} is not among the "pairs"')
-    triplet_pairs = indices('"pair" of the triplets', rows, (None,), len(pairs))
+    triplet_pairs = indices('"pair" of the triplets', np.array(rows), (None,), len(pairs))
     if (pairs[triplet_pairs] != ends).any():
         raise InputError('a triplet\'s "pair" joins other objects than the triplet does')
     return SceneGraph(
         pairs=pairs,
-        predicate_probs=vector_column("pair", listed, "probs", len(vocabulary.predicates) + 1),
-        pair_features=vector_column("pair", listed, "feature"),
+        predicate_probs=vectors("pair", "probs", listed["probs"], len(vocabulary.predicates) + 1),
+        pair_features=vectors("pair", "feature", listed["feature"]),
         triplet_pairs=triplet_pairs,
         predicates=predicates,
         **fields,

@@ -73,10 +73,9 @@ class LineFile:
     def _whole_line(self, row: int) -> bytes | None:
         """The row, or None if its offsets do not frame exactly one line."""
         start, end = self._starts[row : row + 2].tolist()
-        before = min(start, 1)
-        data = os.pread(self._descriptor, end - start + before, start - before)
-        line = data[before:].rstrip()
-        if (before and data[:1] != b"\n") or b"\n" in line:
+        data = os.pread(self._descriptor, end - start, start)
+        line = data.rstrip()
+        if b"\n" in line or (start and os.pread(self._descriptor, 1, start - 1) != b"\n"):
             return None
         return line if data.endswith(b"\n") or end == self._size else None
 

@@ -27,7 +27,10 @@ class _Ragged:
 
 
 class PackedDataset(SceneGraphDataset):
-    """Keeps the ids, paths, sizes, boxes, labels, attributes and triplets of `graphs`."""
+    """Keeps the ids, paths, sizes, boxes, labels, attributes and triplets of `graphs`.
+
+    An unknown size is read from the image, if it is there, and normalised boxes then become pixels.
+    """
 
     _ARRAYS = ("boxes", "labels", "attributes", "pairs", "triplet_pairs", "predicates")
 
@@ -37,7 +40,10 @@ class PackedDataset(SceneGraphDataset):
         self._ids = np.array([g.image_id for g in graphs], dtype=str)
         self._paths = np.array([g.image_path or "" for g in graphs], dtype=str)
         self._sizes = np.array([(g.width or 0, g.height or 0) for g in graphs], dtype=np.int64)
-        self._arrays = {k: _Ragged([getattr(g, k) for g in graphs]) for k in self._ARRAYS}
+        self._normalized = np.array([g.normalized for g in graphs])
+        verified = all(g.verified_labels is not None for g in graphs)
+        names = (*self._ARRAYS, "verified_labels") if verified else self._ARRAYS
+        self._arrays = {name: _Ragged([getattr(g, name) for g in graphs]) for name in names}
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -49,6 +55,9 @@ class PackedDataset(SceneGraphDataset):
             width, height = (path and image_size(path)) or (None, None)
         fields: dict = {name: ragged[index] for name, ragged in self._arrays.items()}
         fields.update(image_id=self._read_id(index), image_path=path, width=width, height=height)
+        if self._normalized[index] and width:
+            fields["boxes"] *= [width, height] * 2
+        fields["normalized"] = bool(self._normalized[index] and not width)
         return SceneGraph(vocabulary=self.vocabulary, **fields)
 
     def _read_id(self, index: int) -> str:

@@ -1,7 +1,7 @@
 """Taking columns out of parsed JSON records, with errors that name the record."""
 
 import binascii
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from typing import Any
 
 import numpy as np
@@ -41,17 +41,6 @@ def column(noun: str, records: list, key: str) -> list:
         raise InputError(f'{noun} {index} has no "{key}"') from None
 
 
-def optional_column(noun: str, records: list[dict], key: str, default: Any = None) -> list | None:
-    """Like `column`, but None if no record has `key`. Gaps take `default`, if there is one."""
-    values = [record.get(key) for record in records]
-    gaps = values.count(None)
-    if gaps == len(values):
-        return None
-    if gaps and default is None:
-        raise InputError(f'{noun} {values.index(None)} has no "{key}", though others do')
-    return [default if value is None else value for value in values] if gaps else values
-
-
 def box_column(noun: str, records: list, key: str) -> np.ndarray:
     """(N, 4) float64, in the order that the file has."""
     boxes = column(noun, records, key)
@@ -63,34 +52,8 @@ def box_column(noun: str, records: list, key: str) -> np.ndarray:
         raise
 
 
-def encode_blob(values: np.ndarray) -> str:
-    """Base64 of little-endian float32 values."""
-    return b64encode(values.astype("<f4").tobytes()).decode("ascii")
-
-
 def decode_base64(what: str, text: Any) -> bytes:
     try:
         return b64decode(text, validate=True)
     except (binascii.Error, TypeError, ValueError):
         raise InputError(f"{what} is not base64: {brief(text, 30)}") from None
-
-
-def vector_column(
-    noun: str, records: list[dict], key: str, length: int | None = None
-) -> np.ndarray | None:
-    """(N, length) float32 from a blob or a list of numbers in each record, or None."""
-    values = optional_column(noun, records, key)
-    if values is None:
-        return None
-    rows = []
-    for index, value in enumerate(values):
-        what = f'"{key}" of {noun} {index}'
-        if isinstance(value, list):
-            row = floats(what, value, (None,)).astype("<f4").tobytes()
-        else:
-            row = decode_base64(what, value)
-        length = len(row) // 4 if length is None else length
-        if len(row) != 4 * length:
-            raise InputError(f"{what} has {len(row) / 4:g} values where {length} are expected")
-        rows.append(row)
-    return np.frombuffer(bytearray().join(rows), dtype="<f4").reshape(len(rows), length or 0)

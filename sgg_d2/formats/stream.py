@@ -7,16 +7,23 @@ from itertools import chain
 from ..errors import InputError, located
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
+from .dataset import SceneGraphDataset
 
 
 def in_one_vocabulary(
-    graphs: Iterable[SceneGraph], vocabulary: Vocabulary | None, fallback: Vocabulary | None = None
+    graphs: Iterable[SceneGraph],
+    vocabulary: Vocabulary | None,
+    fallback: Vocabulary | None = None,
+    repeats: bool = False,
 ) -> tuple[Vocabulary, Iterator[SceneGraph]]:
     """A vocabulary (the one given, the dataset's, the first graph's or `fallback`), and the graphs.
 
-    A graph without a vocabulary is taken to use that one. `graphs` is read only once.
+    A graph without a vocabulary is taken to use that one. `graphs` is read only once. A
+    dataset gives each image once, unless its `repeats` are asked for.
     """
     names = vocabulary or getattr(graphs, "vocabulary", None)
+    if isinstance(graphs, SceneGraphDataset) and not repeats:
+        graphs = graphs.distinct()
     graphs = iter(graphs)
     if names is None and (first := next(graphs, None)) is not None:
         names, graphs = first.vocabulary, chain([first], graphs)
@@ -25,6 +32,8 @@ def in_one_vocabulary(
         raise InputError("the graphs have no vocabulary; pass vocabulary=")
 
     def renumbered(graph: SceneGraph) -> SceneGraph:
+        if graph.vocabulary is names:
+            return graph
         with located(f"image {graph.image_id!r}"):
             if graph.vocabulary is None:
                 return replace(graph, vocabulary=names)

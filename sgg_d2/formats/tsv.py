@@ -1,5 +1,6 @@
 """Reading the paper's TSV datasets and prediction files. See docs/formats.md."""
 
+import logging
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from .lines import LineFile
 from .records import decode_base64
 from .tsv_labels import parse_label, parse_size
 from .tsv_table import CompositeTable, Table, row_number
+
+logger = logging.getLogger(__name__)
 
 
 class TsvRows(SceneGraphDataset):
@@ -67,7 +70,10 @@ class TsvDataset(SceneGraphDataset):
         """A path as written, if it exists, or else beside the YAML file."""
         if not isinstance(name, str):
             raise InputError(f"{self.path}: {brief(name)} is not a path")
-        return (Path(name) if Path(name).exists() else self.path.parent / name).absolute()
+        written, beside = Path(name).absolute(), (self.path.parent / name).absolute()
+        if written.is_file() and beside.is_file() and not written.samefile(beside):
+            logger.warning(f"{self.path}: reading {written}, as the format says, and not {beside}")
+        return written if written.exists() else beside
 
     def _table(self, key: str) -> Table | None:
         entry = self._entries.get(key)
@@ -81,6 +87,9 @@ class TsvDataset(SceneGraphDataset):
 
     def _read_linelist(self) -> np.ndarray:
         if not self._entries.get("linelist"):
+            if self._labels is not None and len(self._labels) > len(self._lead):
+                counts = f"{len(self._lead)} rows, and {self._labels.path} {len(self._labels)}"
+                raise InputError(f"{self._lead.path} has {counts}")
             return np.arange(len(self._lead))
         lines = LineFile(self._find(self._entries["linelist"]))
         rows = np.zeros(len(lines), dtype=np.int64)
@@ -115,7 +124,7 @@ class TsvDataset(SceneGraphDataset):
         return decode_base64(f"{self._images.place(row)}: the image", self._images.columns(row)[-1])
 
     def _read(self, index: int) -> SceneGraph:
-        row = self._rows[index]
+        row = int(self._rows[index])
         fields: dict[str, Any] = {"image_id": self._lead.key(row), "vocabulary": self.vocabulary}
         if self._has_images:
             fields["image_loader"] = partial(self._image_bytes, row)
@@ -126,9 +135,8 @@ class TsvDataset(SceneGraphDataset):
         elif self._has_images:
             fields["width"], fields["height"] = image_size(self._image_bytes(row)) or (None, None)
 
-        text, place = b"[]", self._lead.place(row)
-        if self._labels is not None:
-            label_row = self._labels.row_matching(self._lead, row)
-            text, place = self._labels.columns(label_row)[0], self._labels.place(label_row)
-        with located(place):
+        table = self._lead if self._labels is None else self._labels
+        row = table.row_matching(self._lead, row)
+        text = b"[]" if self._labels is None else table.columns(row)[0]
+        with located(table.place(row)):
             return SceneGraph(**fields, **parse_label(text, self.vocabulary))

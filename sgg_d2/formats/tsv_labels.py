@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from ..arrays import first_occurrences, indices, pixel_count
+from ..arrays import check_range, pixel_count
 from ..errors import InputError, brief
 from ..files import parse_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
-from .objects import ObjectSpelling, format_objects, parse_objects, set_column
-from .records import column, listing, mapping, optional_column, vector_column
+from .objects import ObjectSpelling, format_objects, parse_objects
+from .rows import Decoder, Index, Vector, all_or_none, columns, set_column, vectors
 
 _KEYS = ObjectSpelling(
     box="rect",
@@ -23,6 +24,25 @@ _KEYS = ObjectSpelling(
     zero_is_padding=True,
 )
 _ATTRIBUTE_SLOTS = 16
+
+
+class _Relation(msgspec.Struct, rename={"predicate": "class"}, gc=False):
+    subj_id: Index
+    obj_id: Index
+    predicate: str | None = None
+    conf: float | None = None
+    scores_all: Vector = None
+    relation_feature: Vector = None
+
+
+def _decoder(object_type: Any, *more: tuple) -> Decoder:
+    """Of `{"objects": [...], ...}`, or of the bare list."""
+    objects = list[object_type]
+    return Decoder(msgspec.defstruct("Label", [("objects", objects | None), *more]) | objects)
+
+
+_decode_label = _decoder(_KEYS.record, ("relations", list[_Relation] | None, None))
+_decode_detections = _decoder(_KEYS.detection)
 
 
 def parse_size(text: bytes) -> dict[str, Any]:
@@ -40,49 +60,43 @@ def parse_size(text: bytes) -> dict[str, Any]:
 
 def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -> dict[str, Any]:
     """The SceneGraph fields in a row's JSON. With `boxes_only`: boxes, classes and scores."""
-    label = parse_json(text)
-    label = {"objects": label} if isinstance(label, list) else mapping("a label", label)
-    if "objects" not in label:
-        raise InputError('there is no "objects" list')
-    objects = listing('"objects"', label["objects"])
-    if boxes_only:
-        keys = (_KEYS.box, _KEYS.label, _KEYS.score)
-        objects = [{k: o[k] for k in keys if k in mapping("an object", o)} for o in objects]
-        return parse_objects(objects, vocabulary, _KEYS)
-    if not vocabulary.attributes:  # a label map without attributes turns them off
-        objects = [{**mapping("an object", o), "attributes": None} for o in objects]
-    relations = listing('"relations"', label.get("relations"))
-    return {
-        **parse_objects(objects, vocabulary, _KEYS),
-        **_parse_relations(relations, len(objects), vocabulary),
-    }
+    label = (_decode_detections if boxes_only else _decode_label)(text)
+    objects = label if isinstance(label, list) else label.objects or []
+    # A label map without attributes turns them off.
+    fields = parse_objects(objects, vocabulary, _KEYS, attributes=bool(vocabulary.attributes))
+    if relations := getattr(label, "relations", None):
+        fields.update(_parse_relations(relations, len(objects), vocabulary))
+    return fields
 
 
 def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dict[str, Any]:
-    listed = zip(column("relation", relations, "subj_id"), column("relation", relations, "obj_id"))
-    ends = indices('"subj_id" and "obj_id" of the relations', list(listed), (None, 2), count)
-    probs = vector_column("relation", relations, "scores_all", len(vocabulary.predicates) + 1)
-    features = vector_column("relation", relations, "relation_feature")
+    found = columns(relations, _Relation)
+    pairs = np.array([found["subj_id"], found["obj_id"]]).T
+    check_range('"subj_id" and "obj_id" of the relations', pairs, count)
+    probs = vectors("relation", "scores_all", found["scores_all"], len(vocabulary.predicates) + 1)
+    features = vectors("relation", "relation_feature", found["relation_feature"])
 
-    # Rows share a pair only if their vectors agree too, so that nothing in the file is lost.
-    pair_of: dict[tuple, int] = {}
-    keys = [
-        pair_of.setdefault((s, o, str(r.get("scores_all")), str(r.get("relation_feature"))), i)
-        for i, ((s, o), r) in enumerate(zip(ends.tolist(), relations))
-    ]
-    first, triplet_pairs = first_occurrences(np.array(keys, dtype=np.int64))
-    fields = {
-        "pairs": ends[first],
-        "predicate_probs": None if probs is None else _KEYS.to_memory(probs[first]),
-        "pair_features": None if features is None else features[first],
-    }
-    if probs is not None and not any("class" in relation for relation in relations):
-        return fields  # pair form alone, which is all that the recall needs
+    triplet_pairs = np.arange(len(pairs))
+    if len(set((pairs[:, 0] * count + pairs[:, 1]).tolist())) < len(pairs):
+        # Rows share a pair only if their vectors agree too, so that nothing in the file is lost.
+        parts = [map(np.ndarray.tobytes, x) for x in (pairs, probs, features) if x is not None]
+        numbers: dict[tuple, int] = {}
+        triplet_pairs = np.array([numbers.setdefault(key, len(numbers)) for key in zip(*parts)])
+        first = np.unique(triplet_pairs, return_index=True)[1]
+        pairs = pairs[first]
+        probs, features = (None if x is None else x[first] for x in (probs, features))
+    fields = {"pairs": pairs, "predicate_probs": _KEYS.to_memory(probs), "pair_features": features}
+
+    names = all_or_none("relation", "class", found["predicate"])
+    if names is None and probs is None:
+        raise InputError('relation 0 has no "class"')
+    if names is None:
+        return fields  # pair form alone, which is all that the recalls need
     return {
         **fields,
         "triplet_pairs": triplet_pairs,
-        "predicates": vocabulary.ids("predicates", column("relation", relations, "class")),
-        "triplet_scores": optional_column("relation", relations, "conf"),
+        "predicates": vocabulary.ids("predicates", names),
+        "triplet_scores": all_or_none("relation", "conf", found["conf"]),
     }
 
 

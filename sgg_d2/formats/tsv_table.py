@@ -12,6 +12,7 @@ class Table:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines = LineFile(path)
+        self._last_key = (-1, "")  # reading one image asks for it several times
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -20,17 +21,23 @@ class Table:
         return self._lines.place(row)
 
     def key(self, row: int) -> str:
-        head = self._lines.head(row, 256)  # an image row is long, and its key is not
-        key = (head if b"\t" in head else self._lines[row]).partition(b"\t")[0]
-        with located(self.place(row)):
-            return decode_text(key).strip()
+        last = self._last_key
+        if last[0] != row:
+            head = self._lines.head(row, 256)  # an image row is long, and its key is not
+            key = (head if b"\t" in head else self._lines[row]).partition(b"\t")[0]
+            try:
+                self._last_key = last = row, key.decode().strip()
+            except UnicodeDecodeError:
+                raise InputError(f"{self.place(row)}: save the file as UTF-8") from None
+        return last[1]
 
     def columns(self, row: int) -> list[bytes]:
         """The columns after the key; at least one."""
-        columns = self._lines[row].split(b"\t")
-        if len(columns) < 2:
+        _, tab, rest = self._lines[row].partition(b"\t")
+        if not tab:
             raise InputError(f"{self.place(row)}: expected a key, a tab and a value")
-        return [column.strip() for column in columns[1:]]
+        # split() walks a long row byte by byte, where `in` leaps.
+        return [column.strip() for column in (rest.split(b"\t") if b"\t" in rest else [rest])]
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -42,6 +49,8 @@ class Table:
         The format aligns files by row number, but a file that was sorted or filtered on its own
         would then pair labels with the wrong image. So keys decide wherever the two share any.
         """
+        if lead is self:
+            return row
         key = lead.key(row)
         if row < len(self) and self.key(row) == key:
             return row

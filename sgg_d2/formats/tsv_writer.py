@@ -55,9 +55,10 @@ def write_tsv(
     if path.suffix.lower() not in (".tsv", ".yaml", ".yml"):
         raise InputError(f"{path}: name a .tsv file for predictions or a .yaml file for a dataset")
     detections = getattr(graphs, "detections", None)
-    vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
+    whole_dataset = path.suffix.lower() != ".tsv"
+    vocabulary, graphs = in_one_vocabulary(graphs, vocabulary, repeats=whole_dataset)
     with ExitStack() as stack:
-        if path.suffix.lower() == ".tsv":
+        if not whole_dataset:
             _write_rows(stack, path, graphs)
             return
         # Opened first, so that it appears last: a dataset's YAML never names a missing file.

@@ -87,10 +87,9 @@ class SceneGraphRCNN(GeneralizedRCNN):
         layout = model_layout(cfg)
         backbone = build_backbone(cfg) if layout.backbone else None
         shape = {} if backbone is None else backbone.output_shape()
-        if (layout.detector or cfg.MODEL.ATTRIBUTE_ON) and (
-            unknown := set(cfg.MODEL.ROI_HEADS.IN_FEATURES) - shape.keys()
-        ):
-            check_choice("MODEL.ROI_HEADS.IN_FEATURES", unknown.pop(), shape)
+        if layout.detector or cfg.MODEL.ATTRIBUTE_ON:
+            for name in cfg.MODEL.ROI_HEADS.IN_FEATURES:
+                check_choice("MODEL.ROI_HEADS.IN_FEATURES", name, shape)
         relation: dict[str, Any] = {}
         if layout.relation_backbone:
             own = relation_backbone_config(cfg)

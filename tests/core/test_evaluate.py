@@ -66,7 +66,7 @@ def test_no_predictions_score_zero(truth):
 
 def test_refusals(truth):
     with pytest.raises(InputError, match="needs boxes in pixels"):
-        evaluate(truth, [graph("a", normalized=True)])
+        evaluate([graph("a", normalized=True)], [])
     with pytest.raises(InputError, match="the protocol is 'x'; choose from sg-benchmark-vg"):
         evaluate(truth, [], protocol="x")
 

@@ -15,6 +15,7 @@ from sgg_d2 import InputError, SceneGraph, Vocabulary, open_dataset, write_jsonl
 BOX = {"box": [1, 2, 3, 4], "label": "person"}
 TYPED = {
     "id": 7,
+    "format": "a key of the user's own",
     "objects": [{**BOX, "attributes": ["tall"]}, {"box": [-1, 0, 9.5, 9], "label": "cheval é"}],
     "triplets": [{"subject": 0, "predicate": "on", "object": 1}],
 }
@@ -118,16 +119,22 @@ def test_pictures_move_with_the_file_or_inside_it(tmp_path):
 @pytest.mark.parametrize(
     "record, message",
     [
-        ([1], "a line must be a JSON object"),
+        ([1], "Expected `object`, got `array`"),
         ({"objects": []}, 'there is no "id"'),
-        ({"id": "b"}, 'there is no "objects"'),
+        ({"id": "b"}, "missing required field `objects`"),
         ({"id": "b", "objects": [], "relations": []}, '"relations" is called "triplets"'),
-        ({"id": "b", "objects": [BOX, {"label": "person"}]}, 'object 1 has no "box"'),
-        ({"id": "b", "objects": [BOX, {**BOX, "box": [1, 2]}]}, '"box" of object 1 must be'),
-        ({"id": "b", "objects": [{**BOX, "label": 3}]}, "the object class 3 is not a name"),
+        (
+            {"id": "b", "objects": [BOX, {"label": "person"}]},
+            r"objects\[1\]: .*missing required field `box`",
+        ),
+        (
+            {"id": "b", "objects": [BOX, {**BOX, "box": [1, 2]}]},
+            r"objects\[1\].box: Expected `array` of length 4",
+        ),
+        ({"id": "b", "objects": [{**BOX, "label": 3}]}, "label: Expected `str`, got `int`"),
         ({"id": "b", "objects": [{**BOX, "score": float("nan")}]}, "not a finite number"),
-        ({"id": "b", "objects": [{**BOX, "feature": "?"}]}, '"feature" of object 0 is not base64'),
-        ({"id": "b", "objects": [{**BOX, "probs": [1]}]}, "has 1 values where 3 are expected"),
+        ({"id": "b", "objects": [{**BOX, "feature": "?"}]}, "feature: Invalid base64"),
+        ({"id": "b", "objects": [{**BOX, "probs": [1]}]}, "has 1 values, and needs 3"),
         ({**TYPED, "id": "b", "objects": [BOX]}, "index 1 in entry 0 is out of range"),
         ({**TYPED, "id": "b", "pairs": []}, 'triplet 0 is not among the "pairs"'),
         (TYPED, r"image id '7' is already used at .*line 1"),

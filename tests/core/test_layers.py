@@ -19,7 +19,7 @@ def test_every_core_module_imports_without_torch():
     package = ROOT / "sgg_d2"
     names = [".".join(p.relative_to(package).with_suffix("").parts) for p in package.rglob("*.py")]
     core = [n for n in names if n.split(".")[0] not in MODEL_LAYER and n not in MODEL_COMMANDS]
-    assert "metrics.recall" in core
+    assert "metrics.scorer" in core
     result = python("\n".join(f"import sgg_d2.{name.removesuffix('.__init__')}" for name in core))
     assert result.returncode == 0, result.stderr
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from helpers import TSV_SAMPLE, assert_same_graph
 
-from sgg_d2 import InputError, SceneGraph, Vocabulary, open_dataset, write_tsv
+from sgg_d2 import InputError, SceneGraph, Vocabulary, open_dataset, write_jsonl, write_tsv
 from sgg_d2.formats import lines
 
 
@@ -86,6 +86,27 @@ def test_a_missing_row_never_shifts_the_others(sample):
     assert dataset[2].boxes[0].tolist() == [-3, 4, 20, 40]
     with pytest.raises(InputError, match=r"label\.tsv has no row for the key 'a' of .*line 1"):
         dataset[0]
+
+
+def test_a_short_size_file_drops_no_image(sample):
+    edit(sample / "hw.tsv", lambda data: data.partition(b"\n")[2])
+    with pytest.raises(InputError, match=r"hw\.tsv has 3 rows, and .*label\.tsv 4"):
+        describe(sample, linelist=None)
+
+
+def test_the_working_folder_comes_first_and_says_so(sample, tmp_path, monkeypatch, caplog):
+    (tmp_path / "train.linelist.tsv").write_text("3\n")
+    monkeypatch.chdir(tmp_path)
+    assert list(open_dataset(sample / "train.yaml").positions) == ["d"]
+    assert f"and not {sample / 'train.linelist.tsv'}" in caplog.text
+
+
+def test_formats_without_a_linelist_get_each_image_once(tmp_path):
+    dataset = open_dataset(TSV_SAMPLE / "train.yaml")
+    for write, name in ((write_jsonl, "a.jsonl"), (write_tsv, "a.tsv")):
+        write(tmp_path / name, dataset)
+        copy = open_dataset(tmp_path / name, vocabulary=dataset.vocabulary)
+        assert [graph.image_id for graph in copy] == ["a", "c", "b"]
 
 
 def test_optional_files(sample):

@@ -112,7 +112,15 @@ def test_a_flip_swaps_mirrored_names(flip, box):
     x = mapper(True, flip)(record([[0, 0, 10, 9], [20, 0, 30, 9]], [1, 0], [[0, 1, 1], [0, 1, 0]]))
     assert x["instances"].gt_boxes.tensor[0].tolist() == box
     assert x["instances"].gt_classes.tolist() == [2, 0]
-    assert x["relations"].predicates.tolist() == [2, 0]
+    assert sorted(x["relations"].predicates.tolist()) == [0, 2]
+
+
+@pytest.mark.parametrize("legacy, first", [(False, {0, 1, 2}), (True, {0})])
+def test_each_predicate_of_a_pair_gets_its_turn(legacy, first):
+    np.random.seed(0)
+    given = record([[0, 0, 9, 9], [5, 5, 20, 20]], relations=[[0, 1, k] for k in range(3)])
+    draws = [mapper(True, legacy=legacy)(given)["relations"] for _ in range(20)]
+    assert {relations.predicates[0].item() for relations in draws} == first
 
 
 def test_mirrored_names():

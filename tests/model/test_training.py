@@ -7,12 +7,23 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import ROOT, TSV_SAMPLE, real_data
-from tiny_models import CONFIG, FREQ, GIVEN, HEAD, VARIANTS, on_data, overrides, tiny_config
+from tiny_models import (
+    CONFIG,
+    FREQ,
+    GIVEN,
+    HEAD,
+    VARIANTS,
+    on_data,
+    overrides,
+    tiny_config,
+    tiny_model,
+)
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.quiet import run_quietly
 from sgg_d2.files import read_json
+from sgg_d2.metrics.protocols import PROTOCOLS
 from sgg_d2.model_zoo import config_path
 
 
@@ -44,6 +55,9 @@ def sparse(shapes, tmp_path_factory):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_training_testing_and_scoring_the_file_agree(variant, sparse, tmp_path):
     cfg = tiny_config(VARIANTS[variant], on_data(sparse, tmp_path), {"SOLVER.MAX_ITER": 3})
+    if variant == "frozen":
+        cfg.MODEL.WEIGHTS = str(tmp_path / "detector.pth")
+        torch.save(tiny_model({"MODEL.RELATION_ON": False}).state_dict(), cfg.MODEL.WEIGHTS)
     run_quietly(cfg)
     trained = results(tmp_path)
     assert trained.keys() == set(cfg.TEST.RELATION_MODES)
@@ -96,6 +110,10 @@ def test_resuming_equals_never_stopping(optimizer, shapes, tmp_path):
     resumed_weights, resumed_rates = train(resume=True)
     assert resumed_rates == rates[3:]
     torch.testing.assert_close(resumed_weights, weights, atol=1e-4, rtol=0)
+
+    (tmp_path / "last_checkpoint").write_text("model_0000002.pth")
+    cfg.SOLVER.BASE_LR /= 4  # as after a run that diverged
+    assert train(resume=True)[1] == [(rate / 4, step) for rate, step in rates[3:]]
 
     cfg.SOLVER.OPTIMIZER = "SGD" if optimizer == "AdamW" else "AdamW"
     with pytest.raises(InputError, match=r"another SOLVER\.OPTIMIZER"):
@@ -160,6 +178,14 @@ def test_the_test_set_may_number_its_names_differently(shapes, tmp_path):
         ({"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth: there is no such file"),
         ({"SOLVER.MAXITER": 1}, "cannot set SOLVER.MAXITER"),
         ({"SOLVER.MAX_ITER": "many"}, "cannot set SOLVER.MAX_ITER"),
+        ({"SOLVER.MAX_ITER": 0}, "must be positive"),
+        ({"MODEL.DEVICE": "gpu"}, "use cpu or cuda"),
+        ({"MODEL.BACKBONE.NAME": "resnet"}, "choose from build_resnet_backbone"),
+        ({"MODEL.RESNETS.DEPTH": 18}, "cannot build the model.*RES2_OUT_CHANNELS = 64"),
+        ({"MODEL.RPN.IN_FEATURES": ["p3"]}, "cannot build the model.*p3"),
+        ({"SOLVER.LR_SCHEDULER_NAME": "cosine"}, "choose from WarmupMultiStepLR"),
+        ({f"{HEAD}.FREEZE_DETECTOR": True}, "the detector is frozen, and MODEL.WEIGHTS has no"),
+        ({"TEST.PROTOCOL": "coco"}, "the protocol is 'coco'"),
         ({"INPUT.RANDOM_FLIP": "vertical"}, "choose from horizontal, none"),
         ({**GIVEN, "SOLVER.BASE_LR": 1e30, "SOLVER.MAX_ITER": 9}, "training diverged"),
     ],
@@ -167,6 +193,15 @@ def test_the_test_set_may_number_its_names_differently(shapes, tmp_path):
 def test_a_bad_run_stops_before_any_checkpoint(settings, message, shapes, tmp_path):
     with pytest.raises(InputError, match=message):
         run_quietly(tiny_config(on_data(shapes, tmp_path), settings))
+    assert not list(tmp_path.glob("*.pth"))
+
+
+def test_a_test_picture_of_another_size_is_found_before_training(shapes, tmp_path):
+    graph = replace(open_dataset(shapes / "test.jsonl")[0], width=64)
+    write_jsonl(tmp_path / "wrong.jsonl", [graph])
+    wrong = {"DATASETS.TEST": str(tmp_path / "wrong.jsonl")}
+    with pytest.raises(InputError, match="is 128 x 128, but its labels say 64 x 128"):
+        run_quietly(tiny_config(on_data(shapes, tmp_path), wrong))
     assert not list(tmp_path.glob("*.pth"))
 
 
@@ -215,3 +250,58 @@ def test_the_demo(tmp_path):
         found = {tuple(row) for row in graph.attributes[graph.attribute_scores > 0.2].tolist()}
         right += [tuple(row) in found for row in truth.get(graph.image_id).attributes.tolist()]
     assert sum(right) > 0.9 * len(right)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_evaluator_gives_each_protocols_numbers_even_with_no_detection(
+    protocol, shapes, tmp_path
+):
+    truth, train = (open_dataset(shapes / f"{split}.jsonl") for split in ("test", "train"))
+    # No detection passes, and the test in mid-training must not stop it.
+    settings = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 1.0, "TEST.EVAL_PERIOD": 1}
+    run_quietly(tiny_config(on_data(shapes, tmp_path), settings, {"TEST.PROTOCOL": protocol}))
+    assert not any(results(tmp_path)["sgdet"]["metrics"].values())
+    assert any(results(tmp_path)["predcls"]["metrics"].values())
+    for mode, result in results(tmp_path).items():
+        found = open_dataset(tmp_path / "inference/test" / mode / "predictions.jsonl")
+        seen = train if protocol == "tang" else None
+        assert result == evaluate(truth, found, protocol=protocol, train=seen)
+
+
+@pytest.mark.parametrize(
+    "config, protocol, mode, expected",
+    [
+        ("VRD/freq", "tang", "predcls", {"R@50": 49.52, "mR@50": 10.02}),
+        ("VRD/freq_overlap", "tang", "predcls", {"mR@50": 9.18}),
+        ("VRD/freq", "vrd", "forced", {"relationship/R@50": 52.25}),
+        ("VCOCO/freq", "tang", "predcls", {"mR@20": 38.93}),
+        ("VCOCO/freq_overlap", "tang", "predcls", {"mR@20": 41.73}),
+    ],
+)
+def test_the_baselines_in_other_protocols(config, protocol, mode, expected, tmp_path):
+    real_data("vrd-annotations" if config.startswith("VRD") else "vcoco-photos")
+    settings = ["OUTPUT_DIR", str(tmp_path), "TEST.PROTOCOL", protocol, "TEST.RELATION_MODES", mode]
+    run_quietly(load_config(config_path(f"{config}.yaml"), settings), eval_only=True)
+    metrics = results(tmp_path)[mode]["metrics"]
+    assert {key: round(100 * metrics[key], 2) for key in expected} == expected
+
+
+def test_freq_on_open_images_and_its_submission(tmp_path):
+    truth = open_dataset(real_data("openimages-vrd/challenge-2019-validation-vrd.csv"))
+    settings = ["OUTPUT_DIR", str(tmp_path), "TEST.RELATION_MODES", "forced"]
+    cfg = load_config(config_path("OpenImagesVRD/freq.yaml"), settings)
+    cfg.MODEL.ROI_RELATION_HEAD.RANKING = "constrained"
+    run_quietly(cfg, eval_only=True)
+    result, (folder,) = results(tmp_path)["forced"], tmp_path.glob("inference/*/forced")
+    assert (result["protocol"], result["images"]) == ("sg-benchmark-oi", 1537)
+    submitted = evaluate(
+        truth, open_dataset(folder / "submission.csv", vocabulary=truth.vocabulary)
+    )
+    assert submitted["metrics"] == pytest.approx(result["metrics"], abs=1e-9)
+
+    # Counted from the files alone, the commonest predicate of a class pair is right 1,284 times.
+    right = 0
+    for graph in open_dataset(folder / "predictions.jsonl"):
+        answers = {tuple(row) for row in graph.relations[graph.triplet_scores > 0].tolist()}
+        right += sum(tuple(row) in answers for row in truth.get(graph.image_id).relations.tolist())
+    assert right == 1284

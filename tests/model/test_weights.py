@@ -96,6 +96,17 @@ def test_testing_is_strict(data, tmp_path):
         SceneGraphTrainer.load_model(tiny_config(data))
 
 
+@pytest.mark.parametrize("forgotten", [DECOUPLED, {f"{HEAD}.USE_BIAS": True}])
+def test_testing_refuses_a_part_of_the_trained_relation_stage(data, tmp_path, forgotten):
+    weights = saved(tiny_model(forgotten).state_dict(), tmp_path / "a.pth")
+    with pytest.raises(InputError, match=r"no place for (relation_backbone|.*frequency_bias)"):
+        SceneGraphTrainer.load_model(tiny_config(data, weights))
+    detector = SceneGraphTrainer.load_model(
+        tiny_config(data, weights, {"MODEL.RELATION_ON": False})
+    )
+    assert detector.roi_heads.relation_head is None
+
+
 def test_starting_from_a_detector(data, tmp_path, caplog):
     detector = tiny_model({"MODEL.RELATION_ON": False, "MODEL.ATTRIBUTE_ON": False}).state_dict()
     detector["roi_heads.box_predictor.cls_score.weight"] = torch.zeros(81, 128)
@@ -167,12 +178,13 @@ def test_a_timm_resnet_gives_timms_features(data, tmp_path, monkeypatch, depth):
             start(**{"RESNETS.STRIDE_IN_1X1": True})
 
 
-def test_a_checkpoint_of_version_1_opens_without_its_training_set():
+def test_a_checkpoint_of_version_1_opens_without_its_training_set(caplog):
     weights = {"MODEL.WEIGHTS": str(ROOT / "tests/stored/checkpoint_v1.pth")}
     model = SceneGraphTrainer.load_model(tiny_config(FREQ, weights, {"DATASETS.TRAIN": ("gone",)}))
     assert model.vocabulary.objects == ("person", "horse", "hat")
     prior = model.roi_heads.relation_head.predictor.prior.values
     assert prior[0, 1].tolist() == pytest.approx([4 / 7, 0, 0, 3 / 7])
+    assert "LEGACY_BOX_ARITHMETIC is False, and was True in training" in caplog.text
 
 
 def test_a_frozen_detector_must_know_the_classes(data):

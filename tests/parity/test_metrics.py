@@ -1,69 +1,113 @@
-"""The sg-benchmark-vg recalls against the reference's evaluator."""
+"""Every protocol against its reference's evaluator."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from helpers import FIXTURES
 
-from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl, write_tsv
+from sgg_d2 import SceneGraph, Vocabulary, evaluate, write_jsonl, write_submission, write_tsv
 from sgg_d2.cli import main
 from sgg_d2.files import read_json
 
-
-def expected_recalls(folder):
-    values = read_json(folder / "expected.json").get("sg-benchmark", {})
-    return {key: value for key, value in values.items() if key.startswith(("motifs/", "imp/"))}
-
-
-CASES = [path.parent for path in sorted(FIXTURES.glob("metrics/*/expected.json"))]
+CASES = [
+    (path.parent, family)
+    for path in sorted(FIXTURES.glob("metrics/*/expected.json"))
+    for family in read_json(path)
+]
 each_case = pytest.mark.parametrize(
-    "folder", [folder for folder in CASES if expected_recalls(folder)], ids=lambda p: p.name
+    "folder, family", CASES, ids=[f"{folder.name}-{family}" for folder, family in CASES]
 )
 
 
-def load(folder):
-    truth, predicted = (read_json(next(folder.glob(f"{n}.json*"))) for n in ("gt", "predictions"))
-    names = Vocabulary(truth["object_classes"], truth["predicate_classes"])
+class Case:
+    def __init__(self, folder, family):
+        truth, found = (read_json(next(folder.glob(f"{n}.json*"))) for n in ("gt", "predictions"))
+        kinds = ("object", "predicate", "attribute")
+        self.names = names = Vocabulary(*(truth.get(f"{kind}_classes", ()) for kind in kinds))
+        self.expected, self.mode = read_json(folder / "expected.json")[family], found["mode"]
+        suffix = "-oi" if "score" in self.expected else "-vg"
+        self.protocol = family + suffix if family == "sg-benchmark" else family
+        self.zero_shot = None
+        if family == "tang":
+            self.zero_shot = [
+                [names.objects[s], names.predicates[p], names.objects[o]]
+                for s, p, o in truth.get("zero_shot_triplets", ())
+            ]
+        self.truth = [self._truth(image) for image in truth["images"]]
+        self.predictions = [self._prediction(image) for image in found["images"]]
 
-    def shared(image, *keys):
-        return {"image_id": image["id"], "vocabulary": names, **{key: image[key] for key in keys}}
+    def _fields(self, image, *keys):
+        picked = {key: image.get(key) for key in ("boxes", "labels", *keys)}
+        return {"image_id": image["id"], "vocabulary": self.names, **picked}
 
-    def prediction(image):
-        probs = np.zeros((len(image["pairs"]), len(names.predicates) + 1))
-        for row, listed in zip(probs, image["predicate_scores"]):
-            for predicate, probability in listed:
+    def _truth(self, image):
+        fields = self._fields(image, "width", "height", "verified_labels")
+        attributes = [(i, a) for i, own in enumerate(image.get("attributes", ())) for a in own]
+        return SceneGraph.from_relations(image["relations"], attributes=attributes, **fields)
+
+    def _prediction(self, image):
+        fields = self._fields(image, "scores")
+        listed = [(i, *x) for i, own in enumerate(image.get("attribute_scores", ())) for x in own]
+        if listed:
+            fields["attributes"], fields["attribute_scores"] = (
+                [x[:2] for x in listed],
+                [x[2] for x in listed],
+            )
+        if "triplets" in image:
+            rows = np.array(image["triplets"]).reshape(-1, 4)
+            return SceneGraph.from_relations(rows[:, :3], triplet_scores=rows[:, 3], **fields)
+        probs = np.zeros((len(image["pairs"]), len(self.names.predicates) + 1))
+        for row, entries in zip(probs, image["predicate_scores"]):
+            for predicate, probability in entries:
                 row[predicate] = probability
-        fields = shared(image, "boxes", "labels", "scores", "pairs")
-        return SceneGraph(predicate_probs=probs, **fields)
+        return SceneGraph(pairs=image["pairs"], predicate_probs=probs, **fields)
 
-    graphs = [
-        SceneGraph.from_relations(x["relations"], **shared(x, "boxes", "labels", "width", "height"))
-        for x in truth["images"]
-    ]
-    return graphs, [prediction(image) for image in predicted["images"]], predicted["mode"]
-
-
-@each_case
-def test_in_python(folder, tmp_path):
-    truth, predictions, mode = load(folder)
-    write_jsonl(tmp_path / "truth.jsonl", truth)
-    result = evaluate(open_dataset(tmp_path / "truth.jsonl"), predictions, mode=mode)
-    assert result["metrics"] == pytest.approx(expected_recalls(folder), abs=1e-9, rel=0)
+    def check(self, result):
+        assert (result["protocol"], result["mode"]) == (self.protocol, self.mode)
+        # The cases hold each predicate's recall at K = 100 alone.
+        ours = {k: v for k, v in result["metrics"].items() if not re.search("R@[25]0/", k)}
+        assert ours == pytest.approx(self.expected, abs=1e-9, rel=0)
 
 
 @each_case
+def test_in_python(folder, family):
+    case = Case(folder, family)
+    options = {"protocol": case.protocol, "mode": case.mode, "zero_shot": case.zero_shot}
+    case.check(evaluate(case.truth, case.predictions, **options))
+
+
+@each_case
+@pytest.mark.parametrize("kind", ["jsonl", "tsv"])
+def test_through_files_and_the_command(folder, family, kind, tmp_path, capsys):
+    case = Case(folder, family)
+    # A TSV has no place for verified labels.
+    as_tsv = kind == "tsv" and family != "oi-official"
+    paths = [str(tmp_path / name) for name in ("gt.yaml" if as_tsv else "gt.jsonl.gz", f"p.{kind}")]
+    (write_tsv if as_tsv else write_jsonl)(paths[0], case.truth)
+    (write_tsv if kind == "tsv" else write_jsonl)(paths[1], case.predictions)
+    flags = ["--protocol", case.protocol, "--mode", case.mode, "--json"]
+    if case.zero_shot is not None:
+        (tmp_path / "unseen.json").write_text(json.dumps(case.zero_shot))
+        flags += ["--zero-shot", str(tmp_path / "unseen.json")]
+    assert main(["evaluate", *paths, *flags]) == 0
+    case.check(json.loads(capsys.readouterr().out))
+
+
 @pytest.mark.parametrize(
-    "write, names",
-    [(write_jsonl, ("gt.jsonl.gz", "p.jsonl")), (write_tsv, ("gt.yaml", "p.tsv"))],
-    ids=["jsonl", "tsv"],
+    "folder", [f for f, family in CASES if family == "oi-official"], ids=lambda p: p.name
 )
-def test_through_files_and_the_command(folder, write, names, tmp_path, capsys):
-    *graphs, mode = load(folder)
-    paths = [str(tmp_path / name) for name in names]
-    for path, content in zip(paths, graphs):
-        write(path, content)
-    assert main(["evaluate", *paths, "--mode", mode, "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert (result["protocol"], result["mode"]) == ("sg-benchmark-vg", mode)
-    assert result["metrics"] == pytest.approx(expected_recalls(folder), abs=1e-9, rel=0)
+@pytest.mark.parametrize("family", ["oi-official", "sg-benchmark"])
+def test_through_a_submission(folder, family, tmp_path, capsys):
+    case = Case(folder, family)
+    # A power of two divides exactly, so that no IoU moves off the threshold.
+    for graph in (*case.truth, *case.predictions):
+        graph.width = graph.height = 4096
+    write_jsonl(tmp_path / "gt.jsonl", case.truth)
+    write_submission(tmp_path / "p.csv", case.predictions)
+    paths = [str(tmp_path / name) for name in ("gt.jsonl", "p.csv")]
+    assert (
+        main(["evaluate", *paths, "--protocol", case.protocol, "--mode", case.mode, "--json"]) == 0
+    )
+    case.check(json.loads(capsys.readouterr().out))

@@ -73,6 +73,8 @@ class RelationHead(nn.Module):
         in_features = node.IN_FEATURES or cfg.MODEL.ROI_HEADS.IN_FEATURES
         for name in in_features:
             check_choice("MODEL.ROI_RELATION_HEAD.IN_FEATURES", name, input_shape)
+        if len({input_shape[name].channels for name in in_features}) > 1:
+            raise InputError(f"the maps {in_features} differ in channels; pool from one, or an FPN")
         size, channels = node.POOLER_RESOLUTION, input_shape[in_features[0]].channels
         return {
             "in_features": in_features,

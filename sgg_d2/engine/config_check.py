@@ -1,0 +1,50 @@
+"""Settings that would otherwise fail deep inside Detectron2, or be ignored without a word."""
+
+import logging
+from functools import reduce
+from operator import getitem
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import BACKBONE_REGISTRY
+
+from ..errors import InputError, check_choice
+from ..modeling.layout import model_layout
+from ..modeling.registries import lookup
+
+logger = logging.getLogger(__name__)
+
+_POSITIVE = (
+    "SOLVER.MAX_ITER",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "SOLVER.IMS_PER_BATCH",
+    "MODEL.ROI_RELATION_HEAD.FC_DIM",
+    "MODEL.ROI_RELATION_HEAD.POOLER_RESOLUTION",
+    "MODEL.ROI_ATTRIBUTE_HEAD.FC_DIM",
+)
+
+
+def check_config(cfg: CfgNode, eval_only: bool) -> None:
+    for key in _POSITIVE:
+        if (value := reduce(getitem, key.split("."), cfg)) <= 0:
+            raise InputError(f"{key} is {value}, and must be positive")
+    try:
+        torch.device(cfg.MODEL.DEVICE)
+    except RuntimeError:
+        raise InputError(f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}; use cpu or cuda") from None
+    if model_layout(cfg).backbone:
+        lookup(BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME, "MODEL.BACKBONE.NAME")
+
+    own = cfg.MODEL.RELATION_BACKBONE
+    if not own.NAME and (own.WEIGHTS or own.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT"}):
+        logger.warning("MODEL.RELATION_BACKBONE's settings are unused: it has no NAME.")
+    if cfg.DATASETS.DETECTION_FILES_TEST and "sgdet" not in cfg.TEST.RELATION_MODES:
+        logger.warning("DATASETS.DETECTION_FILES_TEST is unused: TEST.RELATION_MODES lacks sgdet.")
+    if eval_only:
+        if not (cfg.DATASETS.TEST and cfg.TEST.RELATION_MODES):
+            raise InputError("there is nothing to test: set DATASETS.TEST and TEST.RELATION_MODES")
+        return
+    schedules = ("WarmupMultiStepLR", "WarmupCosineLR")
+    check_choice("SOLVER.LR_SCHEDULER_NAME", cfg.SOLVER.LR_SCHEDULER_NAME, schedules)
+    if cfg.DATASETS.DETECTION_FILES_TRAIN and cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES != "file":
+        logger.warning('DATASETS.DETECTION_FILES_TRAIN is unused: TRAIN_BOXES is not "file".')

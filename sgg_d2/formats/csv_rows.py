@@ -1,0 +1,61 @@
+"""Rows of a CSV file, whichever of comma, semicolon and tab separates them."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import InputError, brief
+from ..files import reading
+
+_DELIMITERS = ",;\t"
+
+
+def delimiter_of(line: str) -> str:
+    return min(_DELIMITERS, key=lambda mark: (mark not in line, line.find(mark)))
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the stripped cells of each row that is not empty."""
+    with reading(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", newline="") as file:
+        try:
+            first = next((line for line in file if any(x in line for x in _DELIMITERS)), "")
+            file.seek(0)
+            reader = csv.reader(file, delimiter=delimiter_of(first), skipinitialspace=True)
+            for row in reader:
+                if any(cells := [cell.strip() for cell in row]):
+                    yield reader.line_num, cells
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: save the file as UTF-8") from None
+        except csv.Error as error:
+            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def read_columns(path: Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Like `read_rows`, for the named columns of a file with a header, in the order named."""
+    rows = read_rows(path)
+    wanted = [name.lower() for name in names]
+    line, header = next(((n, row) for n, row in rows if wanted[0] in map(str.lower, row)), (1, []))
+    header = [cell.lower() for cell in header]
+    if missing := [name for name in names if name.lower() not in header]:
+        raise InputError(f"{path}, line {line}: the header has no column {missing[0]}")
+    columns = [header.index(name) for name in wanted]
+    for line, row in rows:
+        if len(row) <= max(columns) or any(row[len(header) :]):
+            raise InputError(f"{path}, line {line}: {len(row)} cells under {len(header)} headings")
+        cells = [row[column] for column in columns]
+        if "" in cells:
+            raise InputError(f"{path}, line {line}: {names[cells.index('')]} is empty")
+        if cells[0].lower() != wanted[0]:  # files that were joined repeat their header
+            yield line, cells
+
+
+def number(what: str, text: str) -> float:
+    """A finite number. A comma is the decimal mark: these files hold nothing as large as 1,000."""
+    try:
+        if math.isfinite(value := float(text.replace(",", "."))):
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"{what} is {brief(text)}, which is not a finite number")

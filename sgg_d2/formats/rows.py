@@ -1,0 +1,75 @@
+"""Decoding one row of JSON straight into typed records, and those into columns.
+
+This is the hot path of scoring a large file. msgspec checks types and decodes base64 as it goes.
+"""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from ..errors import InputError
+from ..files import parse_json
+
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Vector = bytes | list[float] | None  # base64 of little-endian float32 values, or plain numbers
+
+
+class Decoder:
+    def __init__(self, kind: Any) -> None:
+        # Not strict: 2.0 will do for an index, and "0.5" for a score.
+        self._decode = msgspec.json.Decoder(kind, strict=False).decode
+
+    def __call__(self, text: bytes) -> Any:
+        try:
+            return self._decode(text)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            parse_json(text)  # says more about JSON that is not valid
+            cause, _, path = str(error).partition(" - at `$")
+            raise InputError(f"{path.strip('.`')}: {cause}" if path else cause) from None
+
+
+def columns(records: Sequence[Any], kind: Any) -> dict[str, tuple]:
+    """Each field's values in all records."""
+    names = kind.__struct_fields__
+    return dict(
+        zip(names, zip(*map(msgspec.structs.astuple, records)) if records else [()] * len(names))
+    )
+
+
+def all_or_none(noun: str, key: str, values: tuple) -> tuple | None:
+    """The values of an optional field, or None if no record has it."""
+    if values and values[0] is not None and None not in values:
+        return values
+    if values.count(None) < len(values):
+        raise InputError(f'{noun} {values.index(None)} has no "{key}", though others do')
+    return None
+
+
+def vectors(noun: str, key: str, values: tuple, length: int | None = None) -> np.ndarray | None:
+    """(N, length) float32 from a Vector in each record, or None."""
+    if all_or_none(noun, key, values) is None:
+        return None
+    try:
+        data = bytearray().join(values)
+    except TypeError:
+        with np.errstate(over="ignore"):  # infinity is reported with the graph's other checks
+            values = tuple(
+                x if isinstance(x, bytes) else np.array(x, "<f4").tobytes() for x in values
+            )
+        data = bytearray().join(values)
+    length = len(values[0]) // 4 if length is None else length
+    if set(map(len, values)) != {4 * length}:
+        index, found = next((i, len(x) / 4) for i, x in enumerate(values) if len(x) != 4 * length)
+        raise InputError(f'"{key}" of {noun} {index} has {found:g} values, and needs {length}')
+    return np.frombuffer(data, dtype="<f4").reshape(len(values), length)
+
+
+def set_column(records: list[dict], key: str, values: np.ndarray | None) -> None:
+    """Give each record its row of `values`, if there are any: a number, or else a Vector."""
+    if values is None:
+        return
+    for record, row in zip(records, values.tolist() if values.ndim == 1 else values.astype("<f4")):
+        record[key] = row if values.ndim == 1 else b64encode(row.tobytes()).decode("ascii")

@@ -1,0 +1,14 @@
+"""The published protocols, each with its quirks. docs/protocols.md defines them."""
+
+from .open_images import OI_OFFICIAL, SG_BENCHMARK_OI
+from .tang import TANG
+from .visual_genome import SG_BENCHMARK_VG
+from .vrd import VRD
+
+PROTOCOLS = {
+    "sg-benchmark-vg": SG_BENCHMARK_VG,
+    "sg-benchmark-oi": SG_BENCHMARK_OI,
+    "tang": TANG,
+    "oi-official": OI_OFFICIAL,
+    "vrd": VRD,
+}
