@@ -152,7 +152,7 @@ def _per_image(seconds: float, images: int) -> str:
 def stream(folder: Path, images: int, pair_count: int, protocol: str) -> None:
     """Run in a process of its own, so that the peak memory is this run's."""
     # A pool of distinct images, over and over, so that making them is not what is measured.
-    pool = [true_graph(index) for index in range(min(images // 10, 500))]
+    pool = [true_graph(index) for index in range(500 if pair_count == PAIRS else 25)]
     predicted = [prediction(graph, pair_count) for graph in pool]
 
     def cycle(graphs: list[SceneGraph]) -> Iterator[SceneGraph]:

@@ -38,7 +38,7 @@ def measure(config: str, out: Path, seed: int | None = None) -> list[str | float
 def main() -> None:
     parser = argparse.ArgumentParser(description="Rebuild the table of real-data results.")
     parser.add_argument("--out", type=Path, default="output/benchmarks")
-    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1])
     args = parser.parse_args()
     rows = [measure(config, args.out) for config in BASELINES]
     rows += [measure(TRAINED, args.out, seed) for seed in args.seeds]

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Shape, check_range, first_occurrences, floats, indices, pixel_count
+from .arrays import (
+    Shape,
+    check_finite,
+    check_range,
+    first_occurrences,
+    floats,
+    indices,
+    pixel_count,
+)
 from .errors import InputError
 from .images import decode_image, read_file
 from .vocabulary import Vocabulary
@@ -27,8 +35,14 @@ class Triplet(NamedTuple):
     object_index: int
 
 
-def _none(*shape: int) -> Any:
-    return field(default_factory=lambda: np.zeros(shape, dtype=np.int64))
+_FLOAT_FIELDS = (
+    *("boxes", "scores", "class_probs", "class_boxes", "features", "attribute_scores"),
+    *("predicate_probs", "pair_features", "triplet_scores"),
+)
+_NO_ROWS = {
+    **dict.fromkeys(("attributes", "pairs"), np.zeros((0, 2), dtype=np.int64)),
+    **dict.fromkeys(("triplet_pairs", "predicates"), np.zeros(0, dtype=np.int64)),
+}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -68,15 +82,15 @@ class SceneGraph:
     class_probs: np.ndarray | None = None
     class_boxes: np.ndarray | None = None
     features: np.ndarray | None = None
-    attributes: np.ndarray = _none(0, 2)  # noqa: RUF009
+    attributes: np.ndarray = field(default_factory=_NO_ROWS["attributes"].copy)
     attribute_scores: np.ndarray | None = None
 
-    pairs: np.ndarray = _none(0, 2)  # noqa: RUF009
+    pairs: np.ndarray = field(default_factory=_NO_ROWS["pairs"].copy)
     predicate_probs: np.ndarray | None = None
     pair_features: np.ndarray | None = None
 
-    triplet_pairs: np.ndarray = _none(0)  # noqa: RUF009
-    predicates: np.ndarray = _none(0)  # noqa: RUF009
+    triplet_pairs: np.ndarray = field(default_factory=_NO_ROWS["triplet_pairs"].copy)
+    predicates: np.ndarray = field(default_factory=_NO_ROWS["predicates"].copy)
     triplet_scores: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -116,6 +130,16 @@ class SceneGraph:
     def _check(self, name: str, shape: Shape, dtype: type = np.float32) -> None:
         if (value := getattr(self, name)) is not None:
             setattr(self, name, floats(name, value, shape, dtype))
+
+    @classmethod
+    def _from_parsed(cls, fields: dict[str, Any]) -> "SceneGraph":
+        """For a reader whose arrays are right in type, shape and range: only NaN is looked for."""
+        for name in _FLOAT_FIELDS:
+            if (values := fields.get(name)) is not None:
+                check_finite(name, values)
+        graph = object.__new__(cls)  # fields that default to None are the class's
+        vars(graph).update(_NO_ROWS, **fields)
+        return graph
 
     @classmethod
     def from_relations(cls, relations: Any, **fields: Any) -> "SceneGraph":

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .arrays import packed
 from .errors import InputError, brief
 
 # Each list of names, and what one of its entries is called in a message.
@@ -57,7 +58,7 @@ class Vocabulary:
         """The ids (int64) of `names` among "objects", "predicates" or "attributes"."""
         known = self._ids[kind]
         try:
-            return np.fromiter(map(known.__getitem__, names), np.int64, len(names))
+            return packed("q", [known[name] for name in names])
         except (KeyError, TypeError):
             name = next(n for n in names if not isinstance(n, str) or n not in known)
         close = get_close_matches(str(name).strip().lower(), known, n=1)

@@ -1,6 +1,7 @@
 """The `sgg-d2` command. Each subcommand is a module, imported only when it runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
     """Run a subcommand, and report what the user can mend in one line. Returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         import_module(f".{command}", __name__).main(arguments, prog)
         return 0

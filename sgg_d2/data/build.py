@@ -103,7 +103,7 @@ def _check_pixels(
         has_picture = graph.image_loader or (path and ("://" in path or os.path.isfile(path)))
         if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
             inverted.append(dataset.place(index))
-        if reads_pixels and path and graph.width and not graph.image_loader:
+        if reads_pixels and path and graph.width and graph.height and not graph.image_loader:
             check_size(path, image_size(path), (graph.width, graph.height))
         if reads_pixels and graph.normalized and graph.width is None and has_picture:
             raise InputError(f"{dataset.place(index)}: normalised boxes need a width and a height")

@@ -97,7 +97,7 @@ class SceneGraphMapper:
             result.update(self._truth(view, true_boxes, labels, annotations, triplets))
         if "detections" in record and (self.is_train or self.mode == "sgdet"):
             found = record["detections"] or _NOTHING
-            size = {key: record.get(key) for key in ("width", "height")}
+            size: dict = {key: record.get(key) for key in ("width", "height")}
             with located(f"the detections of image {found.image_id!r}"):
                 found = found.in_units_of(replace(_NOTHING, normalized=normalized, **size))
             result["given_instances"] = self._detections(view, found)

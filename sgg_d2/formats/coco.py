@@ -19,7 +19,8 @@ def read_coco(path: Path, content: dict, image_root: Path | None) -> PackedDatas
     with located(path):
         objects = _categories(content, "categories")
         predicates = _categories(content, "rel_categories")
-        vocabulary = Vocabulary(*(list(dict.fromkeys(c.values())) for c in (objects, predicates)))
+        classes, relations = (list(dict.fromkeys(c.values())) for c in (objects, predicates))
+        vocabulary = Vocabulary(classes, relations)
         images = listing('"images"', content["images"])
         position = _positions("images", images)
         names = [identifier("a file_name", image.get("file_name") or "") for image in images]

@@ -18,12 +18,13 @@ def read_label_map(path: Path) -> Vocabulary:
     text = read_text(path)
     with located(path):
         if not text.lstrip().startswith(("{", "[")):
-            lines = filter(str.strip, text.split("\n"))
+            lines = filter(str.strip, text.splitlines())
             return Vocabulary([line.split("\t")[0].strip() for line in lines])
         content = mapping("a label map", parse_json(text.encode()))
         if _KEYS["objects"] not in content:
             raise InputError(f'there is no "{_KEYS["objects"]}"')
-        return Vocabulary(*(_in_order(key, content.get(key) or {}) for key in _KEYS.values()))
+        names = {kind: _in_order(key, content.get(key) or {}) for kind, key in _KEYS.items()}
+        return Vocabulary.from_dict(names)
 
 
 def _in_order(key: str, index_of: dict) -> list[str]:

@@ -1,4 +1,4 @@
-"""Random access to the rows of a text file that stays on disk."""
+"""Random access to the rows of a text file. A large one stays on disk."""
 
 import os
 import shutil
@@ -17,6 +17,8 @@ from ..files import is_gzipped, reading
 # A smaller file is scanned in a blink, so its .lineidx is never read and cannot be stale.
 _SCAN_BELOW = 64 << 20
 _SPOT_CHECKS = 64
+# Reading a short row costs less than asking the system for it. Workers share the one copy.
+_KEEP_BELOW = 32 << 20
 
 
 class LineFile:
@@ -26,6 +28,9 @@ class LineFile:
         self.path = path
         self._open()
         self._size = os.fstat(self._descriptor).st_size
+        self._content = (
+            os.pread(self._descriptor, self._size, 0) if self._size < _KEEP_BELOW else None
+        )
         self._line_numbers: np.ndarray | None = None
         if self._size < _SCAN_BELOW or not self._load_index():
             self._scan()
@@ -73,9 +78,10 @@ class LineFile:
     def _whole_line(self, row: int) -> bytes | None:
         """The row, or None if its offsets do not frame exactly one line."""
         start, end = self._starts[row : row + 2].tolist()
-        data = os.pread(self._descriptor, end - start, start)
-        line = data.rstrip()
-        if b"\n" in line or (start and os.pread(self._descriptor, 1, start - 1) != b"\n"):
+        before = min(start, 1)
+        data = os.pread(self._descriptor, end - start + before, start - before)
+        line = data[before:].rstrip()
+        if b"\n" in line or (before and not data.startswith(b"\n")):
             return None
         return line if data.endswith(b"\n") or end == self._size else None
 
@@ -94,8 +100,11 @@ class LineFile:
     def head(self, row: int, size: int) -> bytes:
         """At most the first `size` bytes of a row."""
         start, end = self._starts[row : row + 2].tolist()
-        return os.pread(self._descriptor, min(size, end - start), start)
+        size = min(size, end - start)
+        if self._content is not None:
+            return self._content[start : start + size]
+        return os.pread(self._descriptor, size, start)
 
     def place(self, row: int) -> str:
         number = row + 1 if self._line_numbers is None else self._line_numbers[row]
-        return f"{self.path}, line {number}"
+        return f"{self.path}, line {int(number)}"

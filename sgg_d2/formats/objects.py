@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..arrays import packed
 from ..errors import InputError
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -65,13 +66,12 @@ def parse_objects(
     count = len(objects)
     found = columns(objects, type(objects[0]) if objects else keys.record)
     fields: dict[str, Any] = {
-        "boxes": np.fromiter(chain.from_iterable(found["box"]), float, 4 * count).reshape(count, 4),
+        "boxes": packed("d", [*chain.from_iterable(found["box"])]).reshape(count, 4),
         "labels": vocabulary.ids("objects", found["label"]),
     }
     if (gaps := found["score"].count(None)) < count:
-        fields["scores"] = (
-            [1 if x is None else x for x in found["score"]] if gaps else found["score"]
-        )
+        scores = [1 if x is None else x for x in found["score"]] if gaps else found["score"]
+        fields["scores"] = packed("d", scores)
     if "feature" not in found:
         return fields
 
@@ -106,7 +106,7 @@ def _parse_attributes(
     ids = vocabulary.ids("attributes", names)
     return {
         "attributes": np.column_stack([np.array(owners, dtype=np.int64), ids]),
-        "attribute_scores": scores if any(found["attribute_scores"]) else None,
+        "attribute_scores": packed("d", scores) if any(found["attribute_scores"]) else None,
     }
 
 

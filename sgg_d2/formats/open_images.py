@@ -80,8 +80,8 @@ def _read_rows(path: Path) -> dict[str, list[Row]]:
             boxes = tuple(map(number, _SIDES, sides))
             if max(boxes) > 1.5:
                 raise InputError(f"boxes must be normalised to 0..1, and one has {max(boxes):g}")
-            row = Row(subject, boxes[:4], other, boxes[4:], predicate)
-            if predicate == IS and not row.is_attribute:
+            row = Row(subject, boxes[:4], other, boxes[4:], predicate.lower())
+            if row.predicate == IS and not row.is_attribute:
                 raise InputError('the two boxes of an "is" row must be equal')
         images[image_id].append(row)
     return images

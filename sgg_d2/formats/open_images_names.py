@@ -32,7 +32,8 @@ def read_vocabulary(folder: Path, used: Mapping[str, Collection[str]]) -> Vocabu
     A label without a description, and every predicate, has its code for a name.
     """
     general = _descriptions(folder, "*class-descriptions*.csv*")
-    names, codes = {}, {}
+    names = {}
+    codes: dict[str, str] = {}
     for kind in KINDS:
         listed = _descriptions(folder, _LISTS[kind])
         labels = [*listed, *sorted(set(used[kind]) - listed.keys())]

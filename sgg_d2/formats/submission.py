@@ -70,7 +70,7 @@ class Submission(SceneGraphDataset):
         words = self._cells(index)[1].split()
         if len(words) % _FIELDS:
             raise InputError(f"{self.place(index)}: {len(words)} values are no multiple of 12")
-        rows = []
+        rows: list[Row] = []
         for start in range(0, len(words), _FIELDS):
             score, subject, *rest, predicate = words[start : start + _FIELDS]
             other = rest.pop(4)

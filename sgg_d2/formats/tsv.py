@@ -39,10 +39,11 @@ class TsvRows(SceneGraphDataset):
         return self._table.key(index)
 
     def _read(self, index: int) -> SceneGraph:
-        image_id, text = self._table.key(index), self._table.columns(index)[0]
+        text = self._table.columns(index)[0]
+        about = {"image_id": self._table.key(index), "vocabulary": self.vocabulary}
         with located(self.place(index)):
             fields = parse_label(text, self.vocabulary, self._boxes_only)
-            return SceneGraph(image_id=image_id, vocabulary=self.vocabulary, **fields)
+            return SceneGraph._from_parsed(fields | about)
 
 
 class TsvDataset(SceneGraphDataset):
@@ -139,4 +140,4 @@ class TsvDataset(SceneGraphDataset):
         row = table.row_matching(self._lead, row)
         text = b"[]" if self._labels is None else table.columns(row)[0]
         with located(table.place(row)):
-            return SceneGraph(**fields, **parse_label(text, self.vocabulary))
+            return SceneGraph._from_parsed(fields | parse_label(text, self.vocabulary))

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import check_range, pixel_count
+from ..arrays import check_range, packed, pixel_count
 from ..errors import InputError, brief
 from ..files import parse_json
 from ..graph import SceneGraph
@@ -37,7 +37,7 @@ class _Relation(msgspec.Struct, rename={"predicate": "class"}, gc=False):
 
 def _decoder(object_type: Any, *more: tuple) -> Decoder:
     """Of `{"objects": [...], ...}`, or of the bare list."""
-    objects = list[object_type]
+    objects: Any = list[object_type]
     return Decoder(msgspec.defstruct("Label", [("objects", objects | None), *more]) | objects)
 
 
@@ -71,18 +71,21 @@ def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -
 
 def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dict[str, Any]:
     found = columns(relations, _Relation)
-    pairs = np.array([found["subj_id"], found["obj_id"]]).T
-    check_range('"subj_id" and "obj_id" of the relations', pairs, count)
+    ends = found["subj_id"] + found["obj_id"]
+    pairs = packed("q", ends).reshape(2, -1).T
+    if max(ends) >= count:
+        check_range('"subj_id" and "obj_id" of the relations', pairs, count)
     probs = vectors("relation", "scores_all", found["scores_all"], len(vocabulary.predicates) + 1)
     features = vectors("relation", "relation_feature", found["relation_feature"])
 
     triplet_pairs = np.arange(len(pairs))
-    if len(set((pairs[:, 0] * count + pairs[:, 1]).tolist())) < len(pairs):
+    if len(set(zip(found["subj_id"], found["obj_id"]))) < len(pairs):
         # Rows share a pair only if their vectors agree too, so that nothing in the file is lost.
-        parts = [map(np.ndarray.tobytes, x) for x in (pairs, probs, features) if x is not None]
+        parts = [map(np.ndarray.tobytes, x) for x in (probs, features) if x is not None]
+        keys = zip(found["subj_id"], found["obj_id"], *parts)
         numbers: dict[tuple, int] = {}
-        triplet_pairs = np.array([numbers.setdefault(key, len(numbers)) for key in zip(*parts)])
-        first = np.unique(triplet_pairs, return_index=True)[1]
+        triplet_pairs = packed("q", [numbers.setdefault(key, len(numbers)) for key in keys])
+        first = np.maximum.accumulate(triplet_pairs).searchsorted(np.arange(len(numbers)))
         pairs = pairs[first]
         probs, features = (None if x is None else x[first] for x in (probs, features))
     fields = {"pairs": pairs, "predicate_probs": _KEYS.to_memory(probs), "pair_features": features}
@@ -92,11 +95,12 @@ def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dic
         raise InputError('relation 0 has no "class"')
     if names is None:
         return fields  # pair form alone, which is all that the recalls need
+    scores = all_or_none("relation", "conf", found["conf"])
     return {
         **fields,
         "triplet_pairs": triplet_pairs,
         "predicates": vocabulary.ids("predicates", names),
-        "triplet_scores": all_or_none("relation", "conf", found["conf"]),
+        "triplet_scores": None if scores is None else packed("d", scores),
     }
 
 

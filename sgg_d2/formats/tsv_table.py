@@ -22,18 +22,25 @@ class Table:
 
     def key(self, row: int) -> str:
         last = self._last_key
-        if last[0] != row:
-            head = self._lines.head(row, 256)  # an image row is long, and its key is not
-            key = (head if b"\t" in head else self._lines[row]).partition(b"\t")[0]
-            try:
-                self._last_key = last = row, key.decode().strip()
-            except UnicodeDecodeError:
-                raise InputError(f"{self.place(row)}: save the file as UTF-8") from None
-        return last[1]
+        if last[0] == row:
+            return last[1]
+        head = self._lines.head(row, 256)  # an image row is long, and its key is not
+        return self._remember(
+            row, (head if b"\t" in head else self._lines[row]).partition(b"\t")[0]
+        )
+
+    def _remember(self, row: int, key: bytes) -> str:
+        try:
+            text = key.decode().strip()
+        except UnicodeDecodeError:
+            raise InputError(f"{self.place(row)}: save the file as UTF-8") from None
+        self._last_key = row, text
+        return text
 
     def columns(self, row: int) -> list[bytes]:
         """The columns after the key; at least one."""
-        _, tab, rest = self._lines[row].partition(b"\t")
+        key, tab, rest = self._lines[row].partition(b"\t")
+        self._remember(row, key)
         if not tab:
             raise InputError(f"{self.place(row)}: expected a key, a tab and a value")
         # split() walks a long row byte by byte, where `in` leaps.

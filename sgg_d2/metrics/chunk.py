@@ -96,7 +96,8 @@ class Graphs:
         return self._join("triplet_pairs") + self.pair_starts[self._image_of("predicates")]
 
     def _rows(self, pairs: np.ndarray, predicates: np.ndarray, scores: np.ndarray) -> Rows:
-        return Rows(self.pair_image[pairs], *self.pairs[pairs].T, predicates, scores)
+        subjects, objects = self.pairs[pairs].T
+        return Rows(self.pair_image[pairs], subjects, objects, predicates, scores)
 
     @cached_property
     def triplets(self) -> Rows:

@@ -25,9 +25,8 @@ class Tally:
 
     def add_detections(self, name: str, group: np.ndarray, **columns: np.ndarray) -> None:
         """Rows that are read one group at a time, so that no copy of them all is ever made."""
-        order = np.argsort(
-            group.astype(np.int16) if group.max(initial=0) < 2**15 else group, kind="stable"
-        )
+        group = group.astype(np.int16) if group.max(initial=0) < 2**15 - 1 else group
+        order = np.argsort(group, kind="stable")
         self.add(name, group=group[order], **{key: value[order] for key, value in columns.items()})
 
     def table(self, name: str) -> Table:
@@ -39,7 +38,7 @@ class Tally:
         pieces, bounds = [], np.array([group, group + 1], dtype=np.int32)
         for piece in self.pieces[name]:
             start, end = piece["group"].searchsorted(bounds)
-            pieces.append({key: column[start:end] for key, column in piece.items()})
+            pieces.append({key: x[start:end] for key, x in piece.items() if key != "group"})
         return _by_image(pieces)
 
     def merge(self, other: "Tally") -> None:

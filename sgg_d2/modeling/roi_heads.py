@@ -79,6 +79,26 @@ class _Detecting(HostsSceneGraphHeads):
     box_predictor: Any
     label_and_sample_proposals: Any
 
+    @configurable
+    def __init__(
+        self,
+        *,
+        attribute_head: AttributeHead | None = None,
+        relation_head: RelationHead | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`kwargs` are those of the stock class."""
+        super().__init__(**kwargs)
+        self.attribute_head, self.relation_head = attribute_head, relation_head
+
+    @classmethod
+    def from_config(
+        cls, cfg: CfgNode, input_shape: Shapes, relation_shape: Shapes | None = None
+    ) -> dict[str, Any]:
+        stock = super().from_config(cfg, input_shape)  # type: ignore[misc]
+        feature_dim = stock["box_predictor"].cls_score.in_features
+        return {**stock, **cls._init_hosted_heads(cfg, feature_dim, relation_shape or input_shape)}
+
     def forward(
         self,
         images: ImageList,
@@ -127,35 +147,10 @@ class _Detecting(HostsSceneGraphHeads):
             result.scores, result.pred_classes = probs[:, :-1].max(dim=1)
         return results
 
-    @classmethod
-    def _with_hosted_heads(
-        cls, cfg: CfgNode, stock: dict[str, Any], relation_shape: Shapes
-    ) -> dict[str, Any]:
-        feature_dim = stock["box_predictor"].cls_score.in_features
-        return {**stock, **cls._init_hosted_heads(cfg, feature_dim, relation_shape)}
-
 
 @ROI_HEADS_REGISTRY.register()
 class SceneGraphROIHeads(_Detecting, StandardROIHeads):
     """StandardROIHeads (FPN), with attributes and relations."""
-
-    @configurable
-    def __init__(
-        self,
-        *,
-        attribute_head: AttributeHead | None = None,
-        relation_head: RelationHead | None = None,
-        **kwargs: Any,
-    ) -> None:
-        StandardROIHeads.__init__(self, **kwargs)
-        self.attribute_head, self.relation_head = attribute_head, relation_head
-
-    @classmethod
-    def from_config(
-        cls, cfg: CfgNode, input_shape: Shapes, relation_shape: Shapes | None = None
-    ) -> dict[str, Any]:
-        stock = super().from_config(cfg, input_shape)
-        return cls._with_hosted_heads(cfg, stock, relation_shape or input_shape)
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
         return _pool_and_embed(self, features, boxes)
@@ -167,24 +162,6 @@ class SceneGraphRes5ROIHeads(_Detecting, Res5ROIHeads):
 
     in_features: list[str]
     _shared_roi_transform: Callable[..., Tensor]
-
-    @configurable
-    def __init__(
-        self,
-        *,
-        attribute_head: AttributeHead | None = None,
-        relation_head: RelationHead | None = None,
-        **kwargs: Any,
-    ) -> None:
-        Res5ROIHeads.__init__(self, **kwargs)
-        self.attribute_head, self.relation_head = attribute_head, relation_head
-
-    @classmethod
-    def from_config(
-        cls, cfg: CfgNode, input_shape: Shapes, relation_shape: Shapes | None = None
-    ) -> dict[str, Any]:
-        stock = super().from_config(cfg, input_shape)
-        return cls._with_hosted_heads(cfg, stock, relation_shape or input_shape)
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
         maps = [features[name] for name in self.in_features]

@@ -56,6 +56,7 @@ def test_is_rows_are_attributes_and_boxes_stay_normalised(folder):
     "save",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
+        lambda text: text.replace(",is", ",IS").replace("\n", "\r"),
         lambda text: text.replace(",", ";").replace("0.", "0,"),
         lambda text: "\n".join(", ".join(line.split(",")[::-1]) for line in text.splitlines()),
         lambda text: "\n".join('"' + line.replace(",", '","') + '"' for line in text.splitlines()),

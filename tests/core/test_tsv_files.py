@@ -148,6 +148,12 @@ def test_composite_tables(sample):
         ),
         ("label.tsv", '"obj_id": 2', '"obj_id": 3', "line 1: .*index 3 in entry 1 is out of range"),
         ("label.tsv", "[-3, 4, 20, 40]", "[-3, 4, 20, 40", "line 2: invalid JSON at column"),
+        (
+            "label.tsv",
+            "[-3, 4, 20, 40]",
+            '["nan", 4, 20, 40]',
+            "line 2: boxes: entry 0 is not a fin",
+        ),
         ("hw.tsv", "32 32", "32", "line 3: expected a height and a width"),
         ("train.linelist.tsv", "2", "4", "line 2: '4' is not a number from 0 to 3"),
         ("labelmap.json", '"hat": 3', '"hat": 4', '"label_to_idx" must count from 1 without gaps'),
@@ -178,6 +184,16 @@ def test_indexes_count_bytes_and_keys_stay_keys(tmp_path):
         write("a", "b\tc")
     offset = int((tmp_path / "p.lineidx").read_text().split()[1])
     assert (tmp_path / "p.tsv").read_bytes()[offset:].startswith(b"b\t")
+
+
+def test_a_nan_in_a_blob_is_named(tmp_path):
+    row = (TSV_SAMPLE / "predictions.tsv").read_text()
+    (tmp_path / "p.tsv").write_text(
+        row.replace("AAAAPgAAQD8AAIA9AACAPQ==", "AADAfwAAQD8AAIA9AACAPQ==")
+    )
+    vocabulary = open_dataset(TSV_SAMPLE / "train.yaml").vocabulary
+    with pytest.raises(InputError, match="line 1: predicate_probs: entry 0 is not a finite"):
+        open_dataset(tmp_path / "p.tsv", vocabulary=vocabulary)[0]
 
 
 def test_predictions_share_pairs_and_pad_attributes(tmp_path):

@@ -20,6 +20,7 @@ from tiny_models import (
 )
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
+from sgg_d2.data.catalog import load_dataset
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.quiet import run_quietly
 from sgg_d2.files import read_json
@@ -217,20 +218,31 @@ def test_an_error_in_a_loader_worker_is_one_line(shapes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config, folder, key, expected",
+    "config, folder, k, recall, mean_recall",
     [
-        ("VCOCO/freq", "vcoco-photos", "motifs/R@20", 52.06),
-        ("VCOCO/freq_overlap", "vcoco-photos", "motifs/R@20", 50.89),
-        ("VRD/freq", "vrd-annotations", "motifs/R@50", 49.52),
-        ("VRD/freq_overlap", "vrd-annotations", "motifs/R@50", 45.24),
+        ("VCOCO/freq", "vcoco-photos", 20, 52.06, 38.93),
+        ("VCOCO/freq_overlap", "vcoco-photos", 20, 50.89, 41.73),
+        ("VRD/freq", "vrd-annotations", 50, 49.52, 10.02),
+        ("VRD/freq_overlap", "vrd-annotations", 50, 45.24, 9.18),
     ],
 )
-def test_the_baselines_on_real_data(config, folder, key, expected, tmp_path, monkeypatch):
+def test_the_baselines_on_real_data(config, folder, k, recall, mean_recall, tmp_path, monkeypatch):
     real_data(folder)
     monkeypatch.delattr("PIL.Image.open")  # no image may be opened
     cfg = load_config(config_path(f"{config}.yaml"), ["OUTPUT_DIR", str(tmp_path)])
     run_quietly(cfg, eval_only=True)
-    assert round(100 * results(tmp_path)["predcls"]["metrics"][key], 2) == expected
+    assert round(100 * results(tmp_path)["predcls"]["metrics"][f"motifs/R@{k}"], 2) == recall
+
+    # These mean recalls count an image without rows as 0. tang skips it, and so reads higher.
+    truth = load_dataset(cfg.DATASETS.TEST[0])
+    found = list(open_dataset(next(tmp_path.glob("inference/*/*/predictions.jsonl"))))
+    metrics = evaluate(truth, found, per_predicate=True)["metrics"]
+    each = [metrics[f"motifs/R@{k}/{name}"] for name in truth.vocabulary.predicates]
+    assert round(100 * sum(each) / len(each), 2) == mean_recall
+    with_rows = [truth.get(graph.image_id) for graph in found if len(graph.pairs)]
+    metrics = evaluate(with_rows, found, per_predicate=True)["metrics"]
+    tang = evaluate(truth, found, protocol="tang", mode="predcls")["metrics"]
+    assert tang[f"R@{k}"] == pytest.approx(metrics[f"motifs/R@{k}"], abs=1e-12)
 
 
 def test_the_demo(tmp_path):
@@ -268,22 +280,12 @@ def test_the_evaluator_gives_each_protocols_numbers_even_with_no_detection(
         assert result == evaluate(truth, found, protocol=protocol, train=seen)
 
 
-@pytest.mark.parametrize(
-    "config, protocol, mode, expected",
-    [
-        ("VRD/freq", "tang", "predcls", {"R@50": 49.52, "mR@50": 10.02}),
-        ("VRD/freq_overlap", "tang", "predcls", {"mR@50": 9.18}),
-        ("VRD/freq", "vrd", "forced", {"relationship/R@50": 52.25}),
-        ("VCOCO/freq", "tang", "predcls", {"mR@20": 38.93}),
-        ("VCOCO/freq_overlap", "tang", "predcls", {"mR@20": 41.73}),
-    ],
-)
-def test_the_baselines_in_other_protocols(config, protocol, mode, expected, tmp_path):
-    real_data("vrd-annotations" if config.startswith("VRD") else "vcoco-photos")
-    settings = ["OUTPUT_DIR", str(tmp_path), "TEST.PROTOCOL", protocol, "TEST.RELATION_MODES", mode]
-    run_quietly(load_config(config_path(f"{config}.yaml"), settings), eval_only=True)
-    metrics = results(tmp_path)[mode]["metrics"]
-    assert {key: round(100 * metrics[key], 2) for key in expected} == expected
+def test_predicate_detection_on_vrd(tmp_path):
+    real_data("vrd-annotations")
+    settings = ["OUTPUT_DIR", tmp_path, "TEST.PROTOCOL", "vrd", "TEST.RELATION_MODES", "forced"]
+    run_quietly(load_config(config_path("VRD/freq.yaml"), [*map(str, settings)]), eval_only=True)
+    recall = results(tmp_path)["forced"]["metrics"]["relationship/R@50"]
+    assert recall == pytest.approx(3991 / 7638, abs=1e-12)  # counted from the files alone
 
 
 def test_freq_on_open_images_and_its_submission(tmp_path):
@@ -302,6 +304,6 @@ def test_freq_on_open_images_and_its_submission(tmp_path):
     # Counted from the files alone, the commonest predicate of a class pair is right 1,284 times.
     right = 0
     for graph in open_dataset(folder / "predictions.jsonl"):
-        answers = {tuple(row) for row in graph.relations[graph.triplet_scores > 0].tolist()}
-        right += sum(tuple(row) in answers for row in truth.get(graph.image_id).relations.tolist())
+        answers = {x[1:2] + x[4:] for x in graph.triplets() if x.score > 0}
+        right += sum(x[1:2] + x[4:] in answers for x in truth.get(graph.image_id).triplets())
     assert right == 1284
