@@ -1,5 +1,6 @@
 """Getting predictions into a Scorer, from one process or from several."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -88,6 +89,9 @@ def _map(job: Callable[[range], Tally], shards: list[range], workers: int) -> It
 def _start(job: Callable[[range], Tally]) -> None:
     global _job
     _job = job
+    # Parsing makes many short-lived tuples and no cycles, so collecting them is wasted time.
+    gc.freeze()
+    gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports Ctrl-C, once
 
 
