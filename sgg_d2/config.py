@@ -15,6 +15,7 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.MODEL.RELATION_ON = False
     # Treat boxes as the paper's code does: x2 and y2 are the last pixel inside, and so on.
     cfg.MODEL.LEGACY_BOX_ARITHMETIC = False
+    _add_detection_filter(cfg)
     _add_relation_backbone(cfg)
     _add_attribute_head(cfg)
     _add_relation_head(cfg)
@@ -30,6 +31,18 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.PROTOCOL = ""
     # 0 keeps every pair, whatever its score.
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
+
+
+def _add_detection_filter(cfg: CfgNode) -> None:
+    node = cfg.MODEL.DETECTION_FILTER = CfgNode()
+    # "per_class", as in Detectron2; "per_box", VinVL's; or "class_agnostic".
+    node.NAME = "per_class"
+    # Go under MODEL.ROI_HEADS.SCORE_THRESH_TEST to reach this many.
+    node.MIN_DETECTIONS = 0
+    # Return the proposals' own boxes.
+    node.IGNORE_REGRESSION = False
+    # NMS on boxes a pixel wider and higher, as the paper's code ran it until June 2021.
+    node.LEGACY_NMS = False
 
 
 def _add_relation_backbone(cfg: CfgNode) -> None:
@@ -76,6 +89,10 @@ def _add_relation_head(cfg: CfgNode) -> None:
     node.USE_BIAS = False
     # One of the paper's .npy priors, in place of counting the training set.
     node.PRIOR_FILE = ""
+    # Replace the detector's labels and scores with the head's own, in sgdet and sgcls.
+    node.REFINE_LABELS = False
+    # Take an object's vector from the detector's box head, and not from layers of the head's own.
+    node.SHARE_BOX_FEATURES = False
 
     # The feature maps that boxes are pooled from, if not MODEL.ROI_HEADS.IN_FEATURES.
     node.IN_FEATURES = []
@@ -86,6 +103,42 @@ def _add_relation_head(cfg: CfgNode) -> None:
     # Training pairs per image, for predictors without a sampler of their own.
     node.BATCH_SIZE_PER_IMAGE = 512
     node.POSITIVE_FRACTION = 0.25
+    # After sampling, add the true boxes as objects without pairs.
+    node.APPEND_TRUE_BOXES = False
+    _add_predictors(node)
+
+
+def _add_predictors(node: CfgNode) -> None:
+    node.IMP = CfgNode()
+    # The width of the objects' and the pairs' states, here and below.
+    node.IMP.DIM = 512
+    node.IMP.STEPS = 2
+
+    node.MSDN = CfgNode()
+    node.MSDN.DIM = 1024
+    node.MSDN.STEPS = 2
+    # An object hears its "first" pair on each side, as in the paper's code, or the "mean" of all.
+    node.MSDN.MESSAGE = "first"
+
+    node.GRCNN = CfgNode()
+    node.GRCNN.DIM = 1024
+    node.GRCNN.FEATURE_STEPS = 2
+    node.GRCNN.SCORE_STEPS = 2
+    # How many pairs the relation proposal network keeps.
+    node.GRCNN.PAIRS_TRAIN = 512
+    node.GRCNN.PAIRS_TEST = 512
+
+    node.MOTIFS = CfgNode()
+    # Of the LSTMs.
+    node.MOTIFS.DIM = 256
+    node.MOTIFS.OBJECT_LAYERS = 0
+    node.MOTIFS.EDGE_LAYERS = 2
+    node.MOTIFS.EMBED_DIM = 100
+    node.MOTIFS.POSITION_DIM = 128
+    # Training keeps this many of an image's best boxes.
+    node.MOTIFS.BOXES_TRAIN = 64
+    # A GloVe text file that the class embeddings start from. With "", they start at random.
+    node.MOTIFS.WORD_VECTORS = ""
 
     node.RELDN = CfgNode()
     # The classification sample.

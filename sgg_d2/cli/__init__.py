@@ -13,6 +13,8 @@ _COMMANDS = {
     "demo": "train, score and draw on generated pictures",
     "train": "train or test a model; the same as train_net.py",
     "evaluate": "score predictions from any codebase",
+    "extract": "write region and relation features of images",
+    "import-checkpoint": "turn a checkpoint of the paper's code, or VinVL's, into a model bundle",
 }
 _MODEL_LAYER = {"detectron2", "torch", "torchvision", "fvcore", "iopath", "safetensors"}
 _INSTALL = "conda install -c conda-forge detectron2 torchvision safetensors tensorboard"
@@ -36,7 +38,7 @@ def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module(f".{command}", __name__).main(arguments, prog)
+        import_module(f".{command.replace('-', '_')}", __name__).main(arguments, prog)
         return 0
     except InputError as error:
         # A data loader's worker puts its traceback in front of the message.

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
 from ..errors import InputError, brief, located
+from ..files import read_text
+from ..model_zoo import bundle
 from ..vocabulary import Vocabulary
 
 VERSION = 1
@@ -63,7 +66,11 @@ def _read(path: str) -> Any:
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
-    """A .pth, .safetensors or .pkl file as a dict, with its tensors under "model"."""
+    """A .pth, .safetensors or .pkl file, or a bundle, as a dict with tensors under "model"."""
+    if (folder := Path(path)).is_dir():
+        names = bundle.read_bundle_names(folder).to_dict()
+        about = {"vocabulary": names, "config": read_text(folder / bundle.CONFIG)}
+        return {**read_checkpoint(str(folder / bundle.WEIGHTS)), METADATA_KEY: about}
     with located(path):
         try:
             content = _read(PathManager.get_local_path(path))

@@ -59,5 +59,9 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
 
 def last_checkpoint(cfg: CfgNode) -> str | None:
     """The newest checkpoint in OUTPUT_DIR, if it has one."""
-    tag = Path(cfg.OUTPUT_DIR) / "last_checkpoint"
+    return last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+
+
+def last_checkpoint_in(folder: Path) -> str | None:
+    tag = folder / "last_checkpoint"
     return str(tag.with_name(Path(tag.read_text("utf-8").strip()).name)) if tag.exists() else None

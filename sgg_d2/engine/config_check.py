@@ -18,13 +18,20 @@ _POSITIVE = (
     "SOLVER.MAX_ITER",
     "SOLVER.CHECKPOINT_PERIOD",
     "SOLVER.IMS_PER_BATCH",
-    "MODEL.ROI_RELATION_HEAD.FC_DIM",
-    "MODEL.ROI_RELATION_HEAD.POOLER_RESOLUTION",
     "MODEL.ROI_ATTRIBUTE_HEAD.FC_DIM",
+    *(
+        f"MODEL.ROI_RELATION_HEAD.{key}"
+        for key in (
+            *("FC_DIM", "POOLER_RESOLUTION", "IMP.DIM", "IMP.STEPS", "MSDN.DIM", "MSDN.STEPS"),
+            *("GRCNN.DIM", "GRCNN.FEATURE_STEPS", "GRCNN.SCORE_STEPS"),
+            *("GRCNN.PAIRS_TRAIN", "GRCNN.PAIRS_TEST", "MOTIFS.DIM", "MOTIFS.EDGE_LAYERS"),
+            *("MOTIFS.EMBED_DIM", "MOTIFS.POSITION_DIM", "MOTIFS.BOXES_TRAIN"),
+        )
+    ),
 )
 
 
-def check_config(cfg: CfgNode, eval_only: bool) -> None:
+def check_model_config(cfg: CfgNode) -> None:
     for key in _POSITIVE:
         if (value := reduce(getitem, key.split("."), cfg)) <= 0:
             raise InputError(f"{key} is {value}, and must be positive")
@@ -35,6 +42,10 @@ def check_config(cfg: CfgNode, eval_only: bool) -> None:
     if model_layout(cfg).backbone:
         lookup(BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME, "MODEL.BACKBONE.NAME")
 
+
+def check_config(cfg: CfgNode, eval_only: bool) -> None:
+    """For a run that trains, or only tests."""
+    check_model_config(cfg)
     own = cfg.MODEL.RELATION_BACKBONE
     if not own.NAME and (own.WEIGHTS or own.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT"}):
         logger.warning("MODEL.RELATION_BACKBONE's settings are unused: it has no NAME.")

@@ -1,7 +1,8 @@
 """Loading a config without running code from it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,26 @@ def load_config(
 
     Pass `defaults` to start from a config that has further keys.
     """
+    path = Path(path)
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(f"{path}: a config must be a .yaml file")
+    with _reported(path):
+        # Not merge_from_file, which takes a file without VERSION and with MODEL.WEIGHT for a
+        # config of the first Detectron2 and renames its keys.
+        values = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
+    return config_from_values(values, path, overrides, defaults)
+
+
+def config_from_values(
+    values: dict, source: Path, overrides: Sequence[Any] = (), defaults: CfgNode | None = None
+) -> CfgNode:
+    """`load_config` of nested `values`, which came from the file `source`."""
     if defaults is None:
         defaults = get_cfg()
         add_sgg_config(defaults)
     cfg = defaults.clone()
-    _merge_file(cfg, Path(path))
+    with _reported(source):
+        cfg.merge_from_other_cfg(CfgNode(values))
     if len(overrides) % 2:
         raise InputError(f"overrides come as KEY VALUE, and {overrides[-1]!r} has no value")
     for key, value in zip(overrides[::2], overrides[1::2]):
@@ -49,14 +65,10 @@ def load_config(
     return cfg
 
 
-def _merge_file(cfg: CfgNode, path: Path) -> None:
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        raise InputError(f"{path}: a config must be a .yaml file")
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
     try:
-        # Not merge_from_file, which takes a file without VERSION and with MODEL.WEIGHT for a
-        # config of the first Detectron2 and renames its keys.
-        loaded = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
-        cfg.merge_from_other_cfg(CfgNode(loaded))
+        yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or error}") from None
     except yaml.YAMLError as error:

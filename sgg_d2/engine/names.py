@@ -12,22 +12,28 @@ from ..vocabulary import Vocabulary
 from .checkpoint_file import read_checkpoint, stored_vocabulary
 
 
+def predicted_kinds(cfg: CfgNode) -> list[str]:
+    on = {
+        "objects": True,
+        "predicates": cfg.MODEL.RELATION_ON,
+        "attributes": cfg.MODEL.ATTRIBUTE_ON,
+    }
+    return [kind for kind, predicted in on.items() if predicted]
+
+
 def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
     """The names in the training sets, of the kinds that the model predicts.
 
     Those in MODEL.WEIGHTS win wherever its tensors depend on their order: in testing, for a
     frozen detector, and where the data has the same names.
     """
-    kinds = ["objects"]
-    kinds += ["predicates"] if cfg.MODEL.RELATION_ON else []
-    kinds += ["attributes"] if cfg.MODEL.ATTRIBUTE_ON else []
     weights = cfg.MODEL.WEIGHTS
     has_file = weights and not is_timm_name(weights)
     stored = stored_vocabulary(read_checkpoint(weights)) if has_file else Vocabulary()
     sources = cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
 
     names, codes = {}, dict(stored.codes)
-    for kind in kinds:
+    for kind in predicted_kinds(cfg):
         theirs = getattr(stored, kind)
         if testing and theirs:  # the training set need not exist any more
             names[kind] = theirs

@@ -76,17 +76,25 @@ class SceneGraphTrainer(DefaultTrainer):
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         solver = cfg.SOLVER
         check_choice("SOLVER.OPTIMIZER", solver.OPTIMIZER, ("SGD", "AdamW"))
-        if solver.OPTIMIZER == "SGD":
-            return super().build_optimizer(cfg, model)
+        # Detectron2 knows only parameters that are called "bias", and not a GRU's or an LSTM's.
+        recurrent = {re.sub(r".*\.", "", k) for k, _ in model.named_parameters() if ".bias_" in k}
+        of_biases = {"lr": solver.BASE_LR * solver.BIAS_LR_FACTOR}
+        if solver.WEIGHT_DECAY_BIAS is not None:
+            of_biases["weight_decay"] = solver.WEIGHT_DECAY_BIAS
         groups = get_default_optimizer_params(
             model,
             base_lr=solver.BASE_LR,
             weight_decay_norm=solver.WEIGHT_DECAY_NORM,
-            bias_lr_factor=solver.BIAS_LR_FACTOR,
-            weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
+            overrides=dict.fromkeys(["bias", *recurrent], of_biases),
         )
-        optimizer = maybe_add_gradient_clipping(cfg, torch.optim.AdamW)
-        return optimizer(groups, lr=solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True)
+        own = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
+        optimizer = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
+        return optimizer(
+            groups,
+            lr=solver.BASE_LR,
+            weight_decay=solver.WEIGHT_DECAY,
+            **(own if solver.OPTIMIZER == "SGD" else {"fused": True}),
+        )
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from ..analysis.prior import count_prior, read_prior
 from ..data.build import training_graphs
 from ..data.catalog import find_file
 from ..errors import InputError, located, some
+from ..formats.glove import read_word_vectors
 from ..model_zoo.timm_resnet import is_timm_name, load_timm_resnet
 from ..modeling import SceneGraphRCNN
 from ..modeling.layout import relation_backbone_config
 from ..modeling.relation.prior import PriorTable
+from ..modeling.relation.word_vectors import ClassEmbedding
 from ..vocabulary import KINDS
 from .checkpoint_file import read_checkpoint, stored_config, stored_vocabulary
 
@@ -88,7 +91,7 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
         logger.info(f"These parts start fresh: {_parts(fresh, wanted)}.")
     frozen = {name for name, value in model.named_parameters() if not value.requires_grad}
     if random := [key for key in fresh if key in frozen]:
-        detector = [key for key in random if not key.startswith("relation_backbone.")]
+        detector = [key for key in random if not key.startswith(_RELATIONS)]
         if model.freeze_detector and detector:
             raise InputError(
                 f"the detector is frozen, and MODEL.WEIGHTS has no {_parts(detector, wanted)} that "
@@ -96,6 +99,25 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
             )
         logger.warning(f"These parts are frozen at random values: {_parts(random, wanted)}.")
     _apply(model, state, cfg)
+    if file := cfg.MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS:
+        _fill_word_vectors(model, fresh, find_file(file))
+
+
+def _fill_word_vectors(model: SceneGraphRCNN, fresh: list[str], path: Path) -> None:
+    assert model.vocabulary is not None
+    names = model.vocabulary.objects
+    embeddings = [
+        part
+        for name, part in model.named_modules()
+        if isinstance(part, ClassEmbedding) and f"{name}.weight" in fresh
+    ]
+    if not embeddings:
+        logger.warning(f"{path} is unused: the model has no fresh class embedding.")
+        return
+    words = {word for part in embeddings for row in part.words(names) for word in row}
+    vectors = read_word_vectors(path, words, embeddings[0].embedding_dim)
+    if unknown := max(part.fill_words(names, vectors) for part in embeddings):
+        logger.warning(f"{path} has no vector for {some(unknown)}; those start at random.")
 
 
 def _wanted(model: nn.Module) -> State:

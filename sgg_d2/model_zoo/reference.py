@@ -1,92 +1,84 @@
-"""Converting tensors of the paper's checkpoints to our keys and layouts.
+"""Converting the tensors of one of the paper's checkpoints for a model of ours."""
 
-The paper's code puts background first, and ours puts it last or has no entry for it.
-"""
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-import math
-from collections.abc import Callable, Mapping
-
+import torch
 from torch import Tensor
 
-Convert = Callable[[Tensor], Tensor]
+from ..errors import InputError
+from .reference_keys import BOX_EXTRACTOR, ReferenceKeys
+
+_NORM_EPS = 1e-5  # of Detectron2's FrozenBatchNorm2d
+_ATTRIBUTE_EXTRACTOR = "attribute.feature_extractor."
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+@dataclass
+class Conversion:
+    """`state` has our keys. The lists have theirs, and `misshaped` the two shapes after each."""
+
+    state: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    misshaped: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
 
-def _background_last(tensor: Tensor) -> Tensor:
-    return tensor.roll(-1, 0)
+def plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A relation model calls its attribute head by another name than a detector does."""
+    return {
+        key.replace("attribute_head.", "attribute.", key.startswith("attribute_head.")): tensor
+        for key, tensor in tensors.items()
+    }
 
 
-def _without_background(tensor: Tensor) -> Tensor:
-    return tensor[1:]
-
-
-def _prior_table(tensor: Tensor) -> Tensor:
-    """((C + 1)², K + 1) to (C, C, K + 1)."""
-    side = math.isqrt(len(tensor))
-    return tensor.view(side, side, -1)[1:, 1:].roll(-1, 2)
-
-
-_THEIRS = "relation_head.rel_predictor."
-_OURS = "roi_heads.relation_head.predictor."
-
-# The start of their key, the start of ours, and what happens to the tensor.
-_RULES: list[tuple[str, str, Convert]] = [
-    *(
-        (f"{theirs}.{their_layer}.", f"{_OURS}{ours}.{our_layer}.", _same)
-        for theirs, ours in (
-            ("subj_feature_extractor", "subject_features"),
-            ("obj_feature_extractor", "object_features"),
-            (f"{_THEIRS}pred_feature_extractor", "union_features"),
-        )
-        for their_layer, our_layer in (("fc6", "fc1"), ("fc7", "fc2"))
-    ),
-    (
-        "relation_head.freq_bias.obj_baseline.weight",
-        "roi_heads.relation_head.frequency_bias.bias",
-        _prior_table,
-    ),
-    *(
-        (_THEIRS + theirs, _OURS + ours, convert)
-        for theirs, ours, convert in (  # RelDN
-            ("rel_embedding.0.", "visual_fc1.", _same),
-            ("rel_embedding.2.", "visual_fc2.", _same),
-            ("rel_pred_predictor.cls_score.", "visual_classifier.", _background_last),
-            ("rel_subj_predictor.cls_score.", "subject_classifier.", _background_last),
-            ("rel_obj_predictor.cls_score.", "object_classifier.", _background_last),
-            ("rel_spatial_feat.model.0.", "spatial_fc1.", _same),
-            ("rel_spatial_feat.model.2.", "spatial_fc2.", _same),
-            ("rel_spt_predictor.", "spatial_classifier.", _background_last),
-            ("freq_bias.obj_baseline.weight", "semantic.bias", _prior_table),
-        )
-    ),
-    *(
-        (f"{head}.predictor.{theirs}.", f"roi_heads.attribute_head.{ours}.", convert)
-        for head in ("attribute", "attribute_head")  # in a detector; in a relation model
-        for theirs, ours, convert in (
-            ("cls_embedding", "class_embedding", _without_background),
-            ("fc_attr", "fc", _same),
-            ("attr_score", "classifier", _background_last),
-        )
-    ),
-]
-
-
-def convert_reference_tensors(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
-    """Convert RelDN's tensors, the frequency bias and the attribute head.
-
-    Returns the tensors under SceneGraphRCNN's keys, and the keys that no rule covers.
-    """
-    prefix = "module." if all(key.startswith("module.") for key in tensors) else ""
-    converted, unused = {}, []
-    for key, tensor in tensors.items():
-        name = key.removeprefix(prefix)
-        for theirs, ours, convert in _RULES:
-            if name.startswith(theirs):
-                converted[ours + name.removeprefix(theirs)] = convert(tensor)
-                break
+def convert_reference_tensors(
+    tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], predictor: str = ""
+) -> Conversion:
+    """Find each tensor of `wanted`, which is some of a SceneGraphRCNN's state, among `tensors`."""
+    plain = plain_keys(tensors)
+    rules, result = ReferenceKeys(predictor), Conversion()
+    used = _repeats_of_the_box_head(plain)
+    for key, like in wanted.items():
+        theirs, convert = rules.source(key) or (key, torch.clone)
+        used.add(theirs)
+        if theirs not in plain:
+            if not key.endswith("num_batches_tracked"):
+                result.missing.append(theirs)
+            continue
+        try:
+            converted = convert(plain[theirs])
+        except (RuntimeError, IndexError, TypeError):  # too few axes, or rows, to be rearranged
+            converted = None
+        if converted is not None and converted.shape == like.shape:
+            result.state[key] = converted.to(like.dtype)
         else:
-            unused.append(key)
-    return converted, unused
+            shapes = f"{tuple(plain[theirs].shape)}, for our {tuple(like.shape)}"
+            result.misshaped.append(f"{theirs} {shapes}")
+    result.unused = [original for original, key in zip(tensors, plain) if key not in used]
+    if not (result.missing or result.misshaped):
+        _fold_norms(result.state)
+    return result
+
+
+def _repeats_of_the_box_head(tensors: Mapping[str, Tensor]) -> set[str]:
+    """The attribute head's extractor is the box head's, saved under a second name."""
+    repeats = {key for key in tensors if key.startswith(_ATTRIBUTE_EXTRACTOR)}
+    for key in sorted(repeats):
+        first = BOX_EXTRACTOR + key.removeprefix(_ATTRIBUTE_EXTRACTOR)
+        if first in tensors and not torch.equal(tensors[key], tensors[first]):
+            raise InputError(
+                f"{key} differs from {first}; only an attribute head that shares the box "
+                "head's layers can be imported"
+            )
+    return repeats
+
+
+def _fold_norms(state: dict[str, Tensor]) -> None:
+    """Their frozen batch norm has no epsilon. Statistics of 0 and 1 - eps take ours out."""
+    names = ("weight", "bias", "running_mean", "running_var")
+    for key in [key for key in state if key.endswith(".norm.running_var")]:
+        keys = [key.removesuffix("running_var") + name for name in names]
+        weight, bias, mean, variance = (state[k].double() for k in keys)
+        weight = weight / variance.sqrt()
+        folded = weight, bias - mean * weight, mean * 0, torch.full_like(mean, 1 - _NORM_EPS)
+        state.update(zip(keys, (tensor.float() for tensor in folded)))

@@ -3,11 +3,30 @@
 import torch
 from detectron2.structures import Boxes, pairwise_iou
 from torch import Tensor
+from torchvision.ops import batched_nms
+
+
+def move_ends(boxes: Tensor, by: int) -> Tensor:
+    """(..., 4) boxes with `by` added to x2 and y2."""
+    return torch.cat([boxes[..., :2], boxes[..., 2:] + by], dim=-1) if by else boxes
 
 
 def exclusive(boxes: Tensor, legacy: bool) -> Tensor:
     """Boxes on which Detectron2's arithmetic gives the right widths."""
-    return torch.cat([boxes[:, :2], boxes[:, 2:] + 1], dim=1) if legacy else boxes
+    return move_ends(boxes, int(legacy))
+
+
+def clipped(boxes: Tensor, image_size: tuple[int, int], legacy: bool) -> Tensor:
+    """(..., 4) boxes within an image of this height and width."""
+    height, width = image_size
+    return boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2) - int(legacy))
+
+
+def nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou: float) -> Tensor:
+    """The rows that stay, best first, and in their own order where scores tie."""
+    # Classes are kept apart by shifting their boxes, which in float32 would round them.
+    kept = batched_nms(boxes.double(), scores.double(), classes, iou).sort().values
+    return kept[scores[kept].argsort(descending=True, stable=True)]
 
 
 def iou_matrix(a: Tensor, b: Tensor, legacy: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """The fields that every detection has by the time the attribute and relation heads see it.
 
 For N boxes and C classes: `pred_boxes`, `pred_classes` (N,), `scores` (N,), `pred_class_probs`
-(N, C + 1) with background last, and `pred_class_boxes` (N, C, 4).
+(N, C + 1) with background last, and `pred_class_boxes` (N, C, 4). Once the box head has seen them
+they also have `features` (N, D).
 """
 
 import torch
@@ -33,6 +34,13 @@ def complete_detections(given: Instances, num_classes: int) -> Instances:
 def truth_as_detections(truth: Instances, num_classes: int) -> Instances:
     given = Instances(truth.image_size, pred_boxes=truth.gt_boxes, pred_classes=truth.gt_classes)
     return complete_detections(given, num_classes)
+
+
+def followed_by_truth(objects: Instances, truth: Instances, num_classes: int) -> Instances:
+    """The detections and then the true boxes, with the fields that both have."""
+    true = truth_as_detections(truth, num_classes)
+    fields = {name: objects.get(name) for name in true.get_fields()}
+    return Instances.cat([Instances(truth.image_size, **fields), true])
 
 
 def to_original_size(detections: Instances, height: int, width: int, legacy: bool) -> Instances:

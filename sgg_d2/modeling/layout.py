@@ -33,11 +33,6 @@ def model_layout(cfg: CfgNode) -> Layout:
     detector = heads.has_box_branch
     if not (detector or model.ATTRIBUTE_ON or model.RELATION_ON):
         raise InputError("the model has no detector, attribute head or relation head")
-    if detector and model.LEGACY_BOX_ARITHMETIC:
-        raise InputError(
-            "MODEL.LEGACY_BOX_ARITHMETIC works only on given boxes (GivenBoxesROIHeads); "
-            "turn it off to use a Detectron2 detector"
-        )
     relation_pixels = model.RELATION_ON and predictor_class(cfg).reads_pixels(cfg)
     decoupled = relation_pixels and bool(model.RELATION_BACKBONE.NAME)
     return Layout(

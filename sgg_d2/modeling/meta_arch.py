@@ -23,9 +23,26 @@ from ..errors import InputError, check_choice
 from ..vocabulary import Vocabulary
 from .detections import complete_detections, to_original_size, truth_as_detections
 from .layout import TRAIN_BOXES, model_layout, relation_backbone_config
-from .roi_heads import Features
+from .legacy.rpn import LegacyRPN
+from .roi_heads import Features, Shapes
 
 Inputs = list[dict[str, Any]]
+
+
+def _build_rpn(cfg: CfgNode, shape: Shapes) -> nn.Module | None:
+    if cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.PROPOSAL_GENERATOR.NAME == "RPN":
+        return LegacyRPN(cfg, shape)
+    return build_proposal_generator(cfg, shape)
+
+
+def _mode(x: dict[str, Any]) -> str:
+    """Labels without scores are true ones, and labels with scores are some detector's."""
+    given = x.get("given_instances")
+    if given is not None and not given.has("pred_classes"):
+        return "sgcls"
+    if given is None or given.has("scores"):
+        return "sgdet"
+    return "forced" if "given_pairs" in x else "predcls"
 
 
 @META_ARCH_REGISTRY.register()
@@ -103,7 +120,7 @@ class SceneGraphRCNN(GeneralizedRCNN):
         heads = ROI_HEADS_REGISTRY.get(cfg.MODEL.ROI_HEADS.NAME)
         return {
             "backbone": backbone,
-            "proposal_generator": build_proposal_generator(cfg, shape) if layout.detector else None,
+            "proposal_generator": _build_rpn(cfg, shape) if layout.detector else None,
             "roi_heads": heads(cfg, shape, relation_shape=relation_shape),
             "input_format": cfg.INPUT.FORMAT,
             "vis_period": cfg.VIS_PERIOD,
@@ -138,9 +155,8 @@ class SceneGraphRCNN(GeneralizedRCNN):
         trains_boxes = heads.has_box_branch and not self.freeze_detector
         trains_attributes = heads.attribute_head is not None and not self.freeze_detector
         detects = heads.relation_head is not None and self.train_boxes == "detector"
-        images, features = self._features(
-            batched_inputs, needed=trains_boxes or trains_attributes or detects
-        )
+        needed = trains_boxes or trains_attributes or detects or self._shares_box_features
+        images, features = self._features(batched_inputs, needed)
 
         losses: dict[str, Tensor] = {}
         proposals = None
@@ -160,25 +176,37 @@ class SceneGraphRCNN(GeneralizedRCNN):
     def _training_objects(
         self, inputs: Inputs, features: Features, proposals: Any, truth: list[Instances]
     ) -> list[Instances]:
-        classes = self.roi_heads.num_classes
+        heads = self.roi_heads
         if self.train_boxes == "truth":
-            return [truth_as_detections(x, classes) for x in truth]
-        if self.train_boxes == "file":
+            objects = [truth_as_detections(x, heads.num_classes) for x in truth]
+        elif self.train_boxes == "file":
             given = [x["given_instances"].to(self.device) for x in inputs]
-            return [complete_detections(x, classes) for x in given]
-        with torch.no_grad(), inference_context(self):
-            return self.roi_heads.detect(features, [x[: self.test_proposals] for x in proposals])
+            objects = [complete_detections(x, heads.num_classes) for x in given]
+        else:
+            with torch.no_grad(), inference_context(self):
+                return heads.detect(features, [x[: self.test_proposals] for x in proposals])
+        if self._shares_box_features:
+            heads.set_features(features, objects)
+        return objects
+
+    @property
+    def _shares_box_features(self) -> bool:
+        head = self.roi_heads.relation_head
+        return head is not None and head.predictor.shares_box_features
 
     def inference(
         self,
         batched_inputs: Inputs,
         detected_instances: list[Instances] | None = None,
         do_postprocess: bool = True,
+        *,
+        with_features: bool = False,
     ) -> Inputs:
         """
         Args:
             detected_instances: another way to pass each input's "given_instances".
             do_postprocess: scale the boxes to each input's "height" and "width".
+            with_features: give the boxes `features` even where nothing else needs the box head.
         """
         assert not self.training
         if detected_instances is not None:
@@ -191,7 +219,8 @@ class SceneGraphRCNN(GeneralizedRCNN):
             groups[self._group(x)].append(index)
         outputs: dict[int, dict[str, Any]] = {}
         for indices in groups.values():
-            outputs.update(zip(indices, self._infer([batched_inputs[i] for i in indices])))
+            inputs = [batched_inputs[i] for i in indices]
+            outputs.update(zip(indices, self._infer(inputs, with_features)))
         for index, x in enumerate(batched_inputs if do_postprocess else ()):
             found = outputs[index]["instances"]
             size = x.get("height") or found.image_size[0], x.get("width") or found.image_size[1]
@@ -203,24 +232,24 @@ class SceneGraphRCNN(GeneralizedRCNN):
         backbones = [b for b in (self.backbone, self.relation_backbone) if b is not None]
         steps = [max(backbone.size_divisibility, 1) for backbone in backbones]
         padded = [-(-side // step) for step in steps for side in x["image"].shape[-2:]]
-        given = x.get("given_instances")
-        return given is None, given is not None and given.has("pred_classes"), *padded
+        return _mode(x), "given_instances" in x, *padded
 
-    def _infer(self, inputs: Inputs) -> Inputs:
+    def _infer(self, inputs: Inputs, with_features: bool) -> Inputs:
         heads = self.roi_heads
         given = [x["given_instances"].to(self.device) for x in inputs if "given_instances" in x]
         labelled = bool(given) and given[0].has("pred_classes")
-        needed = not labelled or heads.attribute_head is not None
+        needed = not labelled or heads.attribute_head is not None or self._shares_box_features
+        needed = needed or (with_features and heads.has_box_branch)
         images, features = self._features(inputs, needed)
         if given:
-            instances = heads.forward_with_given_boxes(features, given)
+            instances = heads.forward_with_given_boxes(features if needed else {}, given)
         else:
             instances, _ = heads(images, features, self._propose(inputs, images, features)[0])
         if heads.relation_head is None:
             return [{"instances": x} for x in instances]
         pairs = [x["given_pairs"].to(self.device) if "given_pairs" in x else None for x in inputs]
-        relations = heads.relation_head(self._relation_features(inputs, features), instances, pairs)
-        return [{"instances": x, "relations": r} for x, r in zip(instances, relations)]
+        maps = self._relation_features(inputs, features)
+        return heads.relation_head(maps, instances, pairs, _mode(inputs[0]))
 
     def _features(self, inputs: Inputs, needed: bool) -> tuple[ImageList | None, Features]:
         """The detector backbone's maps, if they are `needed` or the relation head shares them."""

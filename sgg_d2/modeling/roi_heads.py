@@ -1,7 +1,6 @@
 """ROI heads that host the attribute and relation heads, as stock ones host masks and keypoints."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +13,12 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from .attribute_head import AttributeHead
+from .boxes import clipped
+from .chunks import in_chunks
 from .detections import complete_detections, copy_instances
+from .filters import DetectionFilter
+from .legacy.box_coding import LegacyBox2BoxTransform, with_moved_ends
+from .pooler import legacy_box_pooler
 from .relation import RelationHead
 
 Features = dict[str, Tensor]
@@ -40,6 +44,12 @@ class HostsSceneGraphHeads(nn.Module):
     ) -> dict[str, Any]:
         if cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON:
             raise InputError(f"{cls.__name__} has no masks or keypoints; turn them off")
+        node = cfg.MODEL.ROI_RELATION_HEAD
+        if cfg.MODEL.RELATION_ON and node.SHARE_BOX_FEATURES and feature_dim != node.FC_DIM:
+            raise InputError(
+                f"MODEL.ROI_RELATION_HEAD.SHARE_BOX_FEATURES needs a box head as wide as its "
+                f"FC_DIM, {node.FC_DIM}; this model's has {feature_dim} values"
+            )
         return {
             "attribute_head": AttributeHead(cfg, feature_dim) if cfg.MODEL.ATTRIBUTE_ON else None,
             "relation_head": RelationHead(cfg, relation_shape) if cfg.MODEL.RELATION_ON else None,
@@ -56,15 +66,37 @@ class HostsSceneGraphHeads(nn.Module):
     def forward_with_given_boxes(
         self, features: Features, instances: list[Instances]
     ) -> list[Instances]:
-        """Fill in what `instances` lack beyond `pred_boxes`: labels, scores and attributes."""
+        """Fill in what `instances` lack beyond `pred_boxes`: labels, scores and attributes.
+
+        Their `features` are filled in too, unless `features`, the detector's maps, is empty.
+        """
         if not instances[0].has("pred_classes"):
             instances = self.classify(features, instances)
         instances = [complete_detections(x, self.num_classes) for x in instances]
+        if features and not instances[0].has("feature_boxes"):
+            self.set_features(features, instances)
         if self.attribute_head is not None:
-            vectors = self.box_features(features, [x.pred_boxes for x in instances])
+            vectors = self._features_of_final_boxes(features, instances)
             logits = self.attribute_head(vectors, torch.cat([x.pred_classes for x in instances]))
             self.attribute_head.inference(logits, instances)
+        for x in instances:
+            x.get_fields().pop("feature_boxes", None)
         return instances
+
+    def set_features(self, features: Features, instances: list[Instances]) -> None:
+        """Give each of `instances` the vectors of its own boxes."""
+        vectors = self.box_features(features, [x.pred_boxes for x in instances])
+        for x, own in zip(instances, vectors.split([len(x) for x in instances])):
+            x.features, x.feature_boxes = own, x.pred_boxes.tensor
+
+    def _features_of_final_boxes(self, features: Features, instances: list[Instances]) -> Tensor:
+        """Only a box that regression or clipping has moved is pooled again."""
+        vectors = torch.cat([x.features for x in instances])
+        moved = [(x.feature_boxes != x.pred_boxes.tensor).any(dim=1) for x in instances]
+        if not torch.cat(moved).any():
+            return vectors
+        fresh = self.box_features(features, [x.pred_boxes[m] for x, m in zip(instances, moved)])
+        return vectors.index_put((torch.cat(moved),), fresh)
 
     def _attribute_losses(self, vectors: Tensor, truth: list[Instances]) -> dict[str, Tensor]:
         assert self.attribute_head is not None
@@ -78,6 +110,7 @@ class _Detecting(HostsSceneGraphHeads):
     has_box_branch = True
     box_predictor: Any
     label_and_sample_proposals: Any
+    _pooler_argument: ClassVar[str]
 
     @configurable
     def __init__(
@@ -85,19 +118,33 @@ class _Detecting(HostsSceneGraphHeads):
         *,
         attribute_head: AttributeHead | None = None,
         relation_head: RelationHead | None = None,
+        detection_filter: DetectionFilter | None = None,
         **kwargs: Any,
     ) -> None:
         """`kwargs` are those of the stock class."""
         super().__init__(**kwargs)
         self.attribute_head, self.relation_head = attribute_head, relation_head
+        stock = self.box_predictor
+        self.detection_filter = detection_filter or DetectionFilter(
+            score_thresh=stock.test_score_thresh,
+            nms_thresh=stock.test_nms_thresh,
+            max_count=stock.test_topk_per_image,
+        )
+        self.legacy = self.detection_filter.legacy
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: Shapes, relation_shape: Shapes | None = None
     ) -> dict[str, Any]:
         stock = super().from_config(cfg, input_shape)  # type: ignore[misc]
-        feature_dim = stock["box_predictor"].cls_score.in_features
-        return {**stock, **cls._init_hosted_heads(cfg, feature_dim, relation_shape or input_shape)}
+        predictor = stock["box_predictor"]
+        if cfg.MODEL.LEGACY_BOX_ARITHMETIC:
+            stock[cls._pooler_argument] = legacy_box_pooler(cfg, input_shape)
+            weights = cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS
+            predictor.box2box_transform = LegacyBox2BoxTransform(weights)
+        feature_dim = predictor.cls_score.in_features
+        hosted = cls._init_hosted_heads(cfg, feature_dim, relation_shape or input_shape)
+        return {**stock, **hosted, "detection_filter": DetectionFilter.from_config(cfg)}
 
     def forward(
         self,
@@ -109,7 +156,8 @@ class _Detecting(HostsSceneGraphHeads):
         """As in stock ROI heads. The meta-architecture calls `relation_head` afterwards."""
         if not self.training:
             return self.forward_with_given_boxes(features, self.detect(features, proposals)), {}
-        proposals = self.label_and_sample_proposals(proposals, targets)
+        assert targets is not None
+        proposals = self._sample(proposals, targets)
         vectors = self.box_features(features, [x.proposal_boxes for x in proposals])
         losses = self.box_predictor.losses(self.box_predictor(vectors), proposals)
         if self.attribute_head is not None:
@@ -117,40 +165,68 @@ class _Detecting(HostsSceneGraphHeads):
             losses.update(self._attribute_losses(vectors[torch.cat(masks)], foreground))
         return proposals, losses
 
+    def _sample(self, proposals: list[Instances], targets: list[Instances]) -> list[Instances]:
+        by = int(self.legacy)
+        sampled = self.label_and_sample_proposals(
+            [with_moved_ends(x, by) for x in proposals], [with_moved_ends(x, by) for x in targets]
+        )
+        return [with_moved_ends(x, -by) for x in sampled]
+
     def detect(self, features: Features, proposals: list[Instances]) -> list[Instances]:
-        """Stock detections, with the probabilities and boxes of their proposals for all classes."""
+        """Detections, with the vectors, probabilities and class boxes of their proposals."""
         vectors = self.box_features(features, [x.proposal_boxes for x in proposals])
-        predictions = self.box_predictor(vectors)
-        results = []
-        for found, rows, probs, boxes in zip(
-            *self.box_predictor.inference(predictions, proposals),
-            self.box_predictor.predict_probs(predictions, proposals),
-            self.box_predictor.predict_boxes(predictions, proposals),
-        ):
-            # Stock inference numbers the proposals after dropping those that are not finite.
-            rows = torch.nonzero(torch.cat([probs, boxes], 1).isfinite().all(dim=1))[rows, 0]
-            class_boxes = Boxes(boxes[rows].reshape(-1, 4))
-            class_boxes.clip(found.image_size)
-            per_class = class_boxes.tensor.view(len(rows), boxes.shape[1] // 4, 4)
-            found.pred_class_probs = probs[rows]
-            found.pred_class_boxes = per_class.expand(-1, self.num_classes, -1)
-            # Stock post-processing drops empty boxes last, which would break the pairs' indices.
-            results.append(found[found.pred_boxes.nonempty()])
-        return results
+        return list(map(self._detect_one, proposals, vectors.split([len(x) for x in proposals])))
+
+    def _detect_one(self, proposals: Instances, vectors: Tensor) -> Instances:
+        sources, predictor = proposals.proposal_boxes.tensor, self.box_predictor
+        probs = predictor.cls_score(vectors).float().softmax(dim=1)
+        boxes = sources
+        if not self.detection_filter.ignore_regression:
+            boxes = predictor.box2box_transform.apply_deltas(predictor.bbox_pred(vectors), sources)
+        finite = probs.isfinite().all(dim=1) & boxes.isfinite().all(dim=1)
+        boxes = clipped(boxes.unflatten(1, (-1, 4)), proposals.image_size, self.legacy)
+        per_class = boxes.expand(-1, self.num_classes, -1)
+        rows, classes = self.detection_filter(probs[finite, :-1], per_class[finite]).T
+        rows = torch.nonzero(finite)[rows, 0]
+        found = Instances(
+            proposals.image_size,
+            pred_boxes=Boxes(per_class[rows, classes]),
+            scores=probs[rows, classes],
+            pred_classes=classes,
+            pred_class_probs=probs[rows],
+            pred_class_boxes=boxes[rows].expand(-1, self.num_classes, -1),
+            features=vectors[rows],
+            feature_boxes=sources[rows],
+        )
+        # Stock post-processing drops empty boxes last, which would break the pairs' indices.
+        return found if self.legacy else found[found.pred_boxes.nonempty()]
 
     def classify(self, features: Features, instances: list[Instances]) -> list[Instances]:
-        vectors = self.box_features(features, [x.pred_boxes for x in instances])
         results = [copy_instances(x) for x in instances]
-        all_probs = self.box_predictor.predict_probs(self.box_predictor(vectors), results)
-        for result, probs in zip(results, all_probs):
-            result.pred_class_probs = probs
-            result.scores, result.pred_classes = probs[:, :-1].max(dim=1)
+        self.set_features(features, results)
+        for x in results:
+            x.pred_class_probs = self.box_predictor.cls_score(x.features).float().softmax(dim=1)
+            x.scores, x.pred_classes = x.pred_class_probs[:, :-1].max(dim=1)
+            if self.legacy:
+                _clip_again(x)
         return results
+
+
+def _clip_again(given: Instances) -> None:
+    """A box at the edge of an image that was shrunk can end past the last pixel."""
+    before = given.pred_boxes.tensor
+    after = clipped(before, given.image_size, legacy=True)
+    given.pred_boxes = Boxes(after)
+    if given.has("original_boxes"):
+        ratio = torch.where(after == before, 1.0, after / before)
+        given.original_boxes = Boxes(given.original_boxes.tensor * ratio)
 
 
 @ROI_HEADS_REGISTRY.register()
 class SceneGraphROIHeads(_Detecting, StandardROIHeads):
     """StandardROIHeads (FPN), with attributes and relations."""
+
+    _pooler_argument = "box_pooler"
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
         return _pool_and_embed(self, features, boxes)
@@ -161,11 +237,13 @@ class SceneGraphRes5ROIHeads(_Detecting, Res5ROIHeads):
     """Res5ROIHeads (C4), with attributes and relations."""
 
     in_features: list[str]
-    _shared_roi_transform: Callable[..., Tensor]
+    pooler: nn.Module
+    res5: nn.Module
+    _pooler_argument = "pooler"
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        maps = [features[name] for name in self.in_features]
-        return self._shared_roi_transform(maps, boxes).mean(dim=[2, 3])
+        pooled = self.pooler([features[name] for name in self.in_features], boxes)
+        return in_chunks(lambda x: self.res5(x).mean(dim=[2, 3]), pooled, size=64)
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -199,6 +277,8 @@ class GivenBoxesROIHeads(HostsSceneGraphHeads):
         if cfg.MODEL.ATTRIBUTE_ON:
             parts = StandardROIHeads._init_box_head(cfg, input_shape)
             feature_dim = parts.pop("box_predictor").cls_score.in_features
+            if cfg.MODEL.LEGACY_BOX_ARITHMETIC:
+                parts["box_pooler"] = legacy_box_pooler(cfg, input_shape)
         hosted = cls._init_hosted_heads(cfg, feature_dim, relation_shape or input_shape)
         return {"num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES, **parts, **hosted}
 

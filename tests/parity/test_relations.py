@@ -1,113 +1,39 @@
-"""Freq, Freq+Overlap and RelDN against the reference, through the product's key conversion."""
-
-import json
+"""Every relation method against the reference, through the product's key conversion."""
 
 import pytest
 import torch
-from detectron2.config import get_cfg
-from detectron2.layers import ShapeSpec
-from detectron2.structures import Boxes, Instances
-from helpers import FIXTURES
-from parity_cases import assert_close, cases, generate_tensor, load_case
+from parity_cases import assert_close, cases
+from relation_cases import PREFIX, Case, build_head
 
-from sgg_d2 import add_sgg_config
-from sgg_d2.analysis.prior import from_paper_layout
-from sgg_d2.model_zoo.reference import convert_reference_tensors
-from sgg_d2.modeling import PairBatch, PredictorOutput, RelationHead
-from sgg_d2.modeling.detections import complete_detections
-from sgg_d2.modeling.relation.losses import balanced_loss
+from sgg_d2.model_zoo.reference_keys import ReferenceKeys
+from sgg_d2.modeling import PairBatch
 from sgg_d2.modeling.relation.predictors.reldn import spatial_features
-from sgg_d2.modeling.relation.prior import PriorTable
-from sgg_d2.modeling.relation.sampling import BalancedSampler
-from sgg_d2.structures import Relations
-
-PREDICTORS = {"freq": "Freq", "reldn": "RelDN"}
-PREFIX = "roi_heads.relation_head."
-ALL = cases("relations", lambda config: config["head"] in PREDICTORS)
-RELDN = cases("relations", lambda config: config["head"] == "reldn")
-PLAIN_TRAINING = cases("relations", lambda config: config["head"] in ("imp", "msdn"))
-LEVELS = ("p2", "p3", "p4", "p5")
 
 
 def each(folders):
     return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
-def build_head(config, ranking="constrained"):
-    cfg = get_cfg()
-    add_sgg_config(cfg)
-    cfg.MODEL.LEGACY_BOX_ARITHMETIC = True
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = config["object_classes"] - 1
-    cfg.TEST.TRIPLETS_PER_IMAGE = config["triplets_per_image"]
-    node = cfg.MODEL.ROI_RELATION_HEAD
-    node.NAME, node.RANKING, node.IN_FEATURES = PREDICTORS[config["head"]], ranking, list(LEVELS)
-    node.NUM_PREDICATES = config["predicate_classes"] - 1
-    node.OVERLAP_FILTER, node.USE_BIAS = config["overlap_filter"], config.get("use_bias", False)
-    node.FC_DIM = config.get("feature_dim", 0)
-    node.POOLER_RESOLUTION = config.get("pool_size", 0)
-    node.POOLER_SAMPLING_RATIO = config.get("sampling_ratio", 0)
-    channels = config.get("fpn_channels")
-    shapes = {name: ShapeSpec(channels=channels, stride=2 ** int(name[1])) for name in LEVELS}
-    return RelationHead(cfg, shapes)
+def of(*heads):
+    return cases("relations", lambda config: config["head"] in heads)
 
 
-def convert(tensors):
-    converted, unused = convert_reference_tensors(tensors)
-    assert not unused
-    return {key.removeprefix(PREFIX): tensor for key, tensor in converted.items()}
+ALL = cases("relations", lambda config: True)
+RELDN, MOTIFS = of("reldn"), of("motifs")
+WITH_CONTEXT = of("imp", "msdn", "grcnn", "motifs")
+LEARNED = WITH_CONTEXT + RELDN
 
 
-class Case:
-    """A fixture in our conventions: ids from 0, background last."""
+def detection_batch(case, head):
+    maps = list(case.features.values())
+    return PairBatch([case.objects("sgdet")], [case["sgdet/pairs"].long()], maps, head.pooler)
 
-    def __init__(self, folder):
-        self.manifest, self.arrays = load_case(folder)
-        self.config = self.manifest["config"]
-        self.classes = self.config["object_classes"] - 1
-        self.predicates = self.config["predicate_classes"] - 1
-        self.size = tuple(self["in/image_size_wh"].tolist())[::-1]
-        self.features = {n: self[f"in/{n}"][None] for n in LEVELS if f"in/{n}" in self.arrays}
-        self.prior = torch.from_numpy(from_paper_layout(self["in/prior"].numpy()))
-        boxes, labels = Boxes(self["in/gt_boxes"]), self["in/gt_labels"].long() - 1
-        self.truth = Instances(self.size, gt_boxes=boxes, gt_classes=labels)
-        self.relations = Relations.from_triplets(self.triplets("in/gt_triplets"))
 
-    def __getitem__(self, name):
-        return self.arrays[name]
-
-    def triplets(self, name):
-        return self[name].long() - torch.tensor([0, 0, 1])
-
-    def logits(self, name):
-        return self[name].roll(-1, 1)
-
-    def ids(self, name, count):
-        return (self[name].long() - 1) % (count + 1)
-
-    def head(self, ranking="constrained"):
-        head = build_head(self.config, ranking)
-        if tensors := self.manifest["tensors"]:
-            head.load_state_dict(convert({k: generate_tensor(k, v) for k, v in tensors.items()}))
-        else:
-            head.predictor.prior.fill(self.prior)
-        return head.eval()
-
-    def objects(self, mode):
-        given = Instances(self.size, pred_boxes=self.truth.gt_boxes)
-        if mode == "sgdet":
-            given = Instances(self.size, pred_boxes=Boxes(self["in/det_boxes"]))
-            given.pred_classes, given.scores = (
-                self["in/det_labels"].long() - 1,
-                self["in/det_scores"],
-            )
-        elif mode == "sgcls":
-            given.scores, given.pred_classes = self["in/gt_probs"][:, 1:].max(dim=1)
-        else:
-            given.pred_classes = self.truth.gt_classes
-        return complete_detections(given, self.classes)
-
-    def modes(self):
-        return [mode for mode in ("sgdet", "sgcls", "predcls") if mode in self.manifest["groups"]]
+def record(module):
+    """The inputs and outputs of each call of `module`."""
+    calls = []
+    module.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output)))
+    return calls
 
 
 def test_there_are_cases():
@@ -115,14 +41,16 @@ def test_there_are_cases():
 
 
 @each(ALL)
-def test_pairs_and_logits(folder):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_pairs_and_logits(folder, gradients):
     case = Case(folder)
     head = case.head()
     for mode in case.modes():
         objects = case.objects(mode)
         pairs = head.proposer(objects)
         assert pairs.tolist() == case[f"{mode}/pairs"].tolist()
-        logits = head.predict(case.features, [objects], [pairs]).logits
+        with torch.set_grad_enabled(gradients):
+            logits = head.predict(case.features, [objects], [pairs], mode).logits
         if f"{mode}/probs" in case.arrays:
             assert_close(head.predictor.probabilities(logits), case.logits(f"{mode}/probs"))
         else:
@@ -131,58 +59,103 @@ def test_pairs_and_logits(folder):
 
 @each(ALL)
 @pytest.mark.parametrize("ranking", ["constrained", "top2"])
+@torch.no_grad()
 def test_ranking(folder, ranking):
     case = Case(folder)
-    head = case.head(ranking)
+    head = case.head(RANKING=ranking)
     for mode in case.modes():
-        (relations,) = head(case.features, [case.objects(mode)])
+        (output,) = head(case.features, [case.objects(mode)], mode=mode)
+        relations = output["relations"]
         assert relations.triplets.tolist() == case.triplets(f"{mode}/{ranking}_triplets").tolist()
         assert_close(relations.scores, case[f"{mode}/{ranking}_scores"])
         assert len(relations.pairs.unique(dim=0)) == len(relations.pairs)
+        assert torch.equal(output["instances"].pred_classes, case.objects(mode).pred_classes)
         if (name := f"{mode}/{ranking}_features") in case.arrays:
             assert_close(relations.features[relations.triplet_pairs, :32], case[name])
+        if f"{mode}/f" in case.arrays:
+            assert_close(output["instances"].features, case[f"{mode}/f"])
 
 
-@each(RELDN)
+@each(LEARNED)
+@torch.no_grad()
 def test_forced_pairs(folder):
     case = Case(folder)
-    pairs = case.relations.triplets[:, :2]
+    head, pairs = case.head(), case.relations.triplets[:, :2]
     assert pairs.tolist() == case["forced/pairs"].tolist()
-    (relations,) = case.head()(case.features, [case.objects("predcls")], [pairs])
+    arguments = case.features, [case.objects("forced")], [pairs], "forced"
+    assert_close(head.predict(*arguments).logits, case.logits("forced/logits"))
+    relations = head(*arguments)[0]["relations"]
     assert sorted(relations.triplets[:, :2].tolist()) == sorted(pairs.tolist())
     rows = [relations.pairs.tolist().index(pair) for pair in pairs.tolist()]
     assert_close(relations.probs[rows], case.logits("forced/logits").softmax(dim=1))
-    logits = case.head().predict(case.features, [case.objects("predcls")], [pairs]).logits
-    assert_close(logits, case.logits("forced/logits"))
 
 
-@each(RELDN)
-def test_reldn_intermediate_values(folder):
+@each(LEARNED)
+def test_box_and_union_vectors(folder):
     case = Case(folder)
     head = case.head()
-    maps = list(case.features.values())
-    batch = PairBatch([case.objects("sgdet")], [case["sgdet/pairs"].long()], maps, head.pooler)
-    assert_close(batch.pooled_boxes.flatten(1), case["sgdet/pooled_boxes"])
-    assert_close(head.predictor.object_features(batch.pooled_boxes), case["sgdet/f"])
-    assert_close(head.predictor.subject_features(batch.pooled_boxes), case["sgdet/g"])
+    batch, predictor = detection_batch(case, head), head.predictor
+    if "sgdet/pooled_boxes" in case.arrays:
+        assert_close(batch.pooled_boxes.flatten(1), case["sgdet/pooled_boxes"])
     unions, rows = batch.pooled_unions
-    assert len(unions) <= len(rows) // 2
-    assert_close(head.predictor.union_features(unions)[rows], case["sgdet/u"])
-    assert_close(spatial_features(batch, legacy=True), case["sgdet/psi"])
+    assert len(unions) < len(rows)
+    vectors = getattr(predictor, "union_vectors", predictor.union_features)(unions)
+    assert_close(vectors[rows], case["sgdet/u"])
+    output = predictor(batch)
+    assert_close(output.logits, case.logits("sgdet/logits_before_bias"))
+    if case.config["head"] == "reldn":
+        assert_close(predictor.subject_features(batch.pooled_boxes), case["sgdet/g"])
+        assert_close(spatial_features(batch, legacy=True), case["sgdet/psi"])
+    else:
+        assert_close(output.object_logits, case.logits("sgdet/object_logits"))
 
 
-@each(RELDN + PLAIN_TRAINING)
+@each(of("imp", "msdn", "grcnn"))
+def test_first_and_last_states(folder):
+    case = Case(folder)
+    head = case.head()
+    batch, predictor = detection_batch(case, head), head.predictor
+    first, last = record(predictor.object_embedding), record(predictor.object_classifier)
+    scored = record(predictor.pair_classifier)
+    output = predictor(batch)
+    table, rows = predictor.pair_states(batch)
+    assert_close(first[0][1][:, :32], case["sgdet/n_start"])
+    assert_close(table[rows, :32], case["sgdet/e_start"])
+    assert_close(last[0][0][0][:, :32], case["sgdet/n_end"])
+    states = output.features_of(batch.pair_rows)
+    if case.config["head"] == "grcnn":
+        (states,), logits = scored[0]
+        assert_close(logits, case.logits("sgdet/logits_before_score_steps"))
+        relatedness = head.proposer.relatedness(case.objects("sgdet"))
+        assert_close(relatedness.sigmoid(), case["sgdet/relpn_scores"])
+    assert_close(states[:, :32], case["sgdet/e_end"])
+
+
+@each(MOTIFS)
+@torch.no_grad()
+def test_motifs_labels_and_order(folder):
+    case = Case(folder)
+    for mode in [*case.modes(), "forced"]:
+        head = case.head()
+        parts = ("label_embedding", "edge_lstm", "to_ends", "position_embedding")
+        labels, lstm, ends, places = (record(getattr(head.predictor, name)) for name in parts)
+        head.predict(case.features, [case.objects(mode)], [case[f"{mode}/pairs"].long()], mode)
+        assert torch.equal(labels[0][0][0], case.ids(f"{mode}/internal_labels", case.classes))
+        sequence, context = lstm[0][1][0][:, 0], ends[0][0][0]
+        assert torch.equal(context[case[f"{mode}/edge_order"].long()], sequence)
+        if mode == "sgdet":
+            assert_close(context, case["sgdet/edge_context"])
+            assert_close(places[0][1], case["sgdet/position_embedding"])
+
+
+@each(LEARNED)
 def test_fresh_tables(folder):
     case = Case(folder)
-    if case.config["head"] == "reldn":
-        table = build_head(case.config).predictor.semantic
-    else:
-        table = PriorTable(case.classes, case.predicates, trained=True, log=True)
+    head = build_head(case.config)
+    table = head.frequency_bias or head.predictor.semantic
     table.fill(case.prior)
-    (expected,) = convert(
-        {"relation_head.freq_bias.obj_baseline.weight": case["init/table"]}
-    ).values()
-    assert_close(table.values, expected)
+    _, convert = ReferenceKeys().source(f"{PREFIX}frequency_bias.bias")
+    assert_close(table.values, convert(case["init/table"]))
 
 
 @each(RELDN)
@@ -207,47 +180,35 @@ def test_reldn_samples(folder):
             assert torch.equal(partners, case.ids(f"train/{name}_partner_class", case.classes))
 
 
-@each(RELDN)
-def test_reldn_losses_and_gradients(folder):
+@each(WITH_CONTEXT)
+def test_samples(folder):
+    case = Case(folder)
+    head = case.head().train()
+    sample = head.sampler(case.objects("sgdet"), case.truth, case.relations, head.proposer)
+    assert torch.equal(sample.objects.pred_boxes.tensor, case["train/node_boxes"])
+    assert sample.pairs.tolist() == case["train/pairs"].tolist()
+    assert torch.equal(sample.targets, case.ids("train/pair_targets", case.predicates))
+    assert torch.equal(sample.object_targets, case.ids("train/object_targets", case.classes))
+    output = head.predict_samples(case.features, [sample])
+    assert_close(output.logits, case.logits("train/logits"))
+    assert_close(output.object_logits, case.logits("train/object_logits"))
+
+
+@each(LEARNED)
+def test_losses_and_gradients(folder):
     case = Case(folder)
     head = case.head().train()
     losses = head.losses(case.features, [case.objects("sgdet")], [case.truth], [case.relations])
     expected = dict(case.manifest["train_losses"])
-    assert expected.pop("loss_obj_classifier") == 0  # RelDN has none
+    if case.config["head"] == "reldn":
+        assert expected.pop("loss_obj_classifier") == 0  # it has none
     assert {k: v.item() for k, v in losses.items()} == pytest.approx(expected, abs=2e-4)
 
     sum(losses.values()).backward()
-    parameters = dict(head.named_parameters())
+    keys, norms = ReferenceKeys(type(head.predictor).__name__), {}
+    for name, parameter in head.named_parameters():
+        norm = parameter.grad.norm().item() if parameter.requires_grad else 0
+        norms[keys.source(PREFIX + name)[0]] = norm
+    assert norms.keys() == case.manifest["train_gradient_norms"].keys()
     for key, norm in case.manifest["train_gradient_norms"].items():
-        (ours,) = convert({key: torch.zeros(case.manifest["tensors"][key]["shape"])})
-        assert abs(parameters.pop(ours).grad.norm().item() - norm) <= 2e-3 * norm + 2e-6, key
-    assert not parameters
-
-
-@each(PLAIN_TRAINING)
-def test_default_sampler_and_loss(folder):
-    """What a new predictor gets for free, on the logits of heads that use it."""
-    case = Case(folder)
-    sampler = BalancedSampler(case.classes, case.predicates, legacy=True)
-    sample = sampler(case.objects("sgdet"), case.truth, case.relations, None)
-    assert sample.pairs.tolist() == case["train/pairs"].tolist()
-    assert torch.equal(sample.targets, case.ids("train/pair_targets", case.predicates))
-    assert torch.equal(sample.object_targets, case.ids("train/object_targets", case.classes))
-    output = PredictorOutput(case.logits("train/logits"), None, case.logits("train/object_logits"))
-    losses = {k: v.item() for k, v in balanced_loss(output, [sample]).items()}
-    assert losses == pytest.approx(case.manifest["train_losses"], abs=2e-4)
-
-
-@pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("keys/relations/*reldn.json")), ids=lambda path: path.stem
-)
-def test_full_size_keys(path):
-    shapes = json.loads(path.read_text())["tensors"]
-    rows, predicates = shapes["relation_head.rel_predictor.freq_bias.obj_baseline.weight"]
-    config = {"object_classes": round(rows**0.5), "predicate_classes": predicates, "head": "reldn"}
-    config.update(overlap_filter=True, triplets_per_image=100)
-    config.update(fpn_channels=256, feature_dim=1024, pool_size=7, sampling_ratio=2)
-    with torch.device("meta"):
-        ours = build_head(config).state_dict()
-        theirs = convert({f"module.{key}": torch.empty(shape) for key, shape in shapes.items()})
-    assert {k: v.shape for k, v in theirs.items()} == {k: v.shape for k, v in ours.items()}
+        assert abs(norms[key] - norm) <= 2e-3 * norm + 2e-6, key

@@ -1,5 +1,6 @@
 """What a predictor can ask about the boxes and pairs of a batch. Nothing is computed unasked."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from detectron2.layers import ShapeSpec
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
+
+from ..chunks import in_chunks
 
 
 class PairBatch:
@@ -17,6 +20,9 @@ class PairBatch:
         boxes (N, 4), labels (N,), scores (N,), image_index (N,).
         pairs: (P, 2) subject and object, as indices into those.
         pair_counts: how many of the pairs each image has.
+        mode: what the model was given. In training it is "sgdet".
+        object_targets: in training, (N,) true classes, if the sampler matches boxes; else None.
+        wants_object_logits: if False, a method need not classify the objects.
     """
 
     def __init__(
@@ -25,7 +31,13 @@ class PairBatch:
         pairs: list[Tensor],
         maps: list[Tensor] | None = None,
         pooler: nn.Module | None = None,
+        *,
+        mode: str = "sgdet",
+        object_targets: Tensor | None = None,
+        wants_object_logits: bool = True,
     ) -> None:
+        self.mode, self.object_targets = mode, object_targets
+        self.wants_object_logits = wants_object_logits
         self.objects, self._maps, self._pooler = objects, maps, pooler
         self.boxes = torch.cat([x.pred_boxes.tensor for x in objects])
         self.labels = torch.cat([x.pred_classes for x in objects])
@@ -46,6 +58,16 @@ class PairBatch:
         return torch.cat([x.pred_class_probs for x in self.objects])
 
     @cached_property
+    def box_features(self) -> Tensor:
+        """(N, D) from the detector's box head, for a predictor that `shares_box_features`."""
+        return torch.cat([x.features for x in self.objects])
+
+    @cached_property
+    def pair_rows(self) -> Tensor:
+        """(P,): 0, 1, 2 and so on."""
+        return torch.arange(len(self.pairs), device=self.pairs.device)
+
+    @cached_property
     def image_sizes(self) -> Tensor:
         """(N, 2): width and height, before padding, of each box's image."""
         return self.boxes.new_tensor([x.image_size[::-1] for x in self.objects])[self.image_index]
@@ -53,7 +75,7 @@ class PairBatch:
     @cached_property
     def pooled_boxes(self) -> Tensor:
         """(N, channels, size, size)."""
-        return self._pool([x.pred_boxes for x in self.objects])
+        return self._pool(self.boxes, self.image_index)
 
     @cached_property
     def pooled_unions(self) -> tuple[Tensor, Tensor]:
@@ -62,6 +84,17 @@ class PairBatch:
         Both directions of a pair share a union, as do all boxes within one larger box, so U is at
         most half of P. Index as late as possible: layers before that run once per union.
         """
+        boxes, images, rows = self._unions
+        return self._pool(boxes, images), rows
+
+    def map_unions(self, layers: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """`pooled_unions` with `layers` applied, in chunks: the pooled boxes are never all held."""
+        boxes, images, rows = self._unions
+        return in_chunks(lambda *x: layers(self._pool(*x)), boxes, images, size=640), rows
+
+    @cached_property
+    def _unions(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The (U, 4) distinct unions, their (U,) images in order, and each pair's row."""
         # Each side of a union is a side of one of the two boxes. Those four owners identify it.
         low, high = self.pairs.sort(dim=1).values.T
         outwards = self.boxes * self.boxes.new_tensor([-1, -1, 1, 1])
@@ -74,13 +107,12 @@ class PairBatch:
         distinct, rows = keys.unique(return_inverse=True)
         owners = owners.new_zeros(len(distinct), 4).index_put((rows,), owners)
         # The keys sort by the first owner, so the unions are already in order of image.
-        counts = self.image_index[owners[:, 0]].bincount(minlength=len(self.objects))
-        unions = self.boxes.gather(0, owners).split(counts.tolist())
-        return self._pool([Boxes(x) for x in unions]), rows
+        return self.boxes.gather(0, owners), self.image_index[owners[:, 0]], rows
 
-    def _pool(self, boxes: list[Boxes]) -> Tensor:
+    def _pool(self, boxes: Tensor, images: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
-        return self._pooler(self._maps, boxes)
+        counts = images.bincount(minlength=len(self.objects)).tolist()
+        return self._pooler(self._maps, [Boxes(x) for x in boxes.split(counts)])
 
 
 class BoxFeatures(nn.Module):

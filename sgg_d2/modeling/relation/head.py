@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.poolers import ROIPooler
@@ -12,18 +14,19 @@ from torch import Tensor, nn
 
 from ...errors import InputError, check_choice
 from ...structures import Relations
-from ..legacy.pooler import LegacyROIPooler
+from ..detections import copy_instances
 from .features import PairBatch
 from .losses import Loss
 from .pairs import PairProposer
+from .pooler import RelationPooler
 from .predictor import PredictorOutput, RelationPredictor, predictor_class
 from .prior import PriorTable
 from .ranking import Ranking
-from .sampling import Sampler
+from .sampling import Sample, Sampler
 
 
 class RelationHead(nn.Module):
-    """Relates labelled boxes. It never changes them, their labels or their scores."""
+    """Relates labelled boxes. It never moves them, and relabels them only with `refine_labels`."""
 
     @configurable
     def __init__(
@@ -37,8 +40,10 @@ class RelationHead(nn.Module):
         in_features: Sequence[str] = (),
         pooler: ROIPooler | None = None,
         frequency_bias: PriorTable | None = None,
+        refine_labels: bool = False,
     ) -> None:
         super().__init__()
+        self.refine_labels = refine_labels
         self.predictor, self.proposer, self.ranking = predictor, proposer, ranking
         self.sampler, self.loss = sampler, loss
         self.in_features, self.pooler = in_features, pooler
@@ -59,8 +64,17 @@ class RelationHead(nn.Module):
                 raise InputError(f"{node.NAME} learns nothing, so it cannot have USE_BIAS")
             counts = cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES
             parts["frequency_bias"] = PriorTable(*counts, trained=True, log=True)
+        predictor = method(cfg, parts.pop("pooled_shape", None))
+        for key, possible in (
+            ("REFINE_LABELS", predictor.classifies_objects),
+            ("SHARE_BOX_FEATURES", predictor.shares_box_features),
+            ("APPEND_TRUE_BOXES", predictor.classifies_objects and not node.SHARE_BOX_FEATURES),
+        ):
+            if node[key] and not possible:
+                raise InputError(f"{node.NAME}, as configured, cannot have {key}")
         return {
-            "predictor": method(cfg, parts.pop("pooled_shape", None)),
+            "predictor": predictor,
+            "refine_labels": node.REFINE_LABELS,
             "proposer": method.build_proposer(cfg),
             "sampler": method.build_sampler(cfg),
             "ranking": Ranking(node.RANKING, cfg.TEST.TRIPLETS_PER_IMAGE),
@@ -73,54 +87,69 @@ class RelationHead(nn.Module):
         in_features = node.IN_FEATURES or cfg.MODEL.ROI_HEADS.IN_FEATURES
         for name in in_features:
             check_choice("MODEL.ROI_RELATION_HEAD.IN_FEATURES", name, input_shape)
-        if len({input_shape[name].channels for name in in_features}) > 1:
+        shapes = [input_shape[name] for name in in_features]
+        if len({shape.channels for shape in shapes}) > 1:
             raise InputError(f"the maps {in_features} differ in channels; pool from one, or an FPN")
-        size, channels = node.POOLER_RESOLUTION, input_shape[in_features[0]].channels
+        size, channels = node.POOLER_RESOLUTION, shapes[0].channels
         return {
             "in_features": in_features,
             "pooled_shape": ShapeSpec(channels=channels, height=size, width=size),
-            "pooler": (LegacyROIPooler if legacy else ROIPooler)(
-                output_size=size,
-                scales=[1 / input_shape[name].stride for name in in_features],
-                sampling_ratio=node.POOLER_SAMPLING_RATIO,
-                pooler_type="ROIAlign" if legacy else "ROIAlignV2",
-            ),
+            "pooler": RelationPooler(size, shapes, node.POOLER_SAMPLING_RATIO, legacy),
         }
 
     def predict(
-        self, features: dict[str, Tensor], objects: list[Instances], pairs: list[Tensor]
+        self,
+        features: dict[str, Tensor],
+        objects: list[Instances],
+        pairs: list[Tensor],
+        mode: str = "sgdet",
+        object_targets: Tensor | None = None,
     ) -> PredictorOutput:
-        """The output, with the frequency bias, for each image's (P, 2) pairs, end to end."""
-        maps = [features[name] for name in self.in_features]
-        batch = PairBatch(objects, pairs, maps, self.pooler)
+        """The output, with the frequency bias, for each image's (P, 2) pairs, end to end.
+
+        It has `object_labels` only where they replace those of `objects`.
+        """
+        refines = self.refine_labels and mode in ("sgdet", "sgcls")
+        batch = PairBatch(
+            objects,
+            pairs,
+            [features[name] for name in self.in_features],
+            self.pooler,
+            mode=mode,
+            object_targets=object_targets,
+            wants_object_logits=self.training or refines,
+        )
         output = self.predictor(batch)
-        if self.frequency_bias is None:
-            return output
-        return replace(output, logits=output.logits + self.frequency_bias(batch))
+        labels = _own_labels(output) if refines else None
+        logits = output.logits
+        if self.frequency_bias is not None:
+            logits = logits + self.frequency_bias(batch, labels)
+        return replace(output, logits=logits, object_labels=labels)
 
     def forward(
         self,
         features: dict[str, Tensor],
         objects: list[Instances],
         given_pairs: Sequence[Tensor | None] | None = None,
-    ) -> list[Relations]:
-        """Each image's ranked relations. Its `given_pairs`, if any, are all answered."""
+        mode: str = "sgdet",
+    ) -> list[dict[str, Any]]:
+        """Each image's "instances" and ranked "relations". `given_pairs` are all answered."""
         given_pairs = given_pairs or [None] * len(objects)
         pairs = [self.proposer(x) if p is None else p for x, p in zip(objects, given_pairs)]
-        output = self.predict(features, objects, pairs)
+        output = self.predict(features, objects, pairs, mode)
         counts = [len(x) for x in pairs]
         probs = self.predictor.probabilities(output.logits).split(counts)
-        vectors = None if output.features is None else output.features.split(counts)
-        return [
-            self.ranking(
+        results = []
+        for i, instances in enumerate(_as_the_head_sees(objects, output)):
+            relations = self.ranking(
                 pairs[i],
                 probs[i],
-                objects[i].scores,
-                features=None if vectors is None else vectors[i],
+                instances.scores,
+                features=partial(_features_from, output, sum(counts[:i])),
                 keep_all=given_pairs[i] is not None,
             )
-            for i in range(len(objects))
-        ]
+            results.append({"instances": instances, "relations": relations})
+        return results
 
     def losses(
         self,
@@ -134,5 +163,40 @@ class RelationHead(nn.Module):
             return {}
         assert self.sampler is not None, "a head with a loss needs a sampler"
         samples = [self.sampler(*image, self.proposer) for image in zip(objects, truth, relations)]
-        output = self.predict(features, [s.objects for s in samples], [s.pairs for s in samples])
-        return self.loss(output, samples)
+        return self.loss(self.predict_samples(features, samples), samples)
+
+    def predict_samples(
+        self, features: dict[str, Tensor], samples: list[Sample]
+    ) -> PredictorOutput:
+        targets = [s.object_targets for s in samples if s.object_targets is not None]
+        objects, pairs = [s.objects for s in samples], [s.pairs for s in samples]
+        return self.predict(
+            features, objects, pairs, "sgdet", torch.cat(targets) if targets else None
+        )
+
+
+def _own_labels(output: PredictorOutput) -> Tensor:
+    assert output.object_logits is not None, "a predictor that classifies_objects gives logits"
+    best = output.object_logits[:, :-1].argmax(dim=1)
+    if output.object_labels is None:
+        return best
+    background = output.object_labels == output.object_logits.shape[1] - 1
+    return torch.where(background, best, output.object_labels)
+
+
+def _features_from(output: PredictorOutput, start: int, rows: Tensor) -> Tensor | None:
+    return output.features_of(rows + start)
+
+
+def _as_the_head_sees(objects: list[Instances], output: PredictorOutput) -> list[Instances]:
+    """Copies of `objects` with the head's vectors and, if it refines them, labels and scores."""
+    fields = {} if output.object_features is None else {"features": output.object_features}
+    if (labels := output.object_labels) is not None and output.object_logits is not None:
+        probs = output.object_logits.float().softmax(dim=1)
+        scores = probs.gather(1, labels[:, None])[:, 0]
+        fields.update(pred_classes=labels, scores=scores, pred_class_probs=probs)
+    results = [copy_instances(x) for x in objects]
+    for name, values in fields.items():
+        for result, own in zip(results, values.split([len(x) for x in objects])):
+            result.set(name, own)
+    return results

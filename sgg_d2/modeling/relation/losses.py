@@ -1,6 +1,6 @@
 """The loss of predictors that bring none of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,7 @@ def mean_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
 
 
-def balanced_loss(output: "PredictorOutput", samples: list[Sample]) -> dict[str, Tensor]:
+def balanced_loss(output: "PredictorOutput", samples: Sequence[Sample]) -> dict[str, Tensor]:
     """Cross-entropy in which all unrelated pairs together weigh as much as all related ones."""
     targets = torch.cat([sample.targets for sample in samples])
     related = targets < output.logits.shape[1] - 1

@@ -1,5 +1,6 @@
 """The interface of a relation method, and the registry of methods."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -24,13 +25,23 @@ class PredictorOutput:
     """
     Attributes:
         logits: (P, K + 1), with "no relation" last.
-        features: (P, any), the pair vectors to export.
+        features: (P, any), the pair vectors to export; or a function that makes them for the
+            (n,) pairs that ranking keeps.
         object_logits: (N, C + 1), from methods that classify the objects as well.
+        object_features: (N, any), the object vectors to export in place of the detector's.
+        object_labels: (N,), if the method's own labels are not the best of `object_logits`.
     """
 
     logits: Tensor
-    features: Tensor | None = None
+    features: Tensor | Callable[[Tensor], Tensor] | None = None
     object_logits: Tensor | None = None
+    object_features: Tensor | None = None
+    object_labels: Tensor | None = None
+
+    def features_of(self, rows: Tensor) -> Tensor | None:
+        if self.features is None:
+            return None
+        return self.features(rows) if callable(self.features) else self.features[rows]
 
 
 class RelationPredictor(nn.Module):
@@ -38,6 +49,9 @@ class RelationPredictor(nn.Module):
 
     The other methods choose the parts around it. Override those in which the method differs.
     """
+
+    classifies_objects = False  # it gives `object_logits`, so REFINE_LABELS works with it
+    shares_box_features = False  # it reads the batch's `box_features`
 
     @classmethod
     def reads_pixels(cls, cfg: CfgNode) -> bool:
@@ -52,14 +66,7 @@ class RelationPredictor(nn.Module):
 
     @classmethod
     def build_sampler(cls, cfg: CfgNode) -> Sampler:
-        node = cfg.MODEL.ROI_RELATION_HEAD
-        return BalancedSampler(
-            num_classes=cfg.MODEL.ROI_HEADS.NUM_CLASSES,
-            num_predicates=node.NUM_PREDICATES,
-            batch_size=node.BATCH_SIZE_PER_IMAGE,
-            positive_fraction=node.POSITIVE_FRACTION,
-            legacy=cfg.MODEL.LEGACY_BOX_ARITHMETIC,
-        )
+        return BalancedSampler.from_config(cfg)
 
     @classmethod
     def build_loss(cls, cfg: CfgNode) -> Loss | None:

@@ -33,7 +33,7 @@ class PriorTable(nn.Module):
     def fill(self, prior: Tensor) -> None:
         self.values.copy_(torch.log(prior + 1e-3) if self.log else prior)
 
-    def forward(self, batch: PairBatch) -> Tensor:
-        """(P, K + 1)."""
-        subjects, objects = batch.labels[batch.pairs].T
+    def forward(self, batch: PairBatch, labels: Tensor | None = None) -> Tensor:
+        """(P, K + 1), by the batch's labels unless other (N,) `labels` are given."""
+        subjects, objects = (batch.labels if labels is None else labels)[batch.pairs].T
         return self.values.flatten(0, 1).index_select(0, subjects * len(self.values) + objects)

@@ -1,5 +1,6 @@
 """From the probabilities of one image's pairs to its best triplets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,15 @@ from ...structures import Relations, distinct_pairs
 
 PREDICATES_PER_PAIR = {"constrained": 1, "top2": 2}
 MIN_SCORE = 1e-5
+
+
+def _best_columns(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along rows, in which the first column wins a tie."""
+    columns = values.argmax(dim=1, keepdim=True)
+    for _ in range(count - 1):
+        runner_up = values.scatter(1, columns, -1.0).argmax(dim=1, keepdim=True)
+        columns = torch.cat([columns, runner_up], dim=1)
+    return values.gather(1, columns), columns
 
 
 @dataclass
@@ -29,19 +39,20 @@ class Ranking:
         pairs: Tensor,
         probs: Tensor,
         box_scores: Tensor,
-        features: Tensor | None = None,
+        features: Callable[[Tensor], Tensor | None] = lambda rows: None,
         keep_all: bool = False,
     ) -> Relations:
         """Ties keep the order of the pairs, and then that of the predicates.
 
         Args:
             pairs: (P, 2). A repeated pair repeats its triplets, and is stored once.
-            probs: (P, K + 1). box_scores: (N,). features: (P, any).
+            probs: (P, K + 1). box_scores: (N,).
+            features: gives the vectors of some rows of `pairs`.
         """
-        best, predicates = probs[:, :-1].sort(dim=1, descending=True, stable=True)
-        per_pair = min(PREDICATES_PER_PAIR[self.kind], best.shape[1])
+        per_pair = min(PREDICATES_PER_PAIR[self.kind], probs.shape[1] - 1)
+        best, predicates = _best_columns(probs[:, :-1], per_pair)
         # In float64, as evaluators rank, so that their order cannot differ from this one.
-        scores = box_scores.double()[pairs].prod(dim=1, keepdim=True) * best[:, :per_pair]
+        scores = box_scores.double()[pairs].prod(dim=1, keepdim=True) * best
         scores, order = scores.flatten().sort(descending=True, stable=True)
         if self.limit and not keep_all:
             order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
@@ -54,5 +65,5 @@ class Ranking:
             predicates=predicates[rows, order % per_pair],
             scores=scores[: len(order)].float(),
             probs=probs[kept],
-            features=None if features is None else features[kept],
+            features=features(kept),
         )

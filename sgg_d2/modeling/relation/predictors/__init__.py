@@ -1,6 +1,10 @@
 """The relation methods that ship with the package. Importing one registers it."""
 
 from .frequency import Freq
+from .grcnn import GRCNN
+from .imp import IMP
+from .motifs import Motifs
+from .msdn import MSDN
 from .reldn import RelDN
 
-__all__ = ["Freq", "RelDN"]
+__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "RelDN"]

@@ -9,7 +9,9 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
 from ...boxes import sizes, union_boxes
+from ...chunks import in_chunks
 from ..features import BoxFeatures, PairBatch
+from ..layers import in_parts, normal_linear, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
 from ..prior import PriorTable
 from .reldn_training import ContrastiveLoss, ContrastiveSampler
@@ -50,18 +52,15 @@ class RelDN(RelationPredictor):
         legacy: bool = False,
     ) -> None:
         super().__init__()
-        self.dim, self.legacy = dim, legacy
+        self.legacy = legacy
         self.subject_features = BoxFeatures(input_shape, dim)
         self.union_features = BoxFeatures(input_shape, dim)
         self.object_features = BoxFeatures(input_shape, dim)
         self.visual_fc1 = nn.Linear(3 * dim, 3 * dim // 2)
         self.visual_fc2 = nn.Linear(3 * dim // 2, dim)
-        self.visual_classifier = nn.Linear(dim, num_predicates + 1)
-        self.subject_classifier = nn.Linear(dim, num_predicates + 1)
-        self.object_classifier = nn.Linear(dim, num_predicates + 1)
-        for layer in (self.visual_classifier, self.subject_classifier, self.object_classifier):
-            nn.init.normal_(layer.weight, std=0.01)
-            nn.init.zeros_(layer.bias)
+        self.visual_classifier = normal_linear(dim, num_predicates + 1)
+        self.subject_classifier = normal_linear(dim, num_predicates + 1)
+        self.object_classifier = normal_linear(dim, num_predicates + 1)
         self.spatial_fc1 = nn.Linear(28, 64)
         self.spatial_fc2 = nn.Linear(64, 64)
         self.spatial_classifier = nn.Linear(64, num_predicates + 1)
@@ -96,27 +95,23 @@ class RelDN(RelationPredictor):
         return ContrastiveLoss(node.MARGIN, node.LOSS_WEIGHTS)
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        s, o = batch.pairs.T
-        pooled_unions, u = batch.pooled_unions
         subjects = self.subject_features(batch.pooled_boxes)
         objects = self.object_features(batch.pooled_boxes)
-        unions = self.union_features(pooled_unions)
+        unions, rows = batch.map_unions(self.union_features)
+        terms = in_parts(self.visual_fc1, subjects, unions, objects)
 
-        # visual_fc1 of [subject; union; object], with each third multiplied before it is repeated.
-        on_subject, on_union, on_object = self.visual_fc1.weight.split(self.dim, dim=1)
-        visual = (
-            F.linear(subjects, on_subject).index_select(0, s)
-            + F.linear(unions, on_union, self.visual_fc1.bias).index_select(0, u)
-            + F.linear(objects, on_object).index_select(0, o)
-        )
-        visual = F.leaky_relu(self.visual_fc2(F.leaky_relu(visual, SLOPE)), SLOPE)
+        def visual(s: Tensor, u: Tensor, o: Tensor) -> Tensor:
+            hidden = F.leaky_relu(take(terms[0], s) + take(terms[1], u) + take(terms[2], o), SLOPE)
+            return self.visual_classifier(F.leaky_relu(self.visual_fc2(hidden), SLOPE))
+
+        s, o = batch.pairs.T
         spatial = F.leaky_relu(self.spatial_fc1(spatial_features(batch, self.legacy)), SLOPE)
         spatial = F.leaky_relu(self.spatial_fc2(spatial), SLOPE)
         logits = (
-            self.visual_classifier(visual)
-            + self.subject_classifier(subjects).index_select(0, s)
-            + self.object_classifier(objects).index_select(0, o)
+            in_chunks(visual, s, rows, o)
+            + take(self.subject_classifier(subjects), s)
+            + take(self.object_classifier(objects), o)
             + self.spatial_classifier(spatial)
             + self.semantic(batch)
         )
-        return PredictorOutput(logits, features=None if self.training else unions[u])
+        return PredictorOutput(logits, lambda kept: unions[rows[kept]], object_features=objects)

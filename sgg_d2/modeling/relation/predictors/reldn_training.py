@@ -11,7 +11,7 @@ from torch import Tensor
 from ....errors import InputError
 from ....structures import Relations, distinct_pairs
 from ...boxes import iou_matrix
-from ...detections import truth_as_detections
+from ...detections import followed_by_truth
 from ..losses import mean_cross_entropy
 from ..pairs import PairProposer
 from ..predictor import PredictorOutput
@@ -90,9 +90,7 @@ class ContrastiveSampler:
         self, objects: Instances, truth: Instances, triplets: Tensor, proposer: PairProposer
     ) -> tuple[Instances, Tensor]:
         """The detections followed by the true boxes, and (n, 2) pairs among them."""
-        true_nodes = truth_as_detections(truth, self.num_classes)
-        fields = {name: objects.get(name) for name in true_nodes.get_fields()}
-        nodes = Instances.cat([Instances(truth.image_size, **fields), true_nodes])
+        nodes = followed_by_truth(objects, truth, self.num_classes)
         if not len(nodes):
             return nodes, triplets[:, :2]
         # Equal boxes are one node, the first. A pair that is listed twice through them stays so.

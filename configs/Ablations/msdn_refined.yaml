@@ -1,0 +1,6 @@
+# The head's own object labels replace the detector's. Its _BASE_ is the run without.
+_BASE_: ../VG150/msdn_R50_FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    REFINE_LABELS: True
+OUTPUT_DIR: output/ablations/msdn_refined

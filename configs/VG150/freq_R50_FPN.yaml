@@ -1,0 +1,6 @@
+_BASE_: Base-R50-FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    NAME: Freq
+    OVERLAP_FILTER: False
+OUTPUT_DIR: output/vg150/freq_R50_FPN

@@ -1,0 +1,6 @@
+_BASE_: Base-R50-FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    NAME: GRCNN
+    USE_BIAS: True
+OUTPUT_DIR: output/vg150/grcnn_R50_FPN

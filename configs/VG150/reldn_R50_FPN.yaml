@@ -1,0 +1,5 @@
+_BASE_: Base-R50-FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    NAME: RelDN
+OUTPUT_DIR: output/vg150/reldn_R50_FPN

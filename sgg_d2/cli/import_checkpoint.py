@@ -1,0 +1,31 @@
+"""sgg-d2 import-checkpoint."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..model_zoo.card import describe
+from ..model_zoo.importing import import_checkpoint
+from .options import add_overrides
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog, description="Turn a checkpoint of the paper's code, or VinVL's, into a model bundle."
+    )
+    add = parser.add_argument
+    add("file", metavar="FILE", type=Path, help="a detector or a whole relation model")
+    add("--labelmap", metavar="JSON", type=Path, required=True, help="the names of its classes")
+    add("--out", metavar="DIR", type=Path, required=True, help="the bundle's folder")
+    add_overrides(parser, "a setting that differs from the published model's")
+    add("--overwrite", action="store_true", help="replace an earlier bundle")
+    args = parser.parse_args(argv)
+    result = import_checkpoint(
+        args.file, args.labelmap, args.out, args.overrides, overwrite=args.overwrite
+    )
+    for key in result.unused:
+        print(f"{prog}: warning: unused: {key}", file=sys.stderr)
+    print("\n".join(describe(result.cfg)))
+    print(f"What the tensors do not tell is as in {result.config_name}; --set changes it.")
+    print(f"Wrote {args.out}: {result.tensors} tensors, none missing, {len(result.unused)} unused.")

@@ -1,0 +1,123 @@
+"""Model bundles: folders that hold all that a model needs. docs/bundles.md gives the format."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import InputError, brief, located
+from ..files import read_json, write_json
+from ..vocabulary import Vocabulary
+
+FORMAT = "sgg_d2.bundle"
+VERSION = 1
+CONFIG, NAMES, WEIGHTS, CARD = "config.yaml", "vocabulary.json", "model.safetensors", "README.md"
+
+# Detectron2 0.6 refuses a config that has these keys of later versions.
+_NOT_IN_EVERY_DETECTRON2 = (
+    "FLOAT32_PRECISION",
+    "DATALOADER.REPEAT_SQRT",
+    *(f"SOLVER.{key}" for key in ("BASE_LR_END", "NUM_DECAYS", "RESCALE_INTERVAL")),
+    *(
+        f"MODEL.ROI_BOX_HEAD.{key}"
+        for key in (
+            *("USE_FED_LOSS", "USE_SIGMOID_CE"),
+            *("FED_LOSS_FREQ_WEIGHT_POWER", "FED_LOSS_NUM_CLASSES"),
+        )
+    ),
+)
+# Places on the machine that made the bundle.
+_EMPTIED = (
+    *(f"DATASETS.{a}{b}" for a in ("", "DETECTION_FILES_") for b in ("TRAIN", "TEST")),
+    *("MODEL.WEIGHTS", "MODEL.RELATION_BACKBONE.WEIGHTS", "MODEL.ROI_RELATION_HEAD.PRIOR_FILE"),
+    "MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS",
+)
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / NAMES).is_file()
+
+
+def read_bundle_names(folder: Path) -> Vocabulary:
+    """Checks the bundle's version too."""
+    if not is_bundle(folder):
+        raise InputError(f"{folder}: this is not a model bundle, which has a {NAMES}")
+    content = read_json(folder / NAMES)
+    with located(folder / NAMES):
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise InputError(f'its "format" is not {FORMAT!r}')
+        if content.get("version") != VERSION:
+            raise InputError(
+                f"bundle version {brief(content.get('version'))} is unknown to this release, "
+                f"which reads version {VERSION}; upgrade sgg_d2"
+            )
+        return Vocabulary.from_dict(content)
+
+
+def check_bundle_target(folder: Path, overwrite: bool) -> None:
+    """Only an earlier bundle is ever replaced, and only if asked."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not is_bundle(folder) or {x.name for x in folder.iterdir()} - {CONFIG, NAMES, WEIGHTS, CARD}:
+        raise InputError(f"{folder} exists and holds more than a model bundle; choose another")
+    if not overwrite:
+        raise InputError(f"{folder} is a model bundle already; add --overwrite to replace it")
+
+
+def write_bundle(
+    folder: Path,
+    cfg: CfgNode,
+    vocabulary: Vocabulary,
+    state: Mapping[str, Tensor],
+    card: str,
+    overwrite: bool = False,
+) -> None:
+    """The folder appears whole or not at all."""
+    check_bundle_target(folder, overwrite)
+    folder = folder.resolve()
+    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    partial.mkdir(parents=True)
+    try:
+        (partial / CONFIG).write_text(_portable(cfg).dump(), "utf-8")
+        (partial / CARD).write_text(card, "utf-8")
+        write_json(partial / NAMES, {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()})
+        _write_tensors(partial / WEIGHTS, state)
+        shutil.copymode(partial / CONFIG, partial / WEIGHTS)  # safetensors may keep it private
+        old = partial.with_suffix(".old")
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
+    # safetensors refuses tensors that share memory, as slices and tied weights do.
+    own = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in state.items()}
+    try:
+        save_file(own, path)
+    except Exception as error:  # safetensors' own error has no useful base class
+        raise InputError(f"{path}: cannot write the weights: {error}") from None
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _portable(cfg: CfgNode) -> CfgNode:
+    cfg = cfg.clone()
+    cfg.defrost()
+    for key in (*_EMPTIED, *_NOT_IN_EVERY_DETECTRON2, "MODEL.DEVICE", "OUTPUT_DIR"):
+        *parents, name = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node[parent]
+        if key in _EMPTIED:
+            node[name] = node[name][:0]
+        else:
+            node.pop(name, None)
+    return cfg

@@ -1,0 +1,50 @@
+"""A model in words, for its bundle's card and for the terminal."""
+
+from collections.abc import Sequence
+
+from detectron2.config import CfgNode
+
+
+def describe(cfg: CfgNode) -> list[str]:
+    """A line for each part of an imported model."""
+    model, resnet = cfg.MODEL, cfg.MODEL.RESNETS
+    family = "ResNet" if resnet.NUM_GROUPS == 1 else "ResNeXt"
+    neck = "FPN" if "fpn" in model.BACKBONE.NAME else "C4"
+    own = model.DETECTION_FILTER
+    lines = [
+        f"Detector: {family}-{resnet.DEPTH}-{neck}, {model.ROI_HEADS.NUM_CLASSES} classes",
+        f"Input: short side {cfg.INPUT.MIN_SIZE_TEST}, long side up to {cfg.INPUT.MAX_SIZE_TEST}",
+        f"Detections: {own.MIN_DETECTIONS} to {cfg.TEST.DETECTIONS_PER_IMAGE}, filter {own.NAME}, "
+        f"threshold {model.ROI_HEADS.SCORE_THRESH_TEST}, "
+        f"box regression {'ignored' if own.IGNORE_REGRESSION else 'applied'}",
+    ]
+    if model.ATTRIBUTE_ON:
+        lines.append(f"Attributes: {model.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES}")
+    if model.RELATION_ON:
+        head = model.ROI_RELATION_HEAD
+        lines.append(
+            f"Relations: {head.NAME}, {head.NUM_PREDICATES} predicates, "
+            f"{'decoupled' if model.RELATION_BACKBONE.NAME else 'coupled'}, "
+            f"{'with' if head.USE_BIAS else 'without'} the frequency bias, "
+            f"{'overlapping' if head.OVERLAP_FILTER else 'all'} pairs, {head.RANKING} ranking"
+        )
+    return lines
+
+
+def _literal(lines: Sequence[str]) -> str:
+    """An indented block, in which a name from a file stays text."""
+    return "".join(f"    {line!r}\n" for line in lines)
+
+
+def imported_card(file_name: str, config_name: str, cfg: CfgNode, unused: Sequence[str]) -> str:
+    parts = [
+        "# A model for sgg_d2\n",
+        "Converted from this checkpoint of microsoft/scene_graph_benchmark, whose terms apply:\n",
+        _literal([file_name]),
+        "".join(f"- {line}\n" for line in describe(cfg)),
+        "The structure was read from the tensors. Other settings, unless set on import, are those "
+        f"of sgg_d2's `{config_name}`.\n",
+    ]
+    if unused:
+        parts += ["These tensors of the checkpoint were not used:\n", _literal(unused)]
+    return "\n".join(parts)
