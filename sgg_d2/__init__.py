@@ -12,6 +12,7 @@ from .vocabulary import Vocabulary
 if TYPE_CHECKING:
     from .config import add_sgg_config as add_sgg_config
     from .data import register_scene_graphs as register_scene_graphs
+    from .engine.extractor import FeatureExtractor as FeatureExtractor
 
 __version__ = "0.1.0"
 
@@ -28,7 +29,11 @@ __all__ = [
 ]
 
 # These need Detectron2, so they are imported on first use.
-_MODEL_LAYER = {"add_sgg_config": ".config", "register_scene_graphs": ".data"}
+_MODEL_LAYER = {
+    "FeatureExtractor": ".engine.extractor",
+    "add_sgg_config": ".config",
+    "register_scene_graphs": ".data",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A file, setting or value from the user cannot be used. The message is the whole report."""
 
 
+class StaleIndexError(InputError):
+    """An index does not fit its file, so no row of that file can be trusted."""
+
+
 class located:
     """Puts `place` (a file, a row, an object) in front of any InputError raised inside."""
 
@@ -19,7 +23,7 @@ class located:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, InputError):
-            raise InputError(f"{self._place}: {error}") from None
+            raise type(error)(f"{self._place}: {error}") from None
 
 
 def brief(value: Any, limit: int = 60) -> str:

@@ -1,11 +1,12 @@
-"""Decoding images. EXIF rotation is never applied: boxes refer to the pixels as stored."""
+"""Decoding images. Boxes in files refer to the pixels as stored, without EXIF rotation."""
 
+from contextlib import suppress
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from .errors import InputError
 
@@ -21,15 +22,24 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def decode_image(data: bytes, place: str) -> np.ndarray:
+def rgb_pixels(image: Image.Image, upright: bool = False) -> np.ndarray:
+    """(H, W, 3) uint8. With `upright`, turned as the image's EXIF data says."""
+    image.load()
+    if upright:
+        with suppress(Exception):  # damaged EXIF data fails in many ways, and harms no pixel
+            image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # convert() would clip it to white
+        grey = (np.asarray(image) >> 8).astype(np.uint8)
+        return np.repeat(grey[:, :, None], 3, axis=2)
+    # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
+    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def decode_image(data: bytes, place: str, upright: bool = False) -> np.ndarray:
     """An image file's bytes as (H, W, 3) uint8 RGB. `place` names it in an error."""
     try:
         with Image.open(BytesIO(data), formats=_FORMATS) as image:
-            if image.mode.startswith("I;16"):  # convert() would clip it to white
-                grey = (np.asarray(image) >> 8).astype(np.uint8)
-                return np.repeat(grey[:, :, None], 3, axis=2)
-            # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
-            return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+            return rgb_pixels(image, upright)
     except _UNREADABLE as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = f"not one of {', '.join(_FORMATS)}" if unknown else error

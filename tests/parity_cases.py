@@ -29,5 +29,21 @@ def generate_tensor(key, entry):
     return torch.from_numpy(x.astype(np.float32) * scale + offset)
 
 
+def generate_tensors(entries):
+    own = {key: generate_tensor(key, x) for key, x in entries.items() if "same_as" not in x}
+    return {key: own[x.get("same_as", key)] for key, x in entries.items()}
+
+
+def write_label_map(path, objects, attributes=0, predicates=0):
+    """With the names object1, object2 and so on."""
+    counts = {"label": objects, "attribute": attributes, "predicate": predicates}
+    content = {
+        f"{key}_to_idx": {f"{key.replace('label', 'object')}{i}": i for i in range(1, n + 1)}
+        for key, n in counts.items()
+    }
+    path.write_text(json.dumps(content))
+    return path
+
+
 def assert_close(actual, expected, atol=2e-4):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0, check_dtype=False)

@@ -42,7 +42,8 @@ def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
         return 0
     except InputError as error:
         # A data loader's worker puts its traceback in front of the message.
-        message = str(error).rpartition(f"{InputError.__module__}.InputError: ")[2].strip()
+        origin = f"{InputError.__module__}.{type(error).__name__}: "
+        message = str(error).rpartition(origin)[2].strip()
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _MODEL_LAYER:
             raise

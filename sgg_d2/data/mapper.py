@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.data import transforms as T
-from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.structures import BoxMode, Instances
 from detectron2.utils.file_io import PathManager
 
 from ..errors import InputError, check_choice, located
@@ -19,6 +19,7 @@ from ..reference import DISCARDED_PREDICATES
 from ..structures import Relations
 from ..vocabulary import KINDS, Vocabulary
 from .augmentation import build_augmentations, mirrored_ids
+from .view import View
 
 _NOTHING = SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
 
@@ -87,11 +88,11 @@ class SceneGraphMapper:
 
         image = self._read_image(record, true_boxes)
         normalized = record.get("normalized", False)
-        view = _View(image, self.augmentations, self.legacy and not normalized)
+        view = View(image, self.augmentations.augs, self.legacy and not normalized)
         result = {key: record[key] for key in ("image_id", "file_name") if key in record}
         result["height"], result["width"] = image.shape[:2]
         if self.image_format is not None:
-            result["image"] = torch.from_numpy(view.image.transpose(2, 0, 1).copy())
+            result["image"] = view.tensor()
 
         if self.is_train:
             result.update(self._truth(view, true_boxes, labels, annotations, triplets))
@@ -135,7 +136,7 @@ class SceneGraphMapper:
             check_size(name, (image.shape[1], image.shape[0]), (stated[1], stated[0]))
         return image[:, :, ::-1] if self.image_format == "BGR" else image
 
-    def _ids(self, view: "_View", kind: str, ids: np.ndarray) -> torch.Tensor:
+    def _ids(self, view: View, kind: str, ids: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(self._mirrored[kind][ids] if view.flipped else ids)
 
     def _kept(self, triplets: np.ndarray) -> np.ndarray:
@@ -143,7 +144,7 @@ class SceneGraphMapper:
 
     def _truth(
         self,
-        view: "_View",
+        view: View,
         boxes: np.ndarray,
         labels: np.ndarray,
         annotations: list[dict],
@@ -172,7 +173,7 @@ class SceneGraphMapper:
         relations = Relations.from_triplets(rows[keep[ends].all(dim=1)])
         return {"instances": truth[keep], "relations": relations}
 
-    def _detections(self, view: "_View", graph: SceneGraph) -> Instances:
+    def _detections(self, view: View, graph: SceneGraph) -> Instances:
         """The paper's choice among outside detections: the best that pass, and at least two."""
         scores = np.ones(len(graph.boxes)) if graph.scores is None else graph.scores
         given = view.given(graph.boxes)
@@ -185,27 +186,3 @@ class SceneGraphMapper:
         while threshold > second:
             threshold /= 2
         return given[torch.from_numpy(order[scores[order] >= threshold][: self.max_detections])]
-
-
-class _View:
-    """An image after augmentation, and what that does to boxes in the original."""
-
-    def __init__(self, image: np.ndarray, augmentations: T.AugmentationList, legacy: bool) -> None:
-        self._original_size, self._margin = image.shape[:2], int(legacy)
-        augmented = T.AugInput(image)
-        self._transforms = augmentations(augmented)
-        self.image, self.size = augmented.image, augmented.image.shape[:2]
-        steps = self._transforms.transforms
-        self.flipped = sum(isinstance(step, T.HFlipTransform) for step in steps) % 2 == 1
-        self._cropped = any(isinstance(step, T.CropTransform) for step in steps)
-
-    def _clip(self, boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-        return boxes.clip(0, [size[1] - self._margin, size[0] - self._margin] * 2)
-
-    def move(self, boxes: np.ndarray) -> Boxes:
-        moved = self._transforms.apply_box(self._clip(boxes, self._original_size))
-        return Boxes(torch.from_numpy(self._clip(moved, self.size) if self._cropped else moved))
-
-    def given(self, boxes: np.ndarray) -> Instances:
-        original = Boxes(torch.from_numpy(self._clip(boxes, self._original_size)))
-        return Instances(self.size, pred_boxes=self.move(boxes), original_boxes=original)

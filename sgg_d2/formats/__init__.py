@@ -7,8 +7,11 @@ from ..files import StrPath, plain_suffix, read_json, reading
 from ..vocabulary import Vocabulary
 from .coco import is_coco, read_coco
 from .dataset import SceneGraphDataset
+from .extracted import names_beside, open_extracted
 from .jsonl import JsonLinesDataset, write_jsonl
+from .npz import NpzFiles
 from .open_images import read_open_images
+from .oscar import OscarRows, is_oscar
 from .submission import Submission, write_submission
 from .tsv import TsvDataset, TsvRows
 from .tsv_table import Table
@@ -18,7 +21,8 @@ from .vrd import is_vrd, read_vrd
 __all__ = ["SceneGraphDataset", "open_dataset", "write_jsonl", "write_submission", "write_tsv"]
 
 _EXPECTED = (
-    "a TSV dataset's .yaml, a .tsv, a .jsonl, a COCO or Stanford VRD .json, or an Open Images .csv"
+    "a TSV dataset's .yaml, a .tsv, a .jsonl, a COCO or Stanford VRD .json, an Open Images .csv, "
+    "or what sgg-d2 extract wrote"
 )
 
 
@@ -53,6 +57,8 @@ def open_as_stored(
     path: Path, fallback: Vocabulary | None, image_root: Path | None = None
 ) -> SceneGraphDataset:
     """Open a file with its own vocabulary, or with `fallback` if it has none."""
+    if (extracted := open_extracted(path)) is not None:
+        return extracted
     if not path.is_file():
         cause = "this is a folder" if path.is_dir() else "there is no such file"
         raise InputError(f"{path}: {cause}; expected {_EXPECTED}")
@@ -62,12 +68,11 @@ def open_as_stored(
     if suffix in (".jsonl", ".ndjson"):
         return JsonLinesDataset(path, fallback, image_root)
     if suffix == ".tsv":
-        if fallback is None:
-            raise InputError(
-                f"{path}: a .tsv file has no label map; open its dataset's .yaml file, "
-                "or pass vocabulary="
-            )
-        return TsvRows(Table(path), fallback)
+        return _open_table(Table(path), fallback)
+    if suffix == ".npz":
+        if (names := names_beside(path) or fallback) is None:
+            raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
+        return NpzFiles(path, [path], names)
     if suffix == ".csv":
         with reading(path) as file:
             start = file.read(4096).lower()
@@ -82,3 +87,14 @@ def open_as_stored(
         if is_vrd(content):
             return read_vrd(path, content, image_root)
     raise InputError(f"{path}: unknown format; expected {_EXPECTED}")
+
+
+def _open_table(table: Table, fallback: Vocabulary | None) -> SceneGraphDataset:
+    if is_oscar(table):
+        return OscarRows(table, fallback)
+    if fallback is None:
+        raise InputError(
+            f"{table.path}: a .tsv file has no label map; open its dataset's .yaml file, "
+            "or pass vocabulary="
+        )
+    return TsvRows(table, fallback)

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import StaleIndexError
 from ..files import is_gzipped, reading
 
 # A smaller file is scanned in a blink, so its .lineidx is never read and cannot be stale.
 _SCAN_BELOW = 64 << 20
 _SPOT_CHECKS = 64
+_WRITTEN_TOGETHER = 60  # seconds by which an index may be older than its file
 # Reading a short row costs less than asking the system for it. Workers share the one copy.
 _KEEP_BELOW = 32 << 20
 
@@ -65,7 +66,10 @@ class LineFile:
     def _load_index(self) -> bool:
         """Take the rows from the .lineidx, if there is one and it fits the file."""
         try:
-            offsets = self.path.with_suffix(".lineidx").read_bytes().split()
+            index = self.path.with_suffix(".lineidx")
+            if index.stat().st_mtime < self.path.stat().st_mtime - _WRITTEN_TOGETHER:
+                return False
+            offsets = index.read_bytes().split()
             self._starts = np.array([*map(int, offsets), self._size], dtype=np.int64)
         except (OSError, ValueError, OverflowError):
             return False
@@ -93,14 +97,22 @@ class LineFile:
             return self.head(row, self._size).rstrip()
         line = self._whole_line(row)
         if line is None:
-            index = self.path.with_suffix(".lineidx")
-            raise InputError(f"{index} does not fit {self.path} at line {row + 1}; delete it")
+            raise self._stale(row)
         return line
+
+    def _stale(self, row: int) -> StaleIndexError:
+        index = self.path.with_suffix(".lineidx")
+        return StaleIndexError(f"{index} does not fit {self.path} at line {row + 1}; delete it")
 
     def head(self, row: int, size: int) -> bytes:
         """At most the first `size` bytes of a row."""
         start, end = self._starts[row : row + 2].tolist()
         size = min(size, end - start)
+        if self._line_numbers is None and start:
+            data = os.pread(self._descriptor, size + 1, start - 1)
+            if not data.startswith(b"\n"):
+                raise self._stale(row)
+            return data[1:]
         if self._content is not None:
             return self._content[start : start + size]
         return os.pread(self._descriptor, size, start)

@@ -27,20 +27,20 @@ class TsvRows(SceneGraphDataset):
 
     def __init__(self, table: Table, vocabulary: Vocabulary, boxes_only: bool = False) -> None:
         self.path, self.vocabulary = table.path, vocabulary
-        self._table, self._boxes_only = table, boxes_only
+        self.table, self._boxes_only = table, boxes_only
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.table)
 
     def place(self, index: int) -> str:
-        return self._table.place(index)
+        return self.table.place(index)
 
     def _read_id(self, index: int) -> str:
-        return self._table.key(index)
+        return self.table.key(index)
 
     def _read(self, index: int) -> SceneGraph:
-        text = self._table.columns(index)[0]
-        about = {"image_id": self._table.key(index), "vocabulary": self.vocabulary}
+        text = self.table.columns(index)[0]
+        about = {"image_id": self.table.key(index), "vocabulary": self.vocabulary}
         with located(self.place(index)):
             fields = parse_label(text, self.vocabulary, self._boxes_only)
             return SceneGraph._from_parsed(fields | about)

@@ -6,12 +6,13 @@ import msgspec
 import numpy as np
 
 from ..arrays import check_range, packed, pixel_count
-from ..errors import InputError, brief
+from ..errors import InputError, brief, located
 from ..files import parse_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
 from .objects import ObjectSpelling, format_objects, parse_objects
 from .rows import Decoder, Index, Vector, all_or_none, columns, set_column, vectors
+from .tsv_table import Table
 
 _KEYS = ObjectSpelling(
     box="rect",
@@ -67,6 +68,21 @@ def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -
     if relations := getattr(label, "relations", None):
         fields.update(_parse_relations(relations, len(objects), vocabulary))
     return fields
+
+
+def names_in_use(table: Table) -> Vocabulary:
+    """The classes and attributes of a TSV that has no label map, sorted. It has no predicates."""
+    classes: set[str] = set()
+    attributes: set[str] = set()
+    for row in range(len(table)):
+        text = table.columns(row)[0]
+        with located(table.place(row)):
+            label = _decode_label(text)
+        for x in label if isinstance(label, list) else label.objects or []:
+            classes.add(x.label)
+            scores = x.attribute_scores or [1] * len(x.attributes or ())
+            attributes.update(name for name, score in zip(x.attributes or (), scores) if score)
+    return Vocabulary(sorted(classes), attributes=sorted(attributes))
 
 
 def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writing the paper's TSV datasets and prediction files."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -19,6 +20,15 @@ from .stream import in_one_vocabulary
 from .tsv_labels import format_label
 
 
+def table_row(key: str, value: bytes) -> bytes:
+    if not key or key != key.strip() or re.search("[\t\r\n\ud800-\udfff]", key):
+        raise InputError(
+            f"the image id {key!r} cannot be a TSV key, which is text that is not empty and has no "
+            "tab, line break or surrounding space"
+        )
+    return b"%s\t%s\n" % (key.encode(), value)
+
+
 class _TableWriter:
     """A TSV and its .lineidx. Both appear when `stack` closes without an error."""
 
@@ -29,13 +39,8 @@ class _TableWriter:
         self.rows = 0
 
     def add(self, key: str, value: bytes) -> None:
-        if not key or key != key.strip() or any(c in key for c in "\t\r\n"):
-            raise InputError(
-                f"the image id {key!r} cannot be a TSV key, which is not empty and has no tab, "
-                "line break or surrounding space"
-            )
         self._index.write(b"%d\n" % self._offset)
-        self._offset += self._file.write(b"%s\t%s\n" % (key.encode(), value))
+        self._offset += self._file.write(table_row(key, value))
         self.rows += 1
 
 

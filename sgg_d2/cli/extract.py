@@ -1,0 +1,86 @@
+"""sgg-d2 extract."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..engine.extraction import Extraction
+from ..engine.extractor import PRECISIONS, FeatureExtractor
+from ..errors import InputError
+from ..evaluation.outputs import FIELDS
+from ..formats.extracted import FORMATS, FeatureFiles
+from ..formats.given_boxes import GivenBoxes
+from ..formats.photos import Photos
+from .options import add_overrides
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Write the boxes, tags, attributes, triplets and vectors of images. "
+        "After an interruption, the same command goes on.",
+    )
+    add = parser.add_argument
+    add("images", metavar="IMAGES", type=Path, nargs="+", help="files, folders or a dataset")
+    add("--model", metavar="M", required=True, help="a bundle, a checkpoint or a run's folder")
+    add("--out", metavar="PATH", type=Path, required=True, help="a folder, or a .tsv file")
+    add("--format", nargs="+", action="extend", choices=FORMATS, help="default: tsv, the paper's")
+    add(
+        "--fields",
+        nargs="*",
+        action="extend",
+        choices=FIELDS,
+        metavar="FIELD",
+        help=f"any of {', '.join(FIELDS)}; default: all that the model has, but the last",
+    )
+    add("--boxes", metavar="FILE", type=Path, help="your own boxes, in any supported format")
+    add("--keep-labels", action="store_true", help="take their labels and scores from FILE too")
+    add("--precision", choices=PRECISIONS, default="float32", help="of the arithmetic")
+    add_overrides(parser, "change one of the model's settings, such as a threshold")
+    add("--overwrite", action="store_true", help="start again, and replace an earlier extraction")
+    return parser
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    args = _parser(prog).parse_args(argv)
+    files = FeatureFiles(args.out)
+    formats = [name for name in FORMATS if name in (args.format or ["tsv"])]
+    _check_request(args, files, formats)
+    extractor = FeatureExtractor.from_pretrained(
+        args.model, args.overrides, fields=args.fields, precision=args.precision
+    )
+    if "oscar" in formats and "features" not in extractor.fields:
+        raise InputError("Oscar's files need the field features, which is not among those given")
+    if not (extractor.has_detector or args.boxes):
+        raise InputError(f"{args.model} has no detector; give labelled boxes with --boxes")
+    photos = Photos(args.images, extractor.vocabulary)
+    keep_labels = args.keep_labels or not extractor.has_detector
+    classes = extractor.vocabulary if keep_labels else None
+    boxes = args.boxes and GivenBoxes(args.boxes, photos.ids, classes)
+
+    report = Extraction(extractor, photos, boxes, keep_labels).run(files, formats, args.overwrite)
+    fresh, content = report.images - report.resumed, ", ".join(("boxes", "tags", *extractor.fields))
+    notes = [f"{report.resumed} were done before"] if report.resumed else []
+    notes += [f"{fresh / report.seconds:.3g} images a second"] if fresh else []
+    print(f"{args.out}: {content} of {report.images} images ({'; '.join(notes)}).")
+    if report.unreadable:
+        raise InputError(
+            f"{report.unreadable} of {report.images} images could not be read, and have empty "
+            f"rows; {files.path('unreadable.tsv')} lists them"
+        )
+
+
+def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
+    if not files.is_folder and formats != ["tsv"]:
+        raise InputError(f"{args.out}: the formats oscar and npz need --out to name a folder")
+    if files.is_folder and args.out.suffix.lower() in (".npz", ".npy", ".json", ".jsonl", ".gz"):
+        raise InputError(f"{args.out}: --out must name a folder or a .tsv file")
+    if args.out.exists() and args.out.is_dir() != files.is_folder:
+        raise InputError(f"{args.out} exists, and is a {'file' if files.is_folder else 'folder'}")
+    if args.keep_labels and not args.boxes:
+        raise InputError("--keep-labels needs --boxes")
+    placeless = [name for name in args.fields or () if name not in ("features", "attributes")]
+    if formats == ["oscar"] and placeless:
+        raise InputError(
+            f"Oscar's files have no place for {placeless[0]}; add the format tsv or npz"
+        )

@@ -1,0 +1,161 @@
+"""Region and relation features of one image."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from PIL import Image
+
+from ..arrays import floats
+from ..data.augmentation import build_augmentations
+from ..data.view import View
+from ..errors import InputError, check_choice
+from ..evaluation.outputs import FIELDS, to_scene_graph
+from ..files import StrPath
+from ..formats.given_boxes import check_corners
+from ..graph import SceneGraph
+from ..images import decode_image, read_file, rgb_pixels
+from ..vocabulary import Vocabulary
+from .pretrained import pretrained_config
+from .trainer import SceneGraphTrainer
+
+PRECISIONS = ("float32", "float16", "bfloat16")
+_LACKING = {
+    "features": "vectors for objects",
+    "attributes": "attribute head",
+    "relations": "relation head",
+    "relation_features": "vectors for triplets",
+    "class_probs": "detector",
+}
+
+
+class FeatureExtractor:
+    """Gives an image's boxes, tags, attributes and triplets, with their vectors.
+
+    Attributes:
+        fields: what each graph has besides boxes, labels and scores.
+        vocabulary: the names of those things.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, *, fields: Sequence[str] | None = None, precision: str = "float32"
+    ) -> None:
+        """
+        Args:
+            fields: any of "features", "attributes", "relations", "relation_features" and
+                "class_probs". By default, all that the model has, but the last.
+            precision: of the arithmetic. The vectors are float32 with each.
+        """
+        check_choice("the precision", precision, PRECISIONS)
+        for name in fields or ():
+            check_choice("a field", name, FIELDS)
+        warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
+        self.cfg, self.precision = cfg, precision
+        self._model = SceneGraphTrainer.load_model(cfg)
+        heads, names = self._model.roi_heads, self._model.vocabulary
+        assert names is not None
+        self.has_detector: bool = heads.has_box_branch
+        self._augmentations = build_augmentations(cfg, names, is_train=False, reads_pixels=True)
+
+        offered = self._offered()
+        wanted = {*offered} - {"class_probs"} if fields is None else {*fields}
+        if lacking := [name for name in FIELDS if name in wanted and name not in offered]:
+            cause = f"it has no {_LACKING[lacking[0]]}"
+            raise InputError(f"{cfg.MODEL.WEIGHTS}: the model gives no {lacking[0]}: {cause}")
+        wanted |= {"relations"} if "relation_features" in wanted else set()
+        self.fields = tuple(name for name in FIELDS if name in wanted)
+        if self.has_detector and "attributes" not in wanted:
+            heads.attribute_head = None
+        self.vocabulary = Vocabulary(
+            names.objects,
+            names.predicates if "relations" in wanted else (),
+            names.attributes if "attributes" in wanted else (),
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls, model: StrPath, overrides: Sequence[Any] = (), **options: Any
+    ) -> "FeatureExtractor":
+        """`model` is a bundle, a checkpoint or a run's folder. `overrides` are KEY, VALUE, ..."""
+        return cls(pretrained_config(model, overrides), **options)
+
+    def _offered(self) -> list[str]:
+        """Found by a trial on two boxes, since any registered predictor may give vectors."""
+        view = View(np.zeros((32, 32, 3), np.uint8), [], legacy=False)
+        given = view.given(np.array([[0.0, 0, 20, 20], [8, 8, 30, 30]]))
+        given.pred_classes = torch.zeros(2, dtype=torch.int64)
+        output = self._infer({"image": view.tensor(), "given_instances": given}, True)
+        instances, relations = output["instances"], output.get("relations")
+        present = {
+            "features": instances.has("features"),
+            "attributes": instances.has("pred_attributes"),
+            "relations": relations is not None,
+            "relation_features": relations is not None and relations.features is not None,
+            "class_probs": self.has_detector,
+        }
+        return [name for name in FIELDS if present[name]]
+
+    def __call__(
+        self,
+        image: StrPath | np.ndarray | Image.Image,
+        boxes: Any = None,
+        labels: Sequence[str] | None = None,
+        scores: Any = None,
+    ) -> SceneGraph:
+        """
+        Args:
+            image: a file, a PIL image, or (H, W, 3) uint8 RGB. It is turned upright as its EXIF
+                data says, unless there are `boxes`: they refer to the pixels as stored.
+            boxes: (N, 4) x1, y1, x2, y2, in place of the detector's. Count and order are kept.
+            labels, scores: the names and scores of those boxes, in place of the detector's.
+        """
+        image_id = ""
+        if isinstance(image, (str, os.PathLike)):
+            image_id = os.path.splitext(os.path.basename(image))[0]
+            image = decode_image(read_file(image), str(image), upright=boxes is None)
+        elif isinstance(image, Image.Image):
+            image = rgb_pixels(image, upright=boxes is None)
+        return self._graph(self._input(image, boxes, labels, scores), image_id)
+
+    def _input(
+        self, pixels: Any, boxes: Any = None, labels: Any = None, scores: Any = None
+    ) -> dict[str, Any]:
+        """The model's input. Safe to call from several threads."""
+        pixels = np.asarray(pixels)
+        shape, dtype = pixels.shape, pixels.dtype
+        if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
+            raise InputError(f"an image must be (H, W, 3) uint8 RGB, not {shape} of {dtype}")
+        if (boxes is None and labels is not None) or (labels is None and scores is not None):
+            raise InputError("labels need their boxes, and scores their labels")
+        if labels is None and not self.has_detector:
+            raise InputError("this model has no detector, so it needs boxes and their labels")
+        ordered = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
+        view = View(ordered, self._augmentations, self.cfg.MODEL.LEGACY_BOX_ARITHMETIC)
+        result = {"image": view.tensor(), "height": shape[0], "width": shape[1]}
+        if boxes is not None:
+            check_corners(corners := floats("boxes", boxes, (None, 4)))
+            result["given_instances"] = given = view.given(corners)
+        if labels is not None:
+            if len(labels) != len(given):
+                raise InputError(f"there are {len(given)} boxes and {len(labels)} labels")
+            given.pred_classes = torch.from_numpy(self.vocabulary.ids("objects", list(labels)))
+        if scores is not None:
+            given.scores = torch.tensor(floats("scores", scores, (len(given),), np.float32))
+        return result
+
+    def _infer(self, inputs: dict[str, Any], with_features: bool) -> dict[str, Any]:
+        device, reduced = self._model.device.type, self.precision != "float32"
+        dtype = getattr(torch, self.precision) if reduced else None
+        with torch.no_grad(), torch.autocast(device, dtype, enabled=reduced):
+            return self._model.inference([inputs], with_features=with_features)[0]
+
+    def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph:
+        output = self._infer(inputs, "features" in self.fields)
+        size = {side: inputs[side] for side in ("width", "height")}
+        return to_scene_graph(
+            output, self.fields, vocabulary=self.vocabulary, image_id=image_id, **size
+        )

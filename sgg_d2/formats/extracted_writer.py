@@ -1,0 +1,153 @@
+"""Writing the files of `sgg-d2 extract`, so that a job that is killed can go on."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ..errors import InputError
+from ..files import write_json
+from ..graph import SceneGraph
+from ..vocabulary import Vocabulary
+from . import oscar
+from .extracted import FORMAT, NO_SIZE, VERSION, FeatureFiles, no_objects
+from .journal import JournaledTables, lock_journal, partial_path
+from .npz import npz_name, write_npz
+from .records import mapping
+from .tsv_labels import format_label
+from .tsv_table import Table
+from .tsv_writer import table_row
+
+
+class FeatureWriter:
+    """Takes one graph, or one problem, for each image in turn, from number `done` on."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        files: FeatureFiles,
+        formats: Sequence[str],
+        image_ids: Sequence[str],
+        vocabulary: Vocabulary,
+        job: dict[str, Any],
+        overwrite: bool = False,
+    ) -> None:
+        """`job` is all else that decides the output. An earlier run goes on only if it is equal."""
+        self._files, self._formats, self._ids, self._names = files, formats, image_ids, vocabulary
+        self._paths = files.tables(formats)
+        self._job = {"formats": list(formats), **job}
+        for image_id in image_ids:
+            table_row(image_id, b"")
+        self._npz = list(map(npz_name, image_ids)) if "npz" in formats else []
+
+        files.folder.mkdir(parents=True, exist_ok=True)
+        self._journal = files.path("extract.journal")
+        journal = lock_journal(stack, self._journal)
+        stack.callback(self._drop_empty_journal)
+        self._tables: JournaledTables | None = None
+        earlier = files.read_manifest()
+        if earlier is not None and not self._keeps(earlier, overwrite):
+            self._remove(earlier)
+            earlier = None
+        if earlier is None:
+            self._check_free()
+            journal.truncate(0)
+            self._write_manifest(complete=False)
+        if earlier is None or not earlier.get("complete"):
+            self._remove_partial_files()
+            self._tables = JournaledTables(stack, journal, list(self._paths.values()))
+        elif gone := next((path for path in self._results() if not path.exists()), None):
+            raise InputError(f"{gone} is gone; add --overwrite to extract everything again")
+
+    @property
+    def done(self) -> int:
+        return len(self._ids) if self._tables is None else self._tables.done
+
+    def _keeps(self, earlier: dict[str, Any], overwrite: bool) -> bool:
+        """An equal job that is unfinished always goes on, so that a command can be run again."""
+        theirs = mapping(f'{self._files.manifest}: "job"', earlier.get("job"))
+        differing = [key for key, value in self._job.items() if value != theirs.get(key)]
+        if differing and not overwrite:
+            raise InputError(
+                f"{self._files.out} holds an extraction that differs in its "
+                f"{' and '.join(differing)}; choose another --out, or add --overwrite"
+            )
+        return not (differing or (overwrite and earlier.get("complete")))
+
+    def _write_manifest(self, complete: bool) -> None:
+        about = {"format": FORMAT, "version": VERSION, "complete": complete}
+        content = {"formats": self._formats, "job": self._job, "vocabulary": self._names.to_dict()}
+        write_json(self._files.manifest, about | content)
+
+    def _drop_empty_journal(self) -> None:
+        if self._journal.exists() and not self._journal.stat().st_size:
+            self._journal.unlink()
+
+    def _results(self) -> Iterator[Path]:
+        yield from self._paths.values()
+        unreadable = Table(self._paths["unreadable"])
+        skipped = {unreadable.key(row) for row in range(len(unreadable))}
+        yield from (
+            self._files.folder / x for i, x in zip(self._ids, self._npz) if i not in skipped
+        )
+
+    def _check_free(self) -> None:
+        for path in (*self._paths.values(), *(self._files.folder / x for x in self._npz)):
+            if path.exists():
+                raise InputError(f"{path} exists, and is not from extract; choose another --out")
+
+    def _remove(self, earlier: dict[str, Any]) -> None:
+        """Only what that job wrote. Its hw.tsv lists its .npz files, so that goes after them."""
+        write_json(self._files.manifest, {**earlier, "complete": False, "job": {}})
+        tables = self._files.tables(earlier["formats"])
+        if "npz" in earlier["formats"]:
+            for path in filter(Path.exists, (tables["hw"], partial_path(tables["hw"]))):
+                listed = Table(path)
+                for row in range(len(listed)):
+                    (self._files.folder / npz_name(listed.key(row))).unlink(missing_ok=True)
+        for path in tables.values():
+            for file in (path, partial_path(path), path.with_suffix(".lineidx")):
+                file.unlink(missing_ok=True)
+
+    def _remove_partial_files(self) -> None:
+        """Those of atomic writes, which a kill leaves behind."""
+        indexes = [path.with_suffix(".lineidx").name for path in self._paths.values()]
+        names = [glob.escape(name) for name in (self._files.manifest.name, *indexes)]
+        for pattern in [*names, "*.npz"] if self._npz else names:
+            for path in self._files.folder.glob(f".{pattern}.????????.partial"):
+                path.unlink()
+
+    def add(self, result: SceneGraph | str) -> None:
+        """An image that could not be read gets empty rows, so that the others keep their places."""
+        assert self._tables is not None
+        index = self.done
+        values: dict[str, bytes] = {}
+        if isinstance(result, str):
+            graph = no_objects(self._ids[index], self._names)
+            values.update(hw=NO_SIZE, unreadable=" ".join(result.split()).encode(errors="replace"))
+        else:
+            graph = result
+            values["hw"] = orjson.dumps([{"height": graph.height, "width": graph.width}])
+        if "tsv" in self._formats:
+            label = format_label(graph)
+            label["relations"] = label["relations"] if self._names.predicates else None
+            values["predictions"] = orjson.dumps(label)
+        if "oscar" in self._formats:
+            values.update(feature=oscar.feature_value(graph), label=oscar.label_value(graph))
+        rows = {name: table_row(self._ids[index], value) for name, value in values.items()}
+        self._tables.append([rows.get(name, b"") for name in self._paths])
+        if self._npz and graph is result:
+            write_npz(self._files.folder / self._npz[index], graph)
+        self._tables.commit()
+
+    def finish(self) -> int:
+        """Returns how many images could not be read, in this run and those before it."""
+        if self._tables is not None:
+            self._tables.finish()
+            self._write_manifest(complete=True)
+            self._tables = None
+        self._journal.unlink(missing_ok=True)
+        return len(Table(self._paths["unreadable"]))

@@ -1,0 +1,79 @@
+"""Tables that grow a row at a time, and that a killed process can go on with."""
+
+import fcntl
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ..errors import InputError
+from ..files import writing
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def lock_journal(stack: ExitStack, path: Path) -> IO[bytes]:
+    """Open a journal for this process alone, until `stack` closes."""
+    journal = stack.enter_context(open(path, "a+b"))  # noqa: SIM115
+    try:
+        fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"{path.parent}: another process is writing these files") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    return journal
+
+
+class JournaledTables:
+    """Rows go to X.partial, and then every table's new length goes to the journal.
+
+    So the journal's last whole record is a state that all tables reached. Opening cuts them back
+    to it, and `done` is the number of records.
+    """
+
+    def __init__(self, stack: ExitStack, journal: IO[bytes], paths: Sequence[Path]) -> None:
+        self._journal, self._paths = journal, paths
+        for path in paths:  # from a `finish` that was cut short
+            if path.exists() and not partial_path(path).exists():
+                path.rename(partial_path(path))
+        self._files = [stack.enter_context(open(partial_path(x), "ab")) for x in paths]  # noqa: SIM115
+        # After a power cut a table can be shorter than the journal says.
+        ends = self._ends()
+        reached = (ends <= [file.tell() for file in self._files]).all(axis=1) & ends.any(axis=1)
+        self.done = len(ends) if reached.all() else int(reached.argmin())
+        self._lengths = ends[self.done - 1] if self.done else np.zeros(len(paths), "<i8")
+        journal.truncate(self.done * self._lengths.nbytes)
+        for file, length in zip(self._files, self._lengths):
+            file.truncate(length)
+
+    def _ends(self) -> np.ndarray:
+        """(records, tables)."""
+        self._journal.seek(0)
+        data, width = self._journal.read(), len(self._paths)
+        return np.frombuffer(data, "<i8", len(data) // (8 * width) * width).reshape(-1, width)
+
+    def append(self, rows: Sequence[bytes]) -> None:
+        """One line, or nothing, for each table."""
+        for file, row in zip(self._files, rows):
+            file.write(row)
+            file.flush()
+        self._lengths = self._lengths + [len(row) for row in rows]
+
+    def commit(self) -> None:
+        """Make the rows since the last record count."""
+        self._journal.write(self._lengths.astype("<i8").tobytes())
+        self._journal.flush()
+        self.done += 1
+
+    def finish(self) -> None:
+        """Give each table its name, and a .lineidx made from the journal alone."""
+        for path, file, ends in zip(self._paths, self._files, self._ends().T):
+            os.fsync(file.fileno())
+            with writing(path.with_suffix(".lineidx")) as index:
+                np.savetxt(index, np.unique([0, *ends])[:-1], "%d")
+            partial_path(path).rename(path)

@@ -1,0 +1,134 @@
+"""The images that a command is given: files, folders, datasets and TSVs of images."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ..errors import InputError, some
+from ..files import plain_suffix
+from ..images import read_file
+from ..vocabulary import Vocabulary
+from . import open_as_stored
+from .dataset import SceneGraphDataset
+from .records import decode_base64
+from .tsv_table import Table
+
+logger = logging.getLogger(__name__)
+
+_DATASETS = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv")
+# With some that cannot be decoded, so that they are reported and not passed over.
+_IMAGES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".avif", ".jxl"),
+}
+
+
+@dataclass
+class Photo:
+    """
+    Attributes:
+        place: names it in a message.
+        read: gives the image file's bytes.
+        size: the width and height that a dataset states.
+        loose: it is a file on its own, so no labels refer to its pixels as stored.
+    """
+
+    place: str
+    read: Callable[[], bytes]
+    size: tuple[int, int] | None = None
+    loose: bool = False
+
+
+@dataclass(slots=True)
+class _Entry:
+    image_id: str
+    source: str | Table | SceneGraphDataset
+    row: int = 0
+
+
+class Photos:
+    """Each image once, in the order given; a folder's are sorted by path.
+
+    A file's id is its name without the extension; in a folder, with the subfolders before it.
+    """
+
+    def __init__(self, sources: Sequence[Path], fallback: Vocabulary) -> None:
+        """`fallback` serves a dataset that has labels and no names for them."""
+        self._entries = list(_distinct([x for path in sources for x in _entries(path, fallback)]))
+        self.ids = [entry.image_id for entry in self._entries]
+        if repeated := [repr(key) for key, count in Counter(self.ids).items() if count > 1]:
+            raise InputError(f"{some(sources)}: several images have the id {some(repeated)}")
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Photo:
+        source, row = self._entries[index].source, self._entries[index].row
+        if isinstance(source, str):
+            return Photo(source, partial(read_file, source), loose=True)
+        if isinstance(source, Table):
+            place, text = source.place(row), source.columns(row)[-1]
+            return Photo(place, partial(decode_base64, f"{place}: the image", text))
+        graph = source[row]
+        size = (graph.width, graph.height) if graph.width and graph.height else None
+        return Photo(graph.image_path or source.place(row), graph.image_bytes, size)
+
+
+def _entries(path: Path, fallback: Vocabulary) -> list[_Entry]:
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file or folder")
+    if path.is_dir():
+        found = [
+            _Entry(x.relative_to(path).with_suffix("").as_posix(), str(x)) for x in _walk(path)
+        ]
+    elif plain_suffix(path) == ".tsv":
+        table = Table(path)
+        found = [_Entry(table.key(row), table, row) for row in range(len(table))]
+        if found and table.columns(0)[-1].startswith((b"[", b"{")):
+            raise InputError(f"{path}: its last column is JSON, and not an image in base64")
+    elif plain_suffix(path) in _DATASETS:
+        dataset = open_as_stored(path, fallback if plain_suffix(path) in _DATASETS[:2] else None)
+        found = [_Entry(key, dataset, row) for key, row in dataset.positions.items()]
+        if found and not any(x.image_path or x.image_loader for x in dataset):
+            raise InputError(f"{path}: it has labels but no pictures")
+    else:
+        found = [_Entry(path.stem, str(path))]
+    if not found:
+        raise InputError(f"{path}: there is no image in it")
+    return found
+
+
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Hidden files are left out, such as the ._ files of macOS. Links are followed, but once."""
+    above |= {folder.resolve()}
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _walk(path, above) if path.resolve() not in above else ()
+        elif path.suffix.lower() in _IMAGES:
+            yield path
+
+
+def _distinct(entries: list[_Entry]) -> Iterator[_Entry]:
+    """A file that is named twice counts once. Different files with one id go by their paths."""
+    by_file: dict[object, _Entry] = {}
+    for index, entry in enumerate(entries):
+        is_file = isinstance(entry.source, str)
+        by_file.setdefault(os.path.abspath(str(entry.source)) if is_file else index, entry)
+    counts = Counter(entry.image_id for entry in by_file.values())
+    renamed = []
+    for entry in by_file.values():
+        if counts[entry.image_id] > 1 and isinstance(entry.source, str):
+            entry.image_id = entry.source
+            renamed.append(entry.source)
+        yield entry
+    if renamed:
+        logger.warning(
+            f"These files have the name of another, so their ids are paths: {some(renamed)}"
+        )
