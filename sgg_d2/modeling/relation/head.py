@@ -110,10 +110,13 @@ class RelationHead(nn.Module):
         It has `object_labels` only where they replace those of `objects`.
         """
         refines = self.refine_labels and mode in ("sgdet", "sgcls")
+        maps = [features[name] for name in self.in_features]
+        if isinstance(self.pooler, RelationPooler):
+            maps = self.pooler.prepare(maps, sum(map(len, pairs)))
         batch = PairBatch(
             objects,
             pairs,
-            [features[name] for name in self.in_features],
+            maps,
             self.pooler,
             mode=mode,
             object_targets=object_targets,

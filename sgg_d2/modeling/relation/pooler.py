@@ -6,24 +6,35 @@ from torch import Tensor
 
 from ..pooler import BoxPooler
 
-# Reordering one pixel of a map costs about as much as the stock kernel spends on this many taps.
-_TAPS_PER_PIXEL = 2
+# Reordering a map pays up to about this size. The finest is large, and few unions are that small.
+_PIXELS_PER_PAIR = 16
 
 
 class RelationPooler(BoxPooler):
-    """On a CPU, takes all channels of a pixel at once, where the stock kernel takes one."""
+    """On a CPU and without gradients, takes all channels of a pixel at once, and not one by one."""
+
+    def prepare(self, maps: list[Tensor], pairs: int) -> list[Tensor]:
+        """Puts channels last in those maps where that pays, for the unions of so many pairs."""
+        return [
+            x.contiguous(memory_format=torch.channels_last)
+            if self._by_pixel(x) and x[:, 0].numel() <= _PIXELS_PER_PAIR * pairs
+            else x
+            for x in maps
+        ]
+
+    def _by_pixel(self, one_map: Tensor) -> bool:
+        fixed_taps = self.level_poolers[0].sampling_ratio > 0
+        plain = one_map.is_cpu and one_map.dtype == torch.float32 and not one_map.requires_grad
+        return fixed_taps and plain
 
     def _align(self, level: int, one_map: Tensor, rois: Tensor) -> Tensor:
         stock = self.level_poolers[level]
-        batch, channels, height, width = one_map.shape
+        channels_last = one_map.is_contiguous(memory_format=torch.channels_last)
+        if not (channels_last and self._by_pixel(one_map)):
+            return stock(one_map, rois)
+        _, channels, height, width = one_map.shape
         size, samples = self.output_size[0], stock.sampling_ratio
         taps = (2 * samples) ** 2
-        worth_it = len(rois) * size * size * taps > _TAPS_PER_PIXEL * batch * height * width
-        if not (worth_it and one_map.is_cpu and one_map.dtype == torch.float32):
-            return stock(one_map, rois)
-        if one_map.requires_grad:  # the stock kernel's backward pass is the quicker one
-            return stock(one_map, rois)
-
         corners = rois[:, 1:] * stock.spatial_scale - 0.5 * stock.aligned
         extent = corners[:, 2:] - corners[:, :2]
         bins = (extent if stock.aligned else extent.clamp(min=1)) / size
@@ -32,7 +43,7 @@ class RelationPooler(BoxPooler):
         y = (y + rois[:, :1, None].int() * height) * width
         pooled = F.embedding_bag(
             (y[:, :, None, :, None] + x[:, None, :, None, :]).view(-1, taps),
-            one_map.permute(0, 2, 3, 1).contiguous().view(-1, channels),
+            one_map.permute(0, 2, 3, 1).reshape(-1, channels),
             per_sample_weights=(
                 y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]
             ).view(-1, taps),

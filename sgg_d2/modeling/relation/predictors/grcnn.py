@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
@@ -18,10 +19,11 @@ EPS = 1e-7
 
 
 class GraphConvolution(nn.Module):
-    """One step: objects hear the other objects and their pairs, and pairs hear their two ends."""
+    """In each step, objects hear the other objects and their pairs, and pairs their two ends."""
 
-    def __init__(self, object_dim: int, pair_dim: int) -> None:
+    def __init__(self, object_dim: int, pair_dim: int, steps: int) -> None:
         super().__init__()
+        self.steps = steps
         # Each list has the subject's layer, then the object's.
         self.to_objects = nn.ModuleList(normal_linear(pair_dim, object_dim) for _ in range(2))
         self.to_pairs = nn.ModuleList(normal_linear(object_dim, pair_dim) for _ in range(2))
@@ -30,16 +32,32 @@ class GraphConvolution(nn.Module):
     def forward(
         self, objects: Tensor, pairs: Tensor, rows: Tensor, batch: PairBatch
     ) -> tuple[Tensor, Tensor]:
-        """The new (N, object_dim) and (P, pair_dim) states."""
+        """The last (N, object_dim) and (P, pair_dim) states.
+
+        A pair's state is always its first plus a term for each end. So a linear layer of it is
+        made once for the table `pairs`, and after that only for the (2, N, pair_dim) terms.
+        """
+
+        def of_ends(terms: Tensor) -> Tensor:
+            return take(terms[0], batch.pairs[:, 0]) + take(terms[1], batch.pairs[:, 1])
+
+        firsts = [take(layer(pairs), rows) for layer in self.to_objects]
+        terms = None
+        for _ in range(self.steps):
+            heard = self._from_other_objects(objects, batch)
+            for layer, said, end in zip(self.to_objects, firsts, batch.pairs.T):
+                if terms is not None:
+                    said = said + of_ends(F.linear(terms, layer.get_parameter("weight")))
+                heard = heard + mean_by(end, F.relu(said), len(objects), EPS)
+            more = torch.stack([F.relu(layer(objects)) for layer in self.to_pairs]) / 2
+            objects, terms = objects + heard / 3, more if terms is None else terms + more
+        assert terms is not None
+        return objects, take(pairs, rows) + of_ends(terms)
+
+    def _from_other_objects(self, objects: Tensor, batch: PairBatch) -> Tensor:
         said, images = F.relu(self.among_objects(objects)), batch.image_index
         totals = said.new_zeros(len(batch.objects), said.shape[1]).index_add(0, images, said)
-        others = (images.bincount()[images, None] - 1).clamp(min=1)
-        heard = (take(totals, images) - said) / others
-        updated = take(pairs, rows)
-        for to_objects, to_pairs, end in zip(self.to_objects, self.to_pairs, batch.pairs.T):
-            heard = heard + mean_by(end, take(F.relu(to_objects(pairs)), rows), len(objects), EPS)
-            updated = updated + take(F.relu(to_pairs(objects)) / 2, end)
-        return objects + heard / 3, updated
+        return (take(totals, images) - said) / (images.bincount()[images, None] - 1).clamp(min=1)
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
@@ -51,10 +69,9 @@ class GRCNN(MessagePassingPredictor):
         self, *, dim: int = 1024, feature_steps: int = 2, score_steps: int = 2, **kwargs: Any
     ) -> None:
         super().__init__(dim=dim, **kwargs)
-        self.feature_steps, self.score_steps = feature_steps, score_steps
-        self.on_features = GraphConvolution(dim, dim)
+        self.on_features = GraphConvolution(dim, dim, feature_steps)
         widths = self.object_classifier.out_features, self.pair_classifier.out_features
-        self.on_scores = GraphConvolution(*widths)
+        self.on_scores = GraphConvolution(*widths, score_steps)
         if self.object_features is not None:  # as in the paper's code, no gradient reaches them
             self.object_features.requires_grad_(False)
 
@@ -85,13 +102,9 @@ class GRCNN(MessagePassingPredictor):
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
         vectors = self.box_vectors(batch).detach()
-        first, first_rows = self.pair_states(batch)
-        objects, pairs, rows = self.object_embedding(vectors), first, first_rows
-        for _ in range(self.feature_steps):
-            (objects, pairs), rows = self.on_features(objects, pairs, rows, batch), batch.pair_rows
-        objects, pairs = self.object_classifier(objects), self.pair_classifier(pairs)
-        for _ in range(self.score_steps):
-            objects, pairs = self.on_scores(objects, pairs, rows, batch)
-        return PredictorOutput(
-            pairs, lambda kept: first[first_rows[kept]], objects, object_features=vectors
+        first, rows = self.pair_states(batch)
+        objects, pairs = self.on_features(self.object_embedding(vectors), first, rows, batch)
+        objects, pairs = self.on_scores(
+            self.object_classifier(objects), self.pair_classifier(pairs), batch.pair_rows, batch
         )
+        return PredictorOutput(pairs, lambda kept: first[rows[kept]], objects, vectors)
