@@ -25,6 +25,7 @@ TINY = {
     "TEST.DETECTIONS_PER_IMAGE": 5,
     f"{HEAD}.FC_DIM": 16,
     f"{HEAD}.FREEZE_DETECTOR": False,
+    **{f"{HEAD}.{name}.DIM": 16 for name in ("IMP", "MSDN", "GRCNN", "MOTIFS")},
 }
 GIVEN = {
     "MODEL.ROI_HEADS.NAME": "GivenBoxesROIHeads",
@@ -64,6 +65,20 @@ VARIANTS = {
         f"{HEAD}.RANKING": "top2",
     },
     "freq": FREQ,
+}
+VARIANTS["legacy_fpn"] = {
+    **VARIANTS["fpn"],
+    "MODEL.LEGACY_BOX_ARITHMETIC": True,
+    "MODEL.BACKBONE.NAME": "build_resnet_bilinear_fpn_backbone",
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+    f"{HEAD}.NAME": "GRCNN",
+    f"{HEAD}.SHARE_BOX_FEATURES": True,
+}
+VARIANTS["legacy_c4"] = {
+    **VARIANTS["c4"],
+    "MODEL.LEGACY_BOX_ARITHMETIC": True,
+    "MODEL.DETECTION_FILTER.NAME": "per_box",
+    f"{HEAD}.NAME": "Motifs",
 }
 CONFIG = str(config_path("Demo/reldn.yaml"))
 
@@ -116,3 +131,8 @@ def as_given(x, mode):
         if mode == "forced":
             result["given_pairs"] = x["relations"].triplets[:, :2]
     return result
+
+
+def tensors(output):
+    fields = {**output["instances"].get_fields(), **vars(output["relations"])}
+    return {key: getattr(value, "tensor", value) for key, value in fields.items()}

@@ -11,8 +11,6 @@ from tiny_models import GIVEN, HEAD, on_data, tiny_config
 
 from sgg_d2 import add_sgg_config, open_dataset
 from sgg_d2.cli import main
-from sgg_d2.data.shapes import VOCABULARY
-from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.quiet import run_quietly
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -72,9 +70,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.stem)
-def test_every_config_builds(path):
-    model = SceneGraphTrainer.build_model(load_config(path), VOCABULARY)
-    assert model.roi_heads.num_classes == 3

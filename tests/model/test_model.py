@@ -15,6 +15,7 @@ from tiny_models import (
     VARIANTS,
     as_given,
     random_input,
+    tensors,
     tiny_config,
     tiny_model,
 )
@@ -29,11 +30,6 @@ each_variant = pytest.mark.parametrize("variant", VARIANTS)
 
 def modes(model):
     return ("sgdet", "sgcls", "predcls", "forced")[0 if model.roi_heads.has_box_branch else 2 :]
-
-
-def tensors(output):
-    fields = {**output["instances"].get_fields(), **vars(output["relations"])}
-    return {key: getattr(value, "tensor", value) for key, value in fields.items()}
 
 
 @each_variant
@@ -184,11 +180,19 @@ def test_reldn_keeps_to_its_sample_sizes():
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({f"{HEAD}.NAME": "Reldn"}, "NAME is 'Reldn'; choose from Freq, RelDN"),
+        (
+            {f"{HEAD}.NAME": "Reldn"},
+            "NAME is 'Reldn'; choose from Freq, GRCNN, IMP, Motifs, MSDN, RelDN",
+        ),
         ({f"{HEAD}.IN_FEATURES": ["p2"]}, "IN_FEATURES is 'p2'; choose from res3"),
         ({f"{HEAD}.RANKING": "best"}, "choose from constrained, top2"),
         ({"MODEL.ROI_HEADS.NAME": "StandardROIHeads"}, "choose from SceneGraphROIHeads"),
-        ({"MODEL.LEGACY_BOX_ARITHMETIC": True}, "works only on given boxes"),
+        ({"MODEL.DETECTION_FILTER.NAME": "class_agnostic"}, "needs DETECTION_FILTER.IGNORE_REG"),
+        ({"MODEL.DETECTION_FILTER.LEGACY_NMS": True}, "needs MODEL.LEGACY_BOX_ARITHMETIC"),
+        ({"MODEL.DETECTION_FILTER.MIN_DETECTIONS": 6}, "is 6, which is more than"),
+        ({f"{HEAD}.REFINE_LABELS": True}, "RelDN, as configured, cannot have REFINE_LABELS"),
+        ({f"{HEAD}.NAME": "IMP", f"{HEAD}.SHARE_BOX_FEATURES": True}, "has 128 values"),
+        ({f"{HEAD}.NAME": "MSDN", f"{HEAD}.MSDN.MESSAGE": "sum"}, "choose from first, mean"),
         ({**FREQ, f"{HEAD}.USE_BIAS": True}, "cannot have USE_BIAS"),
         ({**DECOUPLED, "MODEL.RELATION_BACKBONE.RESNETS.DEEP": 1}, "RESNETS.DEEP"),
     ],

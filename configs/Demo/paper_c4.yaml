@@ -1,0 +1,53 @@
+# VinVL's detector and attribute head, narrowed to learn the pictures of `sgg-d2 demo` from scratch.
+_BASE_: ../VinVL/detector_X152_C4.yaml
+MODEL:
+  WEIGHTS: ""
+  PIXEL_MEAN: [128.0, 128.0, 128.0]
+  PIXEL_STD: [64.0, 64.0, 64.0]
+  BACKBONE:
+    FREEZE_AT: 0
+  RESNETS:
+    DEPTH: 50
+    STEM_OUT_CHANNELS: 8
+    RES2_OUT_CHANNELS: 8
+    NUM_GROUPS: 2
+    WIDTH_PER_GROUP: 4
+    NORM: BN
+  ANCHOR_GENERATOR:
+    SIZES: [[33, 45, 60]]
+    ASPECT_RATIOS: [[1.0]]
+  RPN:
+    IOU_THRESHOLDS: [0.3, 0.4]
+    BATCH_SIZE_PER_IMAGE: 64
+    PRE_NMS_TOPK_TRAIN: 200
+    PRE_NMS_TOPK_TEST: 200
+    POST_NMS_TOPK_TRAIN: 48
+    POST_NMS_TOPK_TEST: 48
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 24
+  ROI_BOX_HEAD:
+    POOLER_RESOLUTION: 4
+  DETECTION_FILTER:
+    MIN_DETECTIONS: 3
+  ROI_ATTRIBUTE_HEAD:
+    EMBED_DIM: 8
+    FC_DIM: 128
+    LOSS_WEIGHT: 1.0
+INPUT:
+  MIN_SIZE_TRAIN: (192,)
+  MIN_SIZE_TEST: 192
+DATASETS:
+  TRAIN: ("output/demo/data/train.jsonl",)
+  TEST: ("output/demo/data/test.jsonl",)
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.006
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  STEPS: ()
+  WARMUP_ITERS: 20
+  MAX_ITER: 400
+SEED: 1
+OUTPUT_DIR: output/demo/paper_c4

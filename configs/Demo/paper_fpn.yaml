@@ -1,0 +1,48 @@
+# The paper's FPN detector, narrowed to learn the pictures of `sgg-d2 demo` from scratch.
+_BASE_: ../VG150/detector_R50_FPN.yaml
+MODEL:
+  WEIGHTS: ""
+  PIXEL_MEAN: [128.0, 128.0, 128.0]
+  PIXEL_STD: [64.0, 64.0, 64.0]
+  BACKBONE:
+    FREEZE_AT: 0
+  RESNETS:
+    STEM_OUT_CHANNELS: 16
+    RES2_OUT_CHANNELS: 16
+    WIDTH_PER_GROUP: 8
+    NORM: BN
+  FPN:
+    OUT_CHANNELS: 16
+  ANCHOR_GENERATOR:
+    SIZES: [[22], [38], [64], [128], [256]]
+    ASPECT_RATIOS: [[1.0]]
+  RPN:
+    IOU_THRESHOLDS: [0.3, 0.5]
+    BATCH_SIZE_PER_IMAGE: 64
+    PRE_NMS_TOPK_TRAIN: 100
+    PRE_NMS_TOPK_TEST: 100
+    POST_NMS_TOPK_TRAIN: 48
+    POST_NMS_TOPK_TEST: 48
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 24
+  ROI_BOX_HEAD:
+    FC_DIM: 128
+    POOLER_RESOLUTION: 4
+INPUT:
+  MIN_SIZE_TRAIN: (128,)
+  MIN_SIZE_TEST: 128
+DATASETS:
+  TRAIN: ("output/demo/data/train.jsonl",)
+  TEST: ("output/demo/data/test.jsonl",)
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.003
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  STEPS: ()
+  WARMUP_ITERS: 20
+  MAX_ITER: 250
+SEED: 1
+OUTPUT_DIR: output/demo/paper_fpn
