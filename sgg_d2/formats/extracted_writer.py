@@ -1,7 +1,7 @@
 """Writing the files of `sgg-d2 extract`, so that a job that is killed can go on."""
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ class FeatureWriter:
         self._tables: JournaledTables | None = None
         earlier = files.read_manifest()
         if earlier is not None and not self._keeps(earlier, overwrite):
-            self._remove(earlier)
+            self._replace(earlier)
             earlier = None
         if earlier is None:
             self._check_free()
@@ -94,23 +94,26 @@ class FeatureWriter:
             self._files.folder / x for i, x in zip(self._ids, self._npz) if i not in skipped
         )
 
-    def _check_free(self) -> None:
+    def _check_free(self, replaced: Collection[Path] = ()) -> None:
         for path in (*self._paths.values(), *(self._files.folder / x for x in self._npz)):
-            if path.exists():
+            if path not in replaced and path.exists():
                 raise InputError(f"{path} exists, and is not from extract; choose another --out")
 
-    def _remove(self, earlier: dict[str, Any]) -> None:
-        """Only what that job wrote. Its hw.tsv lists its .npz files, so that goes after them."""
-        write_json(self._files.manifest, {**earlier, "complete": False, "job": {}})
+    def _replace(self, earlier: dict[str, Any]) -> None:
+        """Removes only what that job wrote. Its hw.tsv lists its .npz files, so those go first."""
         tables = self._files.tables(earlier["formats"])
+        theirs: list[Path] = []
         if "npz" in earlier["formats"]:
-            for path in filter(Path.exists, (tables["hw"], partial_path(tables["hw"]))):
-                listed = Table(path)
-                for row in range(len(listed)):
-                    (self._files.folder / npz_name(listed.key(row))).unlink(missing_ok=True)
+            for listed in map(
+                Table, filter(Path.exists, (tables["hw"], partial_path(tables["hw"])))
+            ):
+                theirs += [self._files.folder / npz_name(listed.key(i)) for i in range(len(listed))]
         for path in tables.values():
-            for file in (path, partial_path(path), path.with_suffix(".lineidx")):
-                file.unlink(missing_ok=True)
+            theirs += [path, partial_path(path), path.with_suffix(".lineidx")]
+        self._check_free(set(theirs))
+        write_json(self._files.manifest, {**earlier, "complete": False, "job": {}})
+        for path in theirs:
+            path.unlink(missing_ok=True)
 
     def _remove_partial_files(self) -> None:
         """Those of atomic writes, which a kill leaves behind."""
@@ -146,7 +149,7 @@ class FeatureWriter:
     def finish(self) -> int:
         """Returns how many images could not be read, in this run and those before it."""
         if self._tables is not None:
-            self._tables.finish()
+            self._tables.finish([x for name, x in self._paths.items() if name != "unreadable"])
             self._write_manifest(complete=True)
             self._tables = None
         self._journal.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -70,10 +70,11 @@ class JournaledTables:
         self._journal.flush()
         self.done += 1
 
-    def finish(self) -> None:
-        """Give each table its name, and a .lineidx made from the journal alone."""
+    def finish(self, indexed: Collection[Path]) -> None:
+        """Give each table its name. The `indexed` get a .lineidx, made from the journal alone."""
         for path, file, ends in zip(self._paths, self._files, self._ends().T):
             os.fsync(file.fileno())
-            with writing(path.with_suffix(".lineidx")) as index:
-                np.savetxt(index, np.unique([0, *ends])[:-1], "%d")
+            if path in indexed:
+                with writing(path.with_suffix(".lineidx")) as index:
+                    np.savetxt(index, np.append(0, ends[:-1]), "%d")
             partial_path(path).rename(path)

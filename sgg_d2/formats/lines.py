@@ -73,7 +73,7 @@ class LineFile:
             self._starts = np.array([*map(int, offsets), self._size], dtype=np.int64)
         except (OSError, ValueError, OverflowError):
             return False
-        if self._starts[0] != 0 or (np.diff(self._starts) <= 0).any():
+        if not offsets or self._starts[0] != 0 or (np.diff(self._starts) <= 0).any():
             return False
         if os.pread(self._descriptor, 3, 0) == BOM_UTF8:
             return False
