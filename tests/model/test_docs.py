@@ -25,7 +25,7 @@ def test_examples(monkeypatch, shapes, tmp_path):
     monkeypatch.chdir(ROOT)
     for code in blocks("python"):
         exec(code, {})
-    run_quietly(tiny_config(GIVEN, on_data(shapes, tmp_path), {f"{HEAD}.NAME": "UnionOnly"}))
+    run_quietly(tiny_config(GIVEN, on_data(shapes, tmp_path), {f"{HEAD}.NAME": "GatedUnion"}))
     assert len(open_dataset(tmp_path / "inference/test/predcls/predictions.jsonl")[0].pairs)
 
     commands = re.findall(r"^sgg-d2 (evaluate tests/.*)", "".join(blocks("sh")), re.M)

@@ -1,0 +1,9 @@
+# On RelDN's backbone, widths and schedule. It knows the classes through the bias alone.
+_BASE_: reldn_R18_FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    NAME: GRCNN
+    USE_BIAS: True
+    GRCNN:
+      DIM: 64
+OUTPUT_DIR: output/vcoco/grcnn_R18_FPN
