@@ -10,7 +10,7 @@ demo: env  ## Train, score and draw on generated pictures.
 	$(RUN) $(BIN)/sgg-d2 demo
 
 test: lint  ## Lint, check types and run every test.
-	$(RUN) $(BIN)/python -m pytest
+	$(RUN) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: env
 	$(RUN) $(BIN)/ruff check .

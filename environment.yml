@@ -13,6 +13,9 @@ dependencies:
   - tensorboard
   - safetensors
   - huggingface_hub
+  - transformers
+  - timm
+  - h5py
   - numpy
   - pillow
   - msgspec
@@ -23,8 +26,8 @@ dependencies:
   - matplotlib-base
   - pip
   # Tests only.
-  - timm
   - pytest
+  - pytest-xdist
   - hypothesis
   - ruff
   - mypy

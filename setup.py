@@ -19,6 +19,7 @@ setup(
     package_dir={"sgg_d2.configs": "configs"},
     package_data={"sgg_d2": ["py.typed"], "sgg_d2.configs": ["*.yaml", "*/*.yaml"]},
     install_requires=[
+        "h5py>=3.5",
         "matplotlib",
         "msgspec>=0.18",
         "numpy",
@@ -41,6 +42,7 @@ setup(
             "tensorboard",
         ],
         "hub": ["huggingface_hub"],
+        "detectors": ["transformers", "timm"],
     },
     entry_points={"console_scripts": ["sgg-d2 = sgg_d2.cli:main"]},
 )

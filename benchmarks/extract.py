@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -21,9 +22,10 @@ from tabulate import tabulate
 from torch import Tensor
 
 from sgg_d2 import FeatureExtractor, Vocabulary, open_dataset
-from sgg_d2.engine.extraction import Extraction
+from sgg_d2.engine.image_job import ImageJob
 from sgg_d2.files import write_json
 from sgg_d2.formats.extracted import FORMATS, FeatureFiles
+from sgg_d2.formats.extracted_writer import FeatureWriter
 from sgg_d2.formats.label_map import format_label_map
 from sgg_d2.formats.photos import Photos
 from sgg_d2.images import decode_image
@@ -71,7 +73,6 @@ def folder_of(photos: list[Path], count: int, folder: Path) -> Path:
 def rates(bundle: Path, folder: Path, out: Path) -> list[str]:
     """Neither side counts loading the model. They take turns, and each keeps its best of three."""
     extractor = FeatureExtractor.from_pretrained(bundle)
-    photos = Photos([folder], extractor.vocabulary)
     inputs = [extractor._input(decode_image(x.read_bytes(), x.name)) for x in folder.iterdir()]
     bare, whole = [], []
     for _ in range(3):
@@ -80,7 +81,8 @@ def rates(bundle: Path, folder: Path, out: Path) -> list[str]:
             for x in inputs:
                 extractor._model([x])
         middle = time.perf_counter()
-        Extraction(extractor, photos).run(FeatureFiles(out), FORMATS, overwrite=True)
+        writer = partial(FeatureWriter, files=FeatureFiles(out), formats=FORMATS, overwrite=True)
+        ImageJob(extractor, Photos([folder])).run(writer)
         bare.append(len(inputs) / (middle - start))
         whole.append(len(inputs) / (time.perf_counter() - middle))
     shape = " x ".join(map(str, getattr(open_dataset(out)[0].features, "shape", ())))

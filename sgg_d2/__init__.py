@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
 from .formats import SceneGraphDataset, open_dataset, write_jsonl, write_submission, write_tsv
+from .formats.renaming import ClassMapper
 from .graph import SceneGraph
 from .metrics import evaluate
 from .vocabulary import Vocabulary
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClassMapper",
     "InputError",
     "SceneGraph",
     "SceneGraphDataset",

@@ -23,6 +23,8 @@ def add_sgg_config(cfg: CfgNode) -> None:
     # Outside detections: one file for each entry of DATASETS.TRAIN and DATASETS.TEST.
     cfg.DATASETS.DETECTION_FILES_TRAIN = ()
     cfg.DATASETS.DETECTION_FILES_TEST = ()
+    # A file with one class's names on each line, for detections that call it by another.
+    cfg.DATASETS.CLASS_ALIASES = ""
     # "SGD" or "AdamW".
     cfg.SOLVER.OPTIMIZER = "SGD"
     # Any of "sgdet", "sgcls", "predcls" and "forced".

@@ -1,6 +1,8 @@
 """The one error that bad input raises, and how it learns where the input was."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -24,6 +26,38 @@ class located:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, InputError):
             raise type(error)(f"{self._place}: {error}") from None
+
+
+_problems: ContextVar[list[str] | None] = ContextVar("problems", default=None)
+
+
+@contextmanager
+def collecting_problems() -> Iterator[list[str]]:
+    """Inside, readers list the records that they refuse, and go on without them."""
+    found: list[str] = []
+    token = _problems.set(found)
+    try:
+        yield found
+    finally:
+        _problems.reset(token)
+
+
+class skippable:
+    """`located`, around a record that is skipped while problems are being collected."""
+
+    def __init__(self, place: object = None) -> None:
+        self._start = "" if place is None else f"{place}: "
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
+        if not isinstance(error, InputError):
+            return False
+        if (found := _problems.get()) is None or isinstance(error, StaleIndexError):
+            raise type(error)(f"{self._start}{error}") from None
+        found.append(f"{self._start}{error}")
+        return True
 
 
 def brief(value: Any, limit: int = 60) -> str:

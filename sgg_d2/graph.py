@@ -20,6 +20,7 @@ from .arrays import (
 )
 from .errors import InputError
 from .images import decode_image, read_file
+from .limits import check_box_count
 from .vocabulary import Vocabulary
 
 # What the model is given: nothing or detections; true boxes; also their labels; also the pairs.
@@ -103,7 +104,7 @@ class SceneGraph:
         names = self.vocabulary
         classes, predicates = (len(names.objects), len(names.predicates)) if names else (None, None)
         self.boxes = floats("boxes", self.boxes, (None, 4))
-        n = len(self.boxes)
+        check_box_count(n := len(self.boxes))
         self.labels = indices("labels", self.labels, (n,), classes)
         if self.verified_labels is not None:
             self.verified_labels = indices("verified", self.verified_labels, (None,), classes)
@@ -134,12 +135,18 @@ class SceneGraph:
     @classmethod
     def _from_parsed(cls, fields: dict[str, Any]) -> "SceneGraph":
         """For a reader whose arrays are right in type, shape and range: only NaN is looked for."""
+        check_box_count(len(fields["boxes"]))
         for name in _FLOAT_FIELDS:
             if (values := fields.get(name)) is not None:
                 check_finite(name, values)
         graph = object.__new__(cls)  # fields that default to None are the class's
         vars(graph).update(_NO_ROWS, **fields)
         return graph
+
+    @classmethod
+    def empty(cls, **fields: Any) -> "SceneGraph":
+        """A graph with no objects."""
+        return cls(boxes=np.zeros((0, 4)), labels=np.zeros(0), **fields)
 
     @classmethod
     def from_relations(cls, relations: Any, **fields: Any) -> "SceneGraph":
@@ -179,6 +186,11 @@ class SceneGraph:
             )
             for i, (s, o, p) in enumerate(self.relations.tolist())
         ]
+
+    def ids_by_kind(self) -> dict[str, np.ndarray]:
+        """The id behind each use of a name."""
+        attributes = self.attributes[:, 1]
+        return {"objects": self.labels, "predicates": self.predicates, "attributes": attributes}
 
     def attribute_rows(self) -> list[list[int]]:
         """For each object, its rows in `attributes` and `attribute_scores`."""
@@ -234,8 +246,10 @@ class SceneGraph:
 
     def in_units_of(self, other: "SceneGraph") -> "SceneGraph":
         """The same graph with boxes that are normalised if `other`'s are, and else in pixels."""
-        if self.normalized == other.normalized or not len(self.boxes):
+        if self.normalized == other.normalized:
             return self
+        if not len(self.boxes):
+            return replace(self, normalized=other.normalized)
         width, height = (self.width, self.height) if self.width else (other.width, other.height)
         if width is None or height is None:
             raise InputError(
@@ -244,6 +258,9 @@ class SceneGraph:
         size = np.array([width, height] * 2)
         boxes = self.boxes / size if other.normalized else self.boxes * size
         return replace(self, boxes=boxes, normalized=other.normalized, width=width, height=height)
+
+    def in_pixels(self) -> "SceneGraph":
+        return self.in_units_of(SceneGraph.empty()) if self.normalized else self
 
     def __repr__(self) -> str:
         counts = f"{len(self.boxes)} objects, {len(self.predicates)} triplets"

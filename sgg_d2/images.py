@@ -1,18 +1,21 @@
 """Decoding images. Boxes in files refer to the pixels as stored, without EXIF rotation."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from .errors import InputError
+from .limits import check_pixel_count
+from .orientation import AS_STORED
 
 # Pillow reads some other formats, such as EPS, by running a program on the file.
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
-_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_ORIENTATION_TAG = 0x0112
 
 
 def read_file(path: str | PathLike[str]) -> bytes:
@@ -22,38 +25,62 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def rgb_pixels(image: Image.Image, upright: bool = False) -> np.ndarray:
-    """(H, W, 3) uint8. With `upright`, turned as the image's EXIF data says."""
-    image.load()
-    if upright:
-        with suppress(Exception):  # damaged EXIF data fails in many ways, and harms no pixel
-            image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # convert() would clip it to white
-        grey = (np.asarray(image) >> 8).astype(np.uint8)
-        return np.repeat(grey[:, :, None], 3, axis=2)
+def exif_orientation(image: Image.Image) -> int:
+    """1 to 8. Pillow turns a TIFF itself as it loads it, and then this is 1."""
+    try:
+        orientation = image.getexif().get(_ORIENTATION_TAG)
+    except Exception:  # damaged EXIF data fails in many ways, and harms no pixel
+        return AS_STORED
+    return orientation if orientation in range(1, 9) else AS_STORED  # type: ignore[return-value]
+
+
+def rgb_pixels(image: Image.Image) -> np.ndarray:
+    """(H, W, 3) uint8."""
+    check_pixel_count(*image.size)
+    if image.mode.startswith(("I", "F")):  # convert() would clip it to white, or to black
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise InputError("its pixels have 32 bits, and no set range; save it with 8 or 16")
+        return np.repeat((values >> 8).astype(np.uint8)[:, :, None], 3, axis=2)
     # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
-def decode_image(data: bytes, place: str, upright: bool = False) -> np.ndarray:
-    """An image file's bytes as (H, W, 3) uint8 RGB. `place` names it in an error."""
+@contextmanager
+def decoding(place: str) -> Iterator[None]:
     try:
-        with Image.open(BytesIO(data), formats=_FORMATS) as image:
-            return rgb_pixels(image, upright)
-    except _UNREADABLE as error:
+        yield
+    except Exception as error:  # Pillow fails on a damaged file in any way
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = f"not one of {', '.join(_FORMATS)}" if unknown else error
         raise InputError(f"{place}: cannot decode the image: {cause}") from None
 
 
-def image_size(source: str | bytes) -> tuple[int, int] | None:
-    """Width and height from the header of a file or its bytes; None if there is no such image."""
+def decode_image(data: bytes, place: str) -> np.ndarray:
+    """An image file's bytes as (H, W, 3) uint8 RGB, as stored. `place` names it in an error."""
+    return decode_photo(data, place)[0]
+
+
+def decode_photo(data: bytes, place: str) -> tuple[np.ndarray, int]:
+    """The same, and the image's EXIF orientation."""
+    with decoding(place), Image.open(BytesIO(data), formats=_FORMATS) as image:
+        return rgb_pixels(image), exif_orientation(image)
+
+
+def read_header(source: str | bytes) -> tuple[tuple[int, int], int] | None:
+    """The size and EXIF orientation of a file or its bytes; None if there is no such image."""
     try:
         file = BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
-            return image.size
-    except _UNREADABLE:
+            # Asking a PNG for EXIF data that is not in its header would decode it.
+            return image.size, exif_orientation(image) if "exif" in image.info else AS_STORED
+    except Exception:  # as in `decoding`
         return None
+
+
+def image_size(source: str | bytes) -> tuple[int, int] | None:
+    """Width and height from the header of a file or its bytes; None if there is no such image."""
+    return header[0] if (header := read_header(source)) else None
 
 
 def check_size(place: str, found: tuple[int, int] | None, stated: tuple[int, int]) -> None:

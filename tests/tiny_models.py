@@ -136,3 +136,14 @@ def as_given(x, mode):
 def tensors(output):
     fields = {**output["instances"].get_fields(), **vars(output["relations"])}
     return {key: getattr(value, "tensor", value) for key, value in fields.items()}
+
+
+def assert_same_inputs(batch, other):
+    def plain(value):
+        if isinstance(value, (Instances, Relations)):
+            value = value.get_fields() if isinstance(value, Instances) else vars(value)
+        if isinstance(value, dict):
+            return {key: plain(x) for key, x in value.items()}
+        return getattr(value, "tensor", value)
+
+    torch.testing.assert_close(list(map(plain, batch)), list(map(plain, other)), atol=0, rtol=0)

@@ -13,6 +13,9 @@ _COMMANDS = {
     "demo": "train, score and draw on generated pictures",
     "train": "train or test a model; the same as train_net.py",
     "evaluate": "score predictions from any codebase",
+    "check": "count a dataset, and list its problems",
+    "convert": "write a dataset as TSV, JSON Lines or COCO JSON",
+    "detect": "run any detector once, and save its boxes",
     "extract": "write region and relation features of images",
     "import-checkpoint": "turn a checkpoint of the paper's code, or VinVL's, into a model bundle",
 }

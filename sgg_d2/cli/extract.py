@@ -2,16 +2,20 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from ..engine.extraction import Extraction
 from ..engine.extractor import PRECISIONS, FeatureExtractor
+from ..engine.image_job import ImageJob
 from ..errors import InputError
 from ..evaluation.outputs import FIELDS
 from ..formats.extracted import FORMATS, FeatureFiles
+from ..formats.extracted_writer import FeatureWriter
 from ..formats.given_boxes import GivenBoxes
 from ..formats.photos import Photos
 from .options import add_overrides
+
+_IN_OSCAR = ("features", "attributes")
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -37,7 +41,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--keep-labels", action="store_true", help="take their labels and scores from FILE too")
     add("--precision", choices=PRECISIONS, default="float32", help="of the arithmetic")
     add_overrides(parser, "change one of the model's settings, such as a threshold")
-    add("--overwrite", action="store_true", help="start again, and replace an earlier extraction")
+    add("--overwrite", action="store_true", help="replace a finished or different extraction")
     return parser
 
 
@@ -53,21 +57,16 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError("Oscar's files need the field features, which is not among those given")
     if not (extractor.has_detector or args.boxes):
         raise InputError(f"{args.model} has no detector; give labelled boxes with --boxes")
-    photos = Photos(args.images, extractor.vocabulary)
+    photos = Photos(args.images)
     keep_labels = args.keep_labels or not extractor.has_detector
     classes = extractor.vocabulary if keep_labels else None
-    boxes = args.boxes and GivenBoxes(args.boxes, photos.ids, classes)
+    boxes = args.boxes and GivenBoxes(args.boxes, photos.names, classes)
 
-    report = Extraction(extractor, photos, boxes, keep_labels).run(files, formats, args.overwrite)
-    fresh, content = report.images - report.resumed, ", ".join(("boxes", "tags", *extractor.fields))
-    notes = [f"{report.resumed} were done before"] if report.resumed else []
-    notes += [f"{fresh / report.seconds:.3g} images a second"] if fresh else []
-    print(f"{args.out}: {content} of {report.images} images ({'; '.join(notes)}).")
-    if report.unreadable:
-        raise InputError(
-            f"{report.unreadable} of {report.images} images could not be read, and have empty "
-            f"rows; {files.path('unreadable.tsv')} lists them"
-        )
+    writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
+    report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)
+    written = [name for name in extractor.fields if formats != ["oscar"] or name in _IN_OSCAR]
+    print(f"{args.out}: {', '.join(('boxes', 'tags', *written))} of {report}.")
+    report.raise_if_unreadable(f"{files.path('unreadable.tsv')} lists them")
 
 
 def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
@@ -77,9 +76,14 @@ def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[
         raise InputError(f"{args.out}: --out must name a folder or a .tsv file")
     if args.out.exists() and args.out.is_dir() != files.is_folder:
         raise InputError(f"{args.out} exists, and is a {'file' if files.is_folder else 'folder'}")
+    if args.boxes:
+        file, outputs = args.boxes.resolve(), [args.out, *files.tables(FORMATS).values()]
+        in_folder = file.suffix == ".npz" and file.parent == files.folder.resolve()
+        if in_folder or file in map(Path.resolve, outputs):
+            raise InputError(f"{args.boxes} is among the output's files; choose another --out")
     if args.keep_labels and not args.boxes:
         raise InputError("--keep-labels needs --boxes")
-    placeless = [name for name in args.fields or () if name not in ("features", "attributes")]
+    placeless = [name for name in args.fields or () if name not in _IN_OSCAR]
     if formats == ["oscar"] and placeless:
         raise InputError(
             f"Oscar's files have no place for {placeless[0]}; add the format tsv or npz"

@@ -11,14 +11,18 @@ from detectron2.config import CfgNode
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from torch.utils.data import ConcatDataset
 
-from ..errors import InputError, some
-from ..formats import SceneGraphDataset, open_predictions
+from ..errors import InputError
+from ..formats import SceneGraphDataset
+from ..formats.built_in import find_file
+from ..formats.detections import join_detections, open_detections
+from ..formats.renaming import ClassMapper
 from ..graph import SceneGraph
-from ..images import check_size, image_size
+from ..images import check_size, read_header
 from ..modeling.layout import model_layout
+from ..orientation import AS_STORED
 from ..system import usable_cores
 from ..vocabulary import Vocabulary
-from .catalog import find_file, load_dataset
+from .catalog import load_dataset
 from .dicts import DatasetDicts
 from .mapper import SceneGraphMapper
 
@@ -66,24 +70,18 @@ def _detection_file(files: Sequence[str], names: Sequence[str], name: str, key: 
 
 
 def _load_detections(
-    file: str | None, dataset: SceneGraphDataset, vocabulary: Vocabulary, key: str
+    cfg: CfgNode, file: str | None, dataset: SceneGraphDataset, vocabulary: Vocabulary, key: str
 ) -> SceneGraphDataset:
-    detections = open_predictions(find_file(file), dataset) if file else dataset.detections
+    detections = open_detections(find_file(file), dataset) if file else dataset.detections
     if detections is None:
         raise InputError(
             f"the model needs outside detections for {dataset.path}: name a file in "
             f"DATASETS.DETECTION_FILES_{key}, or use the true boxes "
             f"({'TRAIN_BOXES truth' if key == 'TRAIN' else 'TEST.RELATION_MODES predcls'})"
         )
-    detections = _numbered_for(detections, vocabulary)
-    for _ in _checked(detections, vocabulary):
-        pass
-    missing = [image_id for image_id in dataset.positions if image_id not in detections.positions]
-    if len(missing) == len(dataset.positions):
-        raise InputError(f"{detections.path} and {dataset.path} share no image")
-    if missing:
-        logger.warning(f"{detections.path} has no detections for the images {some(missing)}.")
-    return detections
+    aliases = cfg.DATASETS.CLASS_ALIASES
+    classes = ClassMapper(vocabulary, find_file(aliases) if aliases else None)
+    return join_detections(detections, dataset, classes)
 
 
 def _check_pixels(
@@ -92,7 +90,7 @@ def _check_pixels(
     """Passes on the graphs that have the picture, or the boxes in pixels, that the model needs."""
     reads_pixels = model_layout(cfg).reads_pixels
     adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
-    inverted = []
+    inverted, turned = [], []
     for index, graph in enumerate(graphs):
         path = graph.image_path
         if graph.normalized and graph.width is None and adds_a_pixel:
@@ -103,14 +101,21 @@ def _check_pixels(
         has_picture = graph.image_loader or (path and ("://" in path or os.path.isfile(path)))
         if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
             inverted.append(dataset.place(index))
-        if reads_pixels and path and graph.width and graph.height and not graph.image_loader:
-            check_size(path, image_size(path), (graph.width, graph.height))
+        if reads_pixels and path and not graph.image_loader and (header := read_header(path)):
+            if graph.width and graph.height:
+                check_size(path, header[0], (graph.width, graph.height))
+            turned += [path] if header[1] != AS_STORED else []
         if reads_pixels and graph.normalized and graph.width is None and has_picture:
             raise InputError(f"{dataset.place(index)}: normalised boxes need a width and a height")
         if reads_pixels and not has_picture:
             lack = f"{path} is missing" if path else "there is none"
             raise InputError(f"{dataset.place(index)}: the model needs the picture, and {lack}")
         yield graph
+    if turned:
+        logger.warning(
+            f"{turned[0]}: viewers turn this photo by its EXIF data ({len(turned)} are like it). "
+            "Boxes are taken to be for the pixels as stored; see docs/formats.md."
+        )
     if inverted:
         logger.warning(
             f"{inverted[0]}: a box ends before it starts ({len(inverted)} images have one). "
@@ -135,7 +140,7 @@ def build_train_loader(cfg: CfgNode, vocabulary: Vocabulary) -> Any:
         dataset, detections = _numbered_for(stored, vocabulary), None
         if boxes == "file":
             file = _detection_file(node.DETECTION_FILES_TRAIN, node.TRAIN, name, "TRAIN")
-            detections = _load_detections(file, stored, vocabulary, "TRAIN")
+            detections = _load_detections(cfg, file, stored, vocabulary, "TRAIN")
         graphs = _check_pixels(cfg, dataset, _checked(dataset, vocabulary))
         counts = np.array([(len(g.boxes), len(g.predicates)) for g in graphs]).reshape(-1, 2)
         rows = np.flatnonzero((counts[:, 0] > 0) | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS))
@@ -166,7 +171,7 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
         files = node.DETECTION_FILES_TEST if name in node.TEST else ()
         file = _detection_file(files, node.TEST, name, "TEST")
         if file or not layout.detector:
-            detections = _load_detections(file, stored, vocabulary, "TEST")
+            detections = _load_detections(cfg, file, stored, vocabulary, "TEST")
     graphs = _checked(dataset, vocabulary) if mode in ("predcls", "forced") else iter(dataset)
     for _ in _check_pixels(cfg, dataset, graphs):
         pass

@@ -1,6 +1,5 @@
 """Finding the dataset behind an entry of DATASETS.TRAIN or DATASETS.TEST."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,13 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..errors import InputError, located
 from ..files import StrPath
 from ..formats import SceneGraphDataset
+from ..formats.built_in import BUILT_IN, built_in_path, exists, find_file, warn_of_other_size
 from ..formats.packed import PackedDataset
 from ..graph import SceneGraph
 from ..vocabulary import KINDS, Vocabulary
 from .dicts import from_dataset_dict, to_dataset_dict
 from .paths import open_cached
 
-# Under $DETECTRON2_DATASETS.
-_BUILT_IN = {
-    **{f"vcoco_{split}": f"vcoco-photos/{split}.json" for split in ("train", "val", "test")},
-    **{f"vrd_{split}": f"vrd-annotations/annotations_{split}.json" for split in ("train", "test")},
-    # The training file is large, so a part of it under a longer name will do.
-    "openimages_vrd_2019_train": "openimages-vrd/challenge-2019-train-vrd.csv",
-    "openimages_vrd_2019_val": "openimages-vrd/challenge-2019-validation-vrd.csv",
-}
 _METADATA_KEYS = ("thing_classes", "predicate_classes", "attribute_classes")
 
 
@@ -51,44 +43,20 @@ def _load_dicts(name: str) -> list[dict[str, Any]]:
     return [to_dataset_dict(dataset, index) for index in range(len(dataset))]
 
 
-def datasets_root() -> Path:
-    return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
-
-
-def find_file(name: str) -> Path:
-    """A path as written if it exists, and else the same under $DETECTRON2_DATASETS if that does."""
-    path = Path(name).expanduser()
-    return (
-        path if path.exists() or not (datasets_root() / path).exists() else datasets_root() / path
-    )
-
-
 def load_dataset(name: str) -> SceneGraphDataset:
     """The dataset of a registered name, or else of a path."""
     if name not in DatasetCatalog:
-        if not find_file(name).exists():
+        if not exists(find_file(name)):
             raise InputError(f"{name}: no dataset has this name, and there is no such file")
         return open_cached(find_file(name))
     path = MetadataCatalog.get(name).get("scene_graph_file")
-    if path is None and name not in _BUILT_IN:
+    if path is None and name not in BUILT_IN:
         return _pack_dicts(name)
-    dataset = open_cached(Path(path or _built_in_file(name)))
+    dataset = open_cached(Path(path) if path else built_in_path(name))
+    if path is None:
+        warn_of_other_size(name, len(dataset))
     _describe(name, dataset)
     return dataset
-
-
-def _built_in_file(name: str) -> Path:
-    path = datasets_root() / _BUILT_IN[name]
-    path = next(
-        iter(sorted(path.parent.glob(f"{path.stem}.*{path.suffix[1:]}*"), key=lambda p: p != path)),
-        path,
-    )
-    if not path.exists():
-        raise InputError(
-            f"{path}: the file of the dataset {name} is missing; set DETECTRON2_DATASETS to the "
-            f"folder that holds {path.parent.name}/ (see docs/datasets.md)"
-        )
-    return path
 
 
 def _pack_dicts(name: str) -> SceneGraphDataset:
@@ -103,6 +71,6 @@ def _pack_dicts(name: str) -> SceneGraphDataset:
     return PackedDataset(Path(name), vocabulary, map(convert, range(len(records))))
 
 
-for _name in _BUILT_IN:
+for _name in BUILT_IN:
     if _name not in DatasetCatalog:
         DatasetCatalog.register(_name, partial(_load_dicts, _name))

@@ -6,7 +6,6 @@ the size is unknown, "normalized" is True.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from .paths import embedded_image_name
 def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:
     graph = dataset[index]
     if graph.normalized and graph.width:
-        graph = graph.in_units_of(replace(graph, normalized=False))
+        graph = graph.in_pixels()
     record: dict[str, Any] = {
         "image_id": graph.image_id,
         "annotations": [

@@ -21,7 +21,7 @@ from ..vocabulary import KINDS, Vocabulary
 from .augmentation import build_augmentations, mirrored_ids
 from .view import View
 
-_NOTHING = SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
+_NOTHING = SceneGraph.empty()
 
 
 class SceneGraphMapper:

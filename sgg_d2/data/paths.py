@@ -9,6 +9,7 @@ from detectron2.utils.file_io import PathHandler, PathManager
 from iopath.common.file_io import g_pathmgr
 
 from ..formats import SceneGraphDataset, open_dataset
+from ..formats.options import split_off
 
 _PREFIX = "scene-graphs://"
 
@@ -21,7 +22,8 @@ for _manager in (PathManager, g_pathmgr):
 def open_cached(path: Path) -> SceneGraphDataset:
     """`open_dataset`, once for each state of the file."""
     path = path.absolute()
-    return _open(path, path.stat().st_mtime_ns if path.exists() else 0)
+    file = split_off(path)[0]
+    return _open(path, file.stat().st_mtime_ns if file.exists() else 0)
 
 
 @lru_cache(maxsize=16)

@@ -54,6 +54,9 @@ def _read(path: str) -> Any:
         return load_file(path)
     if path.endswith(".pkl"):
         return _read_pkl(path)
+    with open(path, "rb") as file:
+        if file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(path):
+            raise InputError("cannot read the weights: the file is cut short; get it again")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")  # then it loads or fails

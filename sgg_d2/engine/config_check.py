@@ -15,6 +15,7 @@ from ..modeling.registries import lookup
 logger = logging.getLogger(__name__)
 
 _POSITIVE = (
+    "INPUT.MAX_SIZE_TEST",
     "SOLVER.MAX_ITER",
     "SOLVER.CHECKPOINT_PERIOD",
     "SOLVER.IMS_PER_BATCH",
@@ -36,9 +37,13 @@ def check_model_config(cfg: CfgNode) -> None:
         if (value := reduce(getitem, key.split("."), cfg)) <= 0:
             raise InputError(f"{key} is {value}, and must be positive")
     try:
-        torch.device(cfg.MODEL.DEVICE)
-    except RuntimeError:
-        raise InputError(f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}; use cpu or cuda") from None
+        if torch.device(cfg.MODEL.DEVICE).type != "cuda":  # load_config has seen to that
+            torch.empty(1, device=cfg.MODEL.DEVICE)
+    except (RuntimeError, AssertionError, ImportError):
+        device = f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, which this machine lacks"
+        raise InputError(f"{device}; use cpu or cuda") from None
+    if cfg.INPUT.MIN_SIZE_TEST < 0:
+        raise InputError(f"INPUT.MIN_SIZE_TEST is {cfg.INPUT.MIN_SIZE_TEST}; 0 keeps each size")
     if model_layout(cfg).backbone:
         lookup(BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME, "MODEL.BACKBONE.NAME")
 

@@ -1,7 +1,7 @@
 """Loading a config without running code from it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from ..config import add_sgg_config
-from ..errors import InputError
+from ..errors import InputError, brief
 from ..files import StrPath, yaml_problem
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,8 @@ def config_from_values(
     cfg = defaults.clone()
     with _reported(source):
         cfg.merge_from_other_cfg(CfgNode(values))
+    if isinstance(overrides, (str, Mapping)):
+        raise InputError(f"overrides are a list of KEY, VALUE, KEY, ..., not {brief(overrides)}")
     if len(overrides) % 2:
         raise InputError(f"overrides come as KEY VALUE, and {overrides[-1]!r} has no value")
     for key, value in zip(overrides[::2], overrides[1::2]):

@@ -1,14 +1,13 @@
 """Region and relation features of one image."""
 
-import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from PIL import Image
 
 from ..arrays import floats
 from ..data.augmentation import build_augmentations
@@ -16,10 +15,11 @@ from ..data.view import View
 from ..errors import InputError, check_choice
 from ..evaluation.outputs import FIELDS, to_scene_graph
 from ..files import StrPath
-from ..formats.given_boxes import check_corners
+from ..formats.given_boxes import check_corners, check_scores
 from ..graph import SceneGraph
-from ..images import decode_image, read_file, rgb_pixels
+from ..model_zoo.bundle import WEIGHTS
 from ..vocabulary import Vocabulary
+from .image_model import ImageLike, ImageModel, identity_of
 from .pretrained import pretrained_config
 from .trainer import SceneGraphTrainer
 
@@ -33,7 +33,7 @@ _LACKING = {
 }
 
 
-class FeatureExtractor:
+class FeatureExtractor(ImageModel):
     """Gives an image's boxes, tags, attributes and triplets, with their vectors.
 
     Attributes:
@@ -51,10 +51,12 @@ class FeatureExtractor:
             precision: of the arithmetic. The vectors are float32 with each.
         """
         check_choice("the precision", precision, PRECISIONS)
+        fields = [fields] if isinstance(fields, str) else fields
         for name in fields or ():
             check_choice("a field", name, FIELDS)
         warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
         self.cfg, self.precision = cfg, precision
+        self._last_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC
         self._model = SceneGraphTrainer.load_model(cfg)
         heads, names = self._model.roi_heads, self._model.vocabulary
         assert names is not None
@@ -101,40 +103,34 @@ class FeatureExtractor:
 
     def __call__(
         self,
-        image: StrPath | np.ndarray | Image.Image,
+        image: ImageLike,
         boxes: Any = None,
         labels: Sequence[str] | None = None,
         scores: Any = None,
     ) -> SceneGraph:
         """
         Args:
-            image: a file, a PIL image, or (H, W, 3) uint8 RGB. It is turned upright as its EXIF
-                data says, unless there are `boxes`: they refer to the pixels as stored.
+            image: a file, a PIL image, or (H, W, 3) uint8 RGB. Boxes refer to its pixels as
+                stored, whatever its EXIF data says.
             boxes: (N, 4) x1, y1, x2, y2, in place of the detector's. Count and order are kept.
             labels, scores: the names and scores of those boxes, in place of the detector's.
         """
-        image_id = ""
-        if isinstance(image, (str, os.PathLike)):
-            image_id = os.path.splitext(os.path.basename(image))[0]
-            image = decode_image(read_file(image), str(image), upright=boxes is None)
-        elif isinstance(image, Image.Image):
-            image = rgb_pixels(image, upright=boxes is None)
-        return self._graph(self._input(image, boxes, labels, scores), image_id)
-
-    def _input(
-        self, pixels: Any, boxes: Any = None, labels: Any = None, scores: Any = None
-    ) -> dict[str, Any]:
-        """The model's input. Safe to call from several threads."""
-        pixels = np.asarray(pixels)
-        shape, dtype = pixels.shape, pixels.dtype
-        if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
-            raise InputError(f"an image must be (H, W, 3) uint8 RGB, not {shape} of {dtype}")
         if (boxes is None and labels is not None) or (labels is None and scores is not None):
             raise InputError("labels need their boxes, and scores their labels")
+        return self._run(image) if boxes is None else self._run(image, boxes, labels, scores)
+
+    def _identity(self) -> dict[str, Any]:
+        weights = Path(self.cfg.MODEL.WEIGHTS)
+        own = {"precision": self.precision, "fields": list(self.fields)}
+        return identity_of(self.cfg, weights / WEIGHTS if weights.is_dir() else weights) | own
+
+    def _input(self, pixels: np.ndarray, *given_values: Any) -> dict[str, Any]:
+        boxes, labels, scores = (*given_values, None, None, None)[:3]
+        shape = pixels.shape
         if labels is None and not self.has_detector:
             raise InputError("this model has no detector, so it needs boxes and their labels")
         ordered = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
-        view = View(ordered, self._augmentations, self.cfg.MODEL.LEGACY_BOX_ARITHMETIC)
+        view = View(ordered, self._augmentations, self._last_pixel)
         result = {"image": view.tensor(), "height": shape[0], "width": shape[1]}
         if boxes is not None:
             check_corners(corners := floats("boxes", boxes, (None, 4)))
@@ -144,7 +140,8 @@ class FeatureExtractor:
                 raise InputError(f"there are {len(given)} boxes and {len(labels)} labels")
             given.pred_classes = torch.from_numpy(self.vocabulary.ids("objects", list(labels)))
         if scores is not None:
-            given.scores = torch.tensor(floats("scores", scores, (len(given),), np.float32))
+            check_scores(scores := floats("scores", scores, (len(given),), np.float32))
+            given.scores = torch.tensor(scores)
         return result
 
     def _infer(self, inputs: dict[str, Any], with_features: bool) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Deciding a model's vocabulary, and with it the sizes of its layers."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 from detectron2.config import CfgNode
@@ -42,6 +43,8 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
         united = reduce(Vocabulary.union, vocabularies, Vocabulary())
         ours = getattr(united, kind)
         codes.update(united.codes)
+        if kind == "objects" and ours and not testing:
+            ours = (*ours, *_classes_only_tested(cfg, ours))
         if not ours:
             where = some(sources) or "DATASETS.TRAIN, which is empty"
             raise InputError(f"the model predicts {kind}, and none are named in {where}")
@@ -53,6 +56,14 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
             )
         names[kind] = theirs if frozen or set(theirs) == set(ours) else ours
     return Vocabulary(**names, codes=codes)
+
+
+def _classes_only_tested(cfg: CfgNode, known: Sequence[str]) -> list[str]:
+    """Those that a test will give the model, in a file that has no vocabulary of its own."""
+    if model_layout(cfg).detector or not {"predcls", "forced"} & {*cfg.TEST.RELATION_MODES}:
+        return []
+    tests = [x for x in map(load_dataset, cfg.DATASETS.TEST) if not x.declares_vocabulary]
+    return sorted({name for x in tests for name in x.vocabulary.objects} - {*known})
 
 
 def with_class_counts(cfg: CfgNode, vocabulary: Vocabulary) -> CfgNode:

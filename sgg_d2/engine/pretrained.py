@@ -13,6 +13,15 @@ from .checkpoint_file import read_checkpoint, stored_config
 from .checkpointer import last_checkpoint_in
 from .config_check import check_model_config
 from .config_file import config_from_values, load_config
+from .names import predicted_kinds
+
+
+def refuse_overrides(overrides: Sequence[Any], *more: str) -> None:
+    """Of the class counts and any `more` keys, which a trained model decides."""
+    counts = ("ROI_HEADS.NUM_CLASSES", "ROI_RELATION_HEAD.NUM_PREDICATES")
+    for key in (*more, *(f"MODEL.{x}" for x in (*counts, "ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES"))):
+        if key in list(overrides)[::2]:
+            raise InputError(f"cannot set {key}: the model's files decide it")
 
 
 def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
@@ -20,13 +29,20 @@ def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode
     path = Path(source).expanduser()
     if not path.exists():
         raise InputError(f"{path}: there is no such model bundle, checkpoint or run folder")
-    if path.name in (bundle.WEIGHTS, bundle.CONFIG) and bundle.is_bundle(path.parent):
+    refuse_overrides(overrides, "MODEL.WEIGHTS")
+    if path.name == bundle.CONFIG or (
+        path.name == bundle.WEIGHTS and bundle.is_bundle(path.parent)
+    ):
         path = path.parent
     if path.is_dir() and not bundle.is_bundle(path):
-        path = Path(last_checkpoint_in(path) or path)
+        if (last := last_checkpoint_in(path)) is None:
+            raise InputError(f"{path}: it is not a model bundle, nor a run that has a checkpoint")
+        path = Path(last)
     if path.is_dir():
-        bundle.read_bundle_names(path)  # a later version may have keys that this one lacks
+        names = bundle.read_bundle_names(path)  # first: a later version may have other keys
         cfg = load_config(path / bundle.CONFIG, overrides)
+        if lacking := [kind for kind in predicted_kinds(cfg) if not getattr(names, kind)]:
+            raise InputError(f"{path / bundle.NAMES}: it names no {lacking[0]}")
     elif values := stored_config(read_checkpoint(str(path))):
         values.get("MODEL", {}).pop("DEVICE", None)  # that of its training
         cfg = config_from_values(values, path, overrides)

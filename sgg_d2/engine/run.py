@@ -19,7 +19,7 @@ from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
 from .checkpointer import SceneGraphCheckpointer, last_checkpoint
 from .config_check import check_config
-from .config_file import load_config
+from .defaults import add_data_flags, config_from_flags
 from .names import model_vocabulary, with_class_counts
 from .trainer import SceneGraphTrainer
 from .weights import start_from
@@ -31,9 +31,10 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     """Parse Detectron2's usual flags and run."""
     parser = default_argument_parser(epilog="docs/training.md has examples.")
     parser.prog = prog or parser.prog
+    add_data_flags(parser)
     args = parser.parse_args(argv)
-    if not args.config_file:
-        parser.error("--config-file is required")
+    if not (args.config_file or args.train):
+        parser.error("give --train and --val, or --config-file")
     processes = args.num_gpus * args.num_machines
     if processes > 1 and args.num_gpus > torch.cuda.device_count():
         raise InputError(f"--num-gpus is {args.num_gpus}; there are {torch.cuda.device_count()}")
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
 
 
 def _worker(args: argparse.Namespace) -> None:
-    cfg = prepare(load_config(args.config_file, args.opts), args.eval_only, args.resume)
+    cfg = prepare(config_from_flags(args), args.eval_only, args.resume)
     default_setup(cfg, args)
     setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name="sgg_d2")
     run(cfg, eval_only=args.eval_only, resume=args.resume)

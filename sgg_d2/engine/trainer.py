@@ -44,14 +44,7 @@ class SceneGraphTrainer(DefaultTrainer):
         """A fresh model, sized for `vocabulary`: by default, that of the training sets."""
         check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, _architectures())
         vocabulary = vocabulary or model_vocabulary(cfg)
-        try:
-            model = build_model(with_class_counts(cfg, vocabulary))
-        except (AssertionError, KeyError) as error:  # how stock parts report a bad setting
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            if "detectron2" not in Path(where.filename).parts:
-                raise
-            cause = f"{where.name}: {where.line} ({error!r})"
-            raise InputError(f"Detectron2 cannot build the model as configured: {cause}") from None
+        model = build_configured(with_class_counts(cfg, vocabulary))
         model.vocabulary = vocabulary
         return model
 
@@ -187,6 +180,18 @@ class SceneGraphTrainer(DefaultTrainer):
     def _rates(self) -> list[float]:
         finished = self.scheduler.last_epoch >= self.max_iter
         return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
+
+
+def build_configured(cfg: CfgNode) -> Any:
+    """Detectron2's `build_model`, with a bad setting reported in one line."""
+    try:
+        return build_model(cfg)
+    except (AssertionError, KeyError) as error:  # how stock parts report a bad setting
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        if "detectron2" not in Path(where.filename).parts:
+            raise
+        cause = f"{where.name}: {where.line} ({error!r})"
+        raise InputError(f"Detectron2 cannot build the model as configured: {cause}") from None
 
 
 def _training_sets(cfg: CfgNode) -> list[str]:

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 
 from ..analysis.prior import count_prior, read_prior
 from ..data.build import training_graphs
-from ..data.catalog import find_file
 from ..errors import InputError, located, some
+from ..formats.built_in import find_file
 from ..formats.glove import read_word_vectors
 from ..model_zoo.timm_resnet import is_timm_name, load_timm_resnet
 from ..modeling import SceneGraphRCNN
 from ..modeling.layout import relation_backbone_config
 from ..modeling.relation.prior import PriorTable
 from ..modeling.relation.word_vectors import ClassEmbedding
-from ..vocabulary import KINDS
+from ..vocabulary import KINDS, Vocabulary
 from .checkpoint_file import read_checkpoint, stored_config, stored_vocabulary
+from .name_transfer import NameTransfer
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +41,9 @@ def load_strictly(model: SceneGraphRCNN, checkpoint: dict[str, Any], cfg: CfgNod
     for kind, names in _other_names(model, checkpoint):
         differing = some([repr(name) for name in sorted(names)]) or "their order differs"
         raise InputError(f"its {kind} are not the model's: {differing}")
-    state, wanted = checkpoint["model"], _wanted(model)
-    _refuse_shapes(_misshaped(state, wanted), state, wanted)
+    state = checkpoint["model"]
     counted = {key for key, table in _prior_tables(model).items() if not table.trained}
-    if missing := [key for key in wanted if key not in state and key not in counted]:
-        raise InputError(f"{len(missing)} of the model's tensors are missing: {some(missing, 3)}")
-    _refuse_partial_resnets(model, state, wanted)
+    _refuse_gaps(model, state, optional=counted)
     # A part of a model can be tested alone, such as its detector. A part of its relation stage
     # gives other numbers than were trained for.
     head, own = model.roi_heads.relation_head, model.state_dict()
@@ -54,6 +52,22 @@ def load_strictly(model: SceneGraphRCNN, checkpoint: dict[str, Any], cfg: CfgNod
         raise InputError(f"the configured model has no place for {_parts(surplus, state)}")
     _warn_of_other_input(checkpoint, cfg)
     _apply(model, state, cfg)
+
+
+def load_whole(model: nn.Module, state: State) -> None:
+    """The same for a model that is not ours."""
+    _refuse_gaps(model, state)
+    own = model.state_dict()
+    own.update({key: tensor for key, tensor in state.items() if key in own})
+    model.load_state_dict(own)
+
+
+def _refuse_gaps(model: nn.Module, state: State, optional: Collection[str] = ()) -> None:
+    wanted = _wanted(model)
+    _refuse_shapes(_misshaped(state, wanted), state, wanted)
+    if missing := [key for key in wanted if key not in state and key not in optional]:
+        raise InputError(f"{len(missing)} of the model's tensors are missing: {some(missing, 3)}")
+    _refuse_partial_resnets(model, state, wanted)
 
 
 def _warn_of_other_input(checkpoint: dict[str, Any], cfg: CfgNode) -> None:
@@ -68,11 +82,12 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
     """For a new run. Heads that the weights lack, or have in another size, stay fresh."""
     wanted = _wanted(model)
     state: State = {}
+    transfer = None
     if is_timm_name(path):
         part = "relation_backbone" if model.backbone is None else "backbone"
         state = _timm_state(model, part, path, cfg)
     elif path:
-        state = _file_state(model, path, wanted)
+        state, transfer = _file_state(model, path, wanted, cfg)
     if model.relation_backbone is not None and not _has(state, "relation_backbone."):
         if name := cfg.MODEL.RELATION_BACKBONE.WEIGHTS:
             state.update(_timm_state(model, "relation_backbone", name, cfg))
@@ -85,10 +100,9 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
         misshaped = _misshaped(state, wanted)
         _refuse_shapes([key for key in misshaped if key.startswith(_BACKBONES)], state, wanted)
         _refuse_partial_resnets(model, state, wanted)
+    by_name = {key: state.pop(key) for key in (transfer.axes if transfer else ()) if key in state}
     state = {key: tensor for key, tensor in state.items() if key not in misshaped}
     fresh = [key for key in wanted if key not in state]
-    if fresh:
-        logger.info(f"These parts start fresh: {_parts(fresh, wanted)}.")
     frozen = {name for name, value in model.named_parameters() if not value.requires_grad}
     if random := [key for key in fresh if key in frozen]:
         detector = [key for key in random if not key.startswith(_RELATIONS)]
@@ -101,6 +115,13 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
     _apply(model, state, cfg)
     if file := cfg.MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS:
         _fill_word_vectors(model, fresh, find_file(file))
+    # A prior that is not trained describes its own training set, so it is counted anew.
+    counted = {key for key, table in _prior_tables(model).items() if not table.trained}
+    for key in by_name.keys() - counted:
+        if transfer and transfer.copy(key, by_name[key], wanted[key]):
+            fresh.remove(key)
+    if fresh:
+        logger.info(f"These parts start fresh: {_parts(fresh, wanted)}.")
 
 
 def _fill_word_vectors(model: SceneGraphRCNN, fresh: list[str], path: Path) -> None:
@@ -152,7 +173,9 @@ def _refuse_partial_resnets(model: nn.Module, state: State, wanted: State) -> No
                 raise InputError(f"its ResNet is not the one configured; see {some(odd, 3)}")
 
 
-def _file_state(model: SceneGraphRCNN, path: str, wanted: State) -> State:
+def _file_state(
+    model: SceneGraphRCNN, path: str, wanted: State, cfg: CfgNode
+) -> tuple[State, NameTransfer]:
     checkpoint = read_checkpoint(path)
     state = checkpoint["model"]
     if checkpoint.get("matching_heuristics"):  # an ImageNet backbone, under names of its own
@@ -162,13 +185,12 @@ def _file_state(model: SceneGraphRCNN, path: str, wanted: State) -> State:
         state = align_and_update_state_dicts(targets, state, c2_conversion=caffe2)
     if model.freeze_detector and not stored_vocabulary(checkpoint).objects:
         logger.info(f"{path} has no class names: its classes are taken to be the data's, in order.")
-    for kind, _ in _other_names(model, checkpoint):
-        logger.info(f"{path} was trained on other {kind}; their rows are not matched by name.")
-        # A prior is never trained away, so one of other names must not be kept.
-        if kind != "attributes":
-            tables = _prior_tables(model)
-            state = {key: tensor for key, tensor in state.items() if key not in tables}
-    return state
+    theirs, ours = stored_vocabulary(checkpoint), model.vocabulary or Vocabulary()
+    kinds = [kind for kind, _ in _other_names(model, checkpoint)]
+    for kind in kinds:
+        shared = f"{(ours.positions_in(theirs, kind) >= 0).sum()} of our {len(getattr(ours, kind))}"
+        logger.info(f"{path} has other {kind}. It knows {shared}, and their weights are kept.")
+    return state, NameTransfer(cfg, theirs, ours, kinds)
 
 
 def _other_names(model: SceneGraphRCNN, checkpoint: dict[str, Any]) -> Iterator[tuple[str, set]]:

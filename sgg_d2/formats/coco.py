@@ -1,14 +1,19 @@
 """COCO JSON with `rel_annotations` and `rel_categories`. See docs/formats.md."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, located
+from ..arrays import floats
+from ..errors import InputError, located, skippable
 from ..graph import SceneGraph
-from ..vocabulary import Vocabulary
+from ..vocabulary import KINDS, Vocabulary
+from .named import NamedGraph
 from .packed import PackedDataset, find_image_folder
-from .records import box_column, column, identifier, listing
+from .records import column, identifier, listing, mapping
+
+_CATEGORIES = ("categories", "rel_categories", "attribute_categories")
+_ANNOTATIONS = ("annotations", "rel_annotations")
 
 
 def is_coco(content: Any) -> bool:
@@ -17,24 +22,39 @@ def is_coco(content: Any) -> bool:
 
 def read_coco(path: Path, content: dict, image_root: Path | None) -> PackedDataset:
     with located(path):
-        objects = _categories(content, "categories")
-        predicates = _categories(content, "rel_categories")
-        classes, relations = (list(dict.fromkeys(c.values())) for c in (objects, predicates))
-        vocabulary = Vocabulary(classes, relations)
-        images = listing('"images"', content["images"])
-        position = _positions("images", images)
-        names = [identifier("a file_name", image.get("file_name") or "") for image in images]
-        folder = image_root or _image_folder(path.absolute(), names)
+        names = {section: category_names(content, section) for section in _CATEGORIES}
+        vocabulary = Vocabulary.from_dict(
+            {kind: list(dict.fromkeys(x.values())) for kind, x in zip(KINDS, names.values())}
+        )
+        records = listing('"images"', content["images"])
+        ids = _positions("images", records)
+        files = [identifier("a file_name", image.get("file_name") or "") for image in records]
+        annotations, relations = (listing(f'"{x}"', content.get(x)) for x in _ANNOTATIONS)
+    folder = image_root or _image_folder(path.absolute(), files)
+    images = {}
+    for key, record, file in zip(ids, records, files):
+        about = {side: record.get(side) for side in ("width", "height")}
+        about.update(image_id=key, image_path=str(folder / file) if file else None)
+        images[key] = NamedGraph(about)
 
-        def graphs() -> Iterator[SceneGraph]:
-            fields = _objects_and_relations(content, position, vocabulary, objects, predicates)
-            for image_id, image, name, own in zip(position, images, names, fields):
-                own.update(width=image.get("width"), height=image.get("height"))
-                own.update(image_id=image_id, image_path=str(folder / name) if name else None)
-                with located(f"image {image_id}"):
-                    yield SceneGraph.from_relations(vocabulary=vocabulary, **own)
+    rows: dict[str, tuple[NamedGraph, int]] = {}
+    for index, record in enumerate(annotations):
+        with skippable(f'{path}: "annotations" entry {index}'):
+            found = _add_annotation(mapping("it", record), images, names)
+            if relations and rows.setdefault(key := _id(record, "id"), found) is not found:
+                raise InputError(f"it repeats the id {key}")
+    for index, record in enumerate(relations):
+        with skippable(f'{path}: "rel_annotations" entry {index}'):
+            _add_relation(mapping("it", record), images, rows, names["rel_categories"])
 
-        return PackedDataset(path, vocabulary, graphs())
+    def graphs() -> Iterator[SceneGraph]:
+        for key, image in images.items():
+            with skippable(f"{path}: image {key}"):
+                yield image.graph(vocabulary)
+
+    dataset = PackedDataset(path, vocabulary, graphs())
+    dataset.category_names = names["categories"]
+    return dataset
 
 
 def _image_folder(path: Path, names: list[str]) -> Path:
@@ -57,54 +77,51 @@ def _positions(section: str, records: list) -> dict[str, int]:
     return positions
 
 
-def _categories(content: dict, section: str) -> dict[str, str]:
+def category_names(content: dict, section: str) -> dict[str, str]:
     """Names by id, in order of id."""
     records = listing(f'"{section}"', content.get(section))
     names = dict(zip(_positions(section, records), _ids(section, records, "name")))
     return dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0])))
 
 
-def _follow(section: str, records: list, key: str, targets: dict, target_section: str) -> list:
-    """What the id under `key` points to, for every record."""
-    ids = _ids(section, records, key)
-    for index, value in enumerate(ids):
-        if value not in targets:
-            where = f'"{section}" entry {index}'
-            raise InputError(f'{where}: "{key}" {value} is not among the "{target_section}"')
-    return [targets[value] for value in ids]
+def _id(record: dict, key: str) -> str:
+    if key not in record:
+        raise InputError(f'it has no "{key}"')
+    return identifier(f'"{key}"', record[key])
 
 
-def _objects_and_relations(
-    content: dict,
-    images: dict[str, int],
-    vocabulary: Vocabulary,
-    objects: dict[str, str],
+def _follow(key: str, value: str, targets: Mapping[str, Any], section: str) -> Any:
+    if value not in targets:
+        raise InputError(f'"{key}" {value} is not among the "{section}"')
+    return targets[value]
+
+
+def _add_annotation(
+    record: dict, images: dict[str, NamedGraph], names: dict[str, dict[str, str]]
+) -> tuple[NamedGraph, int]:
+    """The annotation's image, and its row there."""
+    image = _follow("image_id", _id(record, "image_id"), images, "images")
+    label = _follow("category_id", _id(record, "category_id"), names["categories"], "categories")
+    x, y, width, height = floats('"bbox"', record.get("bbox"), (4,)).tolist()
+    section = "attribute_categories"
+    listed = listing('"attribute_ids"', record.get("attribute_ids")) if names[section] else []
+    attributes = [_follow("attribute_ids", str(key), names[section], section) for key in listed]
+    row = image.add_object(len(image.boxes), (x, y, x + width, y + height), label)
+    image.attributes += [(row, name) for name in attributes]
+    return image, row
+
+
+def _add_relation(
+    record: dict,
+    images: dict[str, NamedGraph],
+    rows: dict[str, tuple[NamedGraph, int]],
     predicates: dict[str, str],
-) -> Iterator[dict[str, Any]]:
-    """The boxes, labels and relations of each image."""
-    annotations = listing('"annotations"', content.get("annotations"))
-    boxes = box_column('"annotations" entry', annotations, "bbox")
-    boxes[:, 2:] += boxes[:, :2]
-    names = _follow("annotations", annotations, "category_id", objects, "categories")
-    labels = vocabulary.ids("objects", names)
-    owners = _follow("annotations", annotations, "image_id", images, "images")
-    members: list[list[int]] = [[] for _ in images]
-    local = []
-    for index, owner in enumerate(owners):
-        local.append(len(members[owner]))
-        members[owner].append(index)
-
-    section = "rel_annotations"
-    records = listing(f'"{section}"', content.get(section))
-    by_id = _positions("annotations", annotations) if records else {}
-    ends = [_follow(section, records, k, by_id, "annotations") for k in ("subject_id", "object_id")]
-    names = _follow(section, records, "predicate_id", predicates, "rel_categories")
-    relations: list[list] = [[] for _ in images]
-    for index, (s, o, predicate) in enumerate(zip(*ends, vocabulary.ids("predicates", names))):
-        stated = records[index].get("image_id")
-        image = owners[s] if stated is None else images.get(identifier('"image_id"', stated))
-        if not owners[s] == owners[o] == image:
-            raise InputError(f'"{section}" entry {index} joins boxes that are not on its image')
-        relations[owners[s]].append((local[s], local[o], predicate))
-    for rows, own in zip(members, relations):
-        yield {"boxes": boxes[rows], "labels": labels[rows], "relations": own}
+) -> None:
+    (image, s), (other, o) = (
+        _follow(key, _id(record, key), rows, "annotations") for key in ("subject_id", "object_id")
+    )
+    name = _follow("predicate_id", _id(record, "predicate_id"), predicates, "rel_categories")
+    stated = image if record.get("image_id") is None else images.get(_id(record, "image_id"))
+    if not image is other is stated:
+        raise InputError("it joins boxes that are not on its image")
+    image.relations.append((s, o, name))

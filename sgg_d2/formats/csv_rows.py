@@ -3,10 +3,10 @@
 import csv
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..errors import InputError, brief
+from ..errors import InputError, brief, skippable
 from ..files import reading
 
 _DELIMITERS = ",;\t"
@@ -32,27 +32,41 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from None
 
 
-def read_columns(path: Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Like `read_rows`, for the named columns of a file with a header, in the order named."""
+def read_columns(
+    path: Path, names: Sequence[str], spellings: Mapping[str, str] | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Like `read_rows`, for the named columns of a file with a header, in the order named.
+
+    `spellings` gives the name that another heading stands for, both in lower case.
+    """
     rows = read_rows(path)
     wanted = [name.lower() for name in names]
     line, header = next(((n, row) for n, row in rows if wanted[0] in map(str.lower, row)), (1, []))
-    header = [cell.lower() for cell in header]
+    header = [(spellings or {}).get(cell.lower(), cell.lower()) for cell in header]
     if missing := [name for name in names if name.lower() not in header]:
         raise InputError(f"{path}, line {line}: the header has no column {missing[0]}")
     columns = [header.index(name) for name in wanted]
+    last = max(columns)
     for line, row in rows:
-        if len(row) <= max(columns) or any(row[len(header) :]):
-            raise InputError(f"{path}, line {line}: {len(row)} cells under {len(header)} headings")
-        cells = [row[column] for column in columns]
-        if "" in cells:
-            raise InputError(f"{path}, line {line}: {names[cells.index('')]} is empty")
-        if cells[0].lower() != wanted[0]:  # files that were joined repeat their header
-            yield line, cells
+        if len(row) <= last or any(row[len(header) :]):
+            cause = f"{len(row)} cells under {len(header)} headings"
+        elif "" in (cells := [row[column] for column in columns]):
+            cause = f"{names[cells.index('')]} is empty"
+        else:
+            if cells[0].lower() != wanted[0]:  # files that were joined repeat their header
+                yield line, cells
+            continue
+        with skippable(f"{path}, line {line}"):
+            raise InputError(cause)
+
+
+def read_ids(path: Path) -> set[str]:
+    """The first cell of each row. A heading is harmless, since no image has it for an id."""
+    return {row[0] for _, row in read_rows(path)}
 
 
 def number(what: str, text: str) -> float:
-    """A finite number. A comma is the decimal mark: these files hold nothing as large as 1,000."""
+    """A finite number. A comma is the decimal mark."""
     try:
         if math.isfinite(value := float(text.replace(",", "."))):
             return value

@@ -1,14 +1,19 @@
 """What every format's reader returns."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import overload
 
-from ..errors import InputError, located
+from ..errors import InputError, located, skippable
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
+
+_TRAITS = (
+    *("mode", "default_protocol", "declares_vocabulary"),
+    *("has_splits", "boxes_are_upright", "category_names"),
+)
 
 
 class SceneGraphDataset(Sequence[SceneGraph]):
@@ -27,6 +32,16 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     default_protocol = "sg-benchmark-vg"
     # False where the names are only those that the file happens to use.
     declares_vocabulary = True
+    has_splits = False
+    # True where boxes are for the photo as viewers turn it, and not as it is stored.
+    boxes_are_upright = False
+    # A COCO file's classes by their ids, which a list of COCO results refers to.
+    category_names: Mapping[str, str] | None = None
+
+    def _take_traits(self, source: "SceneGraphDataset") -> None:
+        """For a view of `source`."""
+        for name in _TRAITS:
+            setattr(self, name, getattr(source, name))
 
     @property
     def detections(self) -> "SceneGraphDataset | None":
@@ -62,13 +77,14 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         """Each image id's first position. Two stored rows with one id are an error."""
         positions: dict[str, int] = {}
         for index in range(len(self)):
-            image_id = self._read_id(index)
-            first = positions.setdefault(image_id, index)
-            if first != index and self.place(first) != self.place(index):
-                raise InputError(
-                    f"{self.place(index)}: image id {image_id!r} is already used at "
-                    f"{self.place(first)}"
-                )
+            with skippable():
+                image_id = self._read_id(index)
+                first = positions.setdefault(image_id, index)
+                if first != index and self.place(first) != self.place(index):
+                    raise InputError(
+                        f"{self.place(index)}: image id {image_id!r} is already used at "
+                        f"{self.place(first)}"
+                    )
         return positions
 
     def get(self, image_id: str) -> SceneGraph | None:
@@ -91,13 +107,15 @@ class SceneGraphDataset(Sequence[SceneGraph]):
 class _Renumbered(SceneGraphDataset):
     def __init__(self, source: SceneGraphDataset, vocabulary: Vocabulary) -> None:
         self._source, self.vocabulary = source, vocabulary
-        self.path, self.mode = source.path, source.mode
-        self.default_protocol = source.default_protocol
+        self._take_traits(source)
+        self.path, self.declares_vocabulary = source.path, True
 
     @property
     def detections(self) -> SceneGraphDataset | None:
         detections = self._source.detections
-        return None if detections is None else detections.with_vocabulary(self.vocabulary)
+        if detections is None:
+            return None
+        return detections.with_vocabulary(self.vocabulary.union(detections.vocabulary))
 
     def __len__(self) -> int:
         return len(self._source)

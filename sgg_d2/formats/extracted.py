@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import InputError, brief, located
 from ..files import read_json
 from ..graph import SceneGraph
@@ -16,7 +14,7 @@ from .oscar import OscarRows
 from .records import listing, mapping
 from .tsv import TsvRows
 from .tsv_labels import parse_size
-from .tsv_table import Table
+from .tsv_table import Table, check_same_length
 
 FORMAT = "sgg_d2.features"
 VERSION = 1
@@ -108,6 +106,8 @@ class _Extracted(SceneGraphDataset):
             self._rows = TsvRows(Table(files.path("predictions.tsv")), vocabulary)
         elif kind == "oscar":
             self._rows = OscarRows(Table(files.path("feature.tsv")), vocabulary)
+        if self._rows is not None:
+            check_same_length(self._rows.table, self._sizes)
 
     def __len__(self) -> int:
         return len(self._sizes if self._rows is None else self._rows)
@@ -126,11 +126,5 @@ class _Extracted(SceneGraphDataset):
         if self._rows is not None:
             return replace(self._rows[index], **size)
         if not size:
-            return no_objects(self._read_id(index), self.vocabulary)
+            return SceneGraph.empty(image_id=self._read_id(index), vocabulary=self.vocabulary)
         return read_npz(self._folder / npz_name(self._read_id(index)), self.vocabulary)
-
-
-def no_objects(image_id: str, vocabulary: Vocabulary) -> SceneGraph:
-    return SceneGraph(
-        boxes=np.zeros((0, 4)), labels=np.zeros(0), image_id=image_id, vocabulary=vocabulary
-    )

@@ -1,10 +1,10 @@
 """Writing the files of `sgg-d2 extract`, so that a job that is killed can go on."""
 
 import glob
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import orjson
 
@@ -13,8 +13,8 @@ from ..files import write_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
 from . import oscar
-from .extracted import FORMAT, NO_SIZE, VERSION, FeatureFiles, no_objects
-from .journal import JournaledTables, lock_journal, partial_path
+from .extracted import FORMAT, NO_SIZE, VERSION, FeatureFiles
+from .journal import JournaledTables, differences, lock_journal, partial_path
 from .npz import npz_name, write_npz
 from .records import mapping
 from .tsv_labels import format_label
@@ -46,7 +46,6 @@ class FeatureWriter:
         files.folder.mkdir(parents=True, exist_ok=True)
         self._journal = files.path("extract.journal")
         journal = lock_journal(stack, self._journal)
-        stack.callback(self._drop_empty_journal)
         self._tables: JournaledTables | None = None
         earlier = files.read_manifest()
         if earlier is not None and not self._keeps(earlier, overwrite):
@@ -58,7 +57,7 @@ class FeatureWriter:
             self._write_manifest(complete=False)
         if earlier is None or not earlier.get("complete"):
             self._remove_partial_files()
-            self._tables = JournaledTables(stack, journal, list(self._paths.values()))
+            self._tables = self._open_tables(stack, journal)
         elif gone := next((path for path in self._results() if not path.exists()), None):
             raise InputError(f"{gone} is gone; add --overwrite to extract everything again")
 
@@ -66,25 +65,29 @@ class FeatureWriter:
     def done(self) -> int:
         return len(self._ids) if self._tables is None else self._tables.done
 
+    def _open_tables(self, stack: ExitStack, journal: IO[bytes]) -> JournaledTables:
+        paths = list(self._paths.values())
+        self._refuse_foreign(path for path in paths if partial_path(path).exists())
+        tables = JournaledTables(stack, journal, paths)
+        unreadable = tables.has_row(self._paths["unreadable"])
+        for index, name in enumerate(self._npz[: tables.done]):
+            if not (unreadable[index] or (self._files.folder / name).exists()):
+                tables.rewind(index)
+                break
+        return tables
+
     def _keeps(self, earlier: dict[str, Any], overwrite: bool) -> bool:
         """An equal job that is unfinished always goes on, so that a command can be run again."""
         theirs = mapping(f'{self._files.manifest}: "job"', earlier.get("job"))
-        differing = [key for key, value in self._job.items() if value != theirs.get(key)]
+        differing = differences(self._files.out, self._job, theirs)
         if differing and not overwrite:
-            raise InputError(
-                f"{self._files.out} holds an extraction that differs in its "
-                f"{' and '.join(differing)}; choose another --out, or add --overwrite"
-            )
+            raise InputError(differing)
         return not (differing or (overwrite and earlier.get("complete")))
 
     def _write_manifest(self, complete: bool) -> None:
         about = {"format": FORMAT, "version": VERSION, "complete": complete}
         content = {"formats": self._formats, "job": self._job, "vocabulary": self._names.to_dict()}
         write_json(self._files.manifest, about | content)
-
-    def _drop_empty_journal(self) -> None:
-        if self._journal.exists() and not self._journal.stat().st_size:
-            self._journal.unlink()
 
     def _results(self) -> Iterator[Path]:
         yield from self._paths.values()
@@ -95,8 +98,13 @@ class FeatureWriter:
         )
 
     def _check_free(self, replaced: Collection[Path] = ()) -> None:
-        for path in (*self._paths.values(), *(self._files.folder / x for x in self._npz)):
-            if path not in replaced and path.exists():
+        tables = [x for path in self._paths.values() for x in (path, partial_path(path))]
+        ours = (*tables, *(self._files.folder / name for name in self._npz))
+        self._refuse_foreign(path for path in ours if path not in replaced)
+
+    def _refuse_foreign(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if path.exists():
                 raise InputError(f"{path} exists, and is not from extract; choose another --out")
 
     def _replace(self, earlier: dict[str, Any]) -> None:
@@ -129,7 +137,7 @@ class FeatureWriter:
         index = self.done
         values: dict[str, bytes] = {}
         if isinstance(result, str):
-            graph = no_objects(self._ids[index], self._names)
+            graph = SceneGraph.empty(vocabulary=self._names)
             values.update(hw=NO_SIZE, unreadable=" ".join(result.split()).encode(errors="replace"))
         else:
             graph = result

@@ -2,20 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError, located, some
-from ..files import plain_suffix
 from ..graph import SceneGraph
+from ..images import read_header
+from ..orientation import stored_boxes
 from ..vocabulary import Vocabulary
-from . import open_as_stored
-from .dataset import SceneGraphDataset
-from .tsv import TsvRows
-from .tsv_labels import names_in_use
-from .tsv_table import Table
+from .joining import ImageName, match_images
+from .opening import open_as_stored
+from .options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -28,32 +28,35 @@ def check_corners(boxes: np.ndarray) -> None:
         )
 
 
+def check_scores(scores: np.ndarray | None) -> None:
+    if scores is not None and len(odd := np.flatnonzero((scores < 0) | (scores > 1))):
+        raise InputError(f"box {odd[0]} has the score {scores[odd[0]]:g}; scores are from 0 to 1")
+
+
+def as_stored(graph: SceneGraph, image_path: str | None) -> SceneGraph:
+    """For normalised boxes from a tool that turns photos by their EXIF data, as YOLO does."""
+    header = read_header(image_path) if image_path else None
+    return replace(graph, boxes=stored_boxes(graph.boxes, 1, header[1])) if header else graph
+
+
 class GivenBoxes:
-    """A file in any format, joined to images by id or else by the name of the image's file.
+    """A file in any format, joined to images by their files' names or their ids.
 
     It is read through once, so that a bad row stops a job before it starts. `digest` tells
     whether its boxes are those of an earlier run.
     """
 
-    def __init__(self, path: Path, image_ids: Sequence[str], classes: Vocabulary | None) -> None:
+    def __init__(self, path: Path, images: Sequence[ImageName], classes: Vocabulary | None) -> None:
         """With `classes`, the file's labels are used, and must be among those."""
-        self._dataset: SceneGraphDataset
-        if plain_suffix(path) == ".tsv":
-            table = Table(path)
-            self._dataset = TsvRows(table, names_in_use(table), boxes_only=True)
-        else:
-            self._dataset = open_as_stored(path, None)
-        by_file: dict[str, int] = {}
-        if not all(key in self._dataset.positions for key in image_ids):
-            for row in self._dataset.positions.values():
-                graph = self._dataset[row]
-                by_file.setdefault(Path(graph.image_path or graph.image_id).stem, row)
-        rows = by_file | self._dataset.positions
-        self._rows = {key: rows[key] for key in image_ids if key in rows}
+        self._dataset = dataset = open_as_stored(path, Options(any_names=True))
+        listed = [ImageName(graph.image_id, graph.image_path) for graph in dataset.distinct()]
+        matches = match_images(images, listed)
+        self._paths = {x.id: x.path for x in images if dataset.boxes_are_upright}
+        self._rows = {x.id: dataset.positions[matches[x.id]] for x in images if x.id in matches}
         if not self._rows:
-            known = some([repr(key) for key in self._dataset.positions], 3)
-            raise InputError(f"{path} has boxes for {known}, and none for {image_ids[0]!r}")
-        if missing := [key for key in image_ids if key not in self._rows]:
+            known = some([repr(key) for key in dataset.positions], 3)
+            raise InputError(f"{path} has boxes for {known}, and none for {images[0].id!r}")
+        if missing := [x.id for x in images if x.id not in matches]:
             logger.warning(f"{path} has no boxes for the images {some(missing)}.")
 
         digest = blake2b(digest_size=16)
@@ -63,6 +66,7 @@ class GivenBoxes:
                 check_corners(graph.boxes)
                 digest.update(repr((key, graph.boxes.tolist())).encode())
                 if classes is not None:
+                    check_scores(graph.scores)
                     labels = classes.ids("objects", self.labels(graph))
                     digest.update(labels.tobytes() + np.asarray(graph.scores, float).tobytes())
         self.digest = digest.hexdigest()
@@ -70,8 +74,8 @@ class GivenBoxes:
     def get(self, image_id: str) -> SceneGraph:
         """An image that the file lacks has no boxes."""
         if image_id in self._rows:
-            return self._dataset[self._rows[image_id]]
-        return SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
+            return as_stored(self._dataset[self._rows[image_id]], self._paths.get(image_id))
+        return SceneGraph.empty()
 
     @staticmethod
     def labels(graph: SceneGraph) -> list[str]:

@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -26,7 +26,23 @@ def lock_journal(stack: ExitStack, path: Path) -> IO[bytes]:
         raise InputError(f"{path.parent}: another process is writing these files") from None
     except OSError:
         pass  # some network file systems have no locks
+
+    @stack.callback
+    def drop_if_unused() -> None:
+        if path.exists() and not path.stat().st_size:
+            path.unlink()
+
     return journal
+
+
+def differences(out: Path, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """Why one job cannot go on with the files of another; None if it can."""
+    if differing := [key for key, value in ours.items() if value != theirs.get(key)]:
+        return (
+            f"{out} holds a job that differs in its {' and '.join(differing)}; choose another "
+            "--out, or add --overwrite"
+        )
+    return None
 
 
 class JournaledTables:
@@ -45,11 +61,19 @@ class JournaledTables:
         # After a power cut a table can be shorter than the journal says.
         ends = self._ends()
         reached = (ends <= [file.tell() for file in self._files]).all(axis=1) & ends.any(axis=1)
-        self.done = len(ends) if reached.all() else int(reached.argmin())
-        self._lengths = ends[self.done - 1] if self.done else np.zeros(len(paths), "<i8")
-        journal.truncate(self.done * self._lengths.nbytes)
+        self.rewind(len(ends) if reached.all() else int(reached.argmin()))
+
+    def rewind(self, done: int) -> None:
+        """Keep only the first `done` records."""
+        self.done = done
+        self._lengths = self._ends()[done - 1] if done else np.zeros(len(self._paths), "<i8")
+        self._journal.truncate(done * self._lengths.nbytes)
         for file, length in zip(self._files, self._lengths):
             file.truncate(length)
+
+    def has_row(self, path: Path) -> np.ndarray:
+        """(done,): whether each record added to this table."""
+        return np.diff(self._ends()[:, self._paths.index(path)], prepend=0) > 0
 
     def _ends(self) -> np.ndarray:
         """(records, tables)."""

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from ..arrays import check_range, indices
-from ..errors import InputError, brief, check_choice, located
+from ..errors import InputError, brief, check_choice, located, skippable
 from ..files import StrPath, parse_json, writing
 from ..graph import MODES, SceneGraph
 from ..images import image_size
@@ -85,8 +85,10 @@ class JsonLinesDataset(SceneGraphDataset):
         self._lines = LineFile(path)
         self._first = 0
         if len(self._lines):
-            with located(self.place(0)):
+            first = None
+            with skippable(self.place(0)):
                 first = parse_json(self._lines[0])
+            with located(self.place(0)):
                 if isinstance(first, dict) and "format" in first and "objects" not in first:
                     vocabulary, self._first = self._read_header(first) or vocabulary, 1
         self.declares_vocabulary = vocabulary is not None
@@ -108,13 +110,12 @@ class JsonLinesDataset(SceneGraphDataset):
     def _names_in_use(self) -> Vocabulary:
         used: dict[str, set[str]] = {kind: set() for kind in KINDS}
         for index in range(len(self)):
-            with located(self.place(index)):
+            with skippable(self.place(index)):
                 line = _decode_line(self._lines[index + self._first])
-            used["objects"].update(
-                [x.label for x in line.objects or ()], line.verified_labels or ()
-            )
-            used["attributes"].update(*(x.attributes or () for x in line.objects or ()))
-            used["predicates"].update(x.predicate for x in line.triplets or ())
+                objects = line.objects or ()
+                used["objects"].update([x.label for x in objects], line.verified_labels or ())
+                used["attributes"].update(*(x.attributes or () for x in objects))
+                used["predicates"].update(x.predicate for x in line.triplets or ())
         return Vocabulary(**{kind: sorted(names) for kind, names in used.items()}, codes={})
 
     def __len__(self) -> int:

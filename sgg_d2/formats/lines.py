@@ -6,13 +6,15 @@ import tempfile
 import weakref
 from array import array
 from codecs import BOM_UTF8
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import StaleIndexError
+from ..errors import InputError, StaleIndexError
 from ..files import is_gzipped, reading
+from ..limits import MAX_ROW_BYTES
 
 # A smaller file is scanned in a blink, so its .lineidx is never read and cannot be stale.
 _SCAN_BELOW = 64 << 20
@@ -55,7 +57,10 @@ class LineFile:
         offset = len(BOM_UTF8) if os.pread(self._descriptor, 3, 0) == BOM_UTF8 else 0
         with open(self._descriptor, "rb", buffering=1 << 20, closefd=False) as file:
             file.seek(offset)
-            for number, line in enumerate(file, start=1):
+            for number, line in enumerate(iter(partial(file.readline, MAX_ROW_BYTES + 1), b""), 1):
+                if len(line) > MAX_ROW_BYTES:
+                    limit = f"the limit of {MAX_ROW_BYTES >> 20} MB"
+                    raise InputError(f"{self.path}, line {number}: the row is longer than {limit}")
                 if not line.isspace():
                     starts.append(offset)
                     numbers.append(number)
@@ -75,7 +80,10 @@ class LineFile:
             return False
         if not offsets or self._starts[0] != 0 or (np.diff(self._starts) <= 0).any():
             return False
-        if os.pread(self._descriptor, 3, 0) == BOM_UTF8:
+        if (
+            os.pread(self._descriptor, 3, 0) == BOM_UTF8
+            or np.diff(self._starts).max() > MAX_ROW_BYTES
+        ):
             return False
         return all(map(self._whole_line, np.linspace(0, len(self) - 1, _SPOT_CHECKS, dtype=int)))
 

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,17 +19,18 @@ from ..vocabulary import Vocabulary
 from .dataset import SceneGraphDataset
 
 VERSION = 1
-_LONGEST_NAME = 230  # file systems allow 255 bytes, and a partial file's name is longer
+_LONGEST_NAME = 220  # file systems allow 255 bytes, and a partial file's name is longer
 _OF_OBJECTS = ("scores", "features", "class_probs")
 
 
 def npz_name(image_id: str) -> str:
     """A slash and other signs become %2F and so on, so that an id is never a path."""
     name = "".join(c if c.isalnum() or c in " ()+," else quote(c, safe="") for c in image_id)
-    name = f"{'%2E' + name[1:] if name.startswith('.') else name}.npz"
-    if len(name.encode()) > _LONGEST_NAME:
-        raise InputError(f"the image id {brief(image_id)} is too long for a file's name")
-    return name
+    name = "%2E" + name[1:] if name.startswith(".") else name
+    if len(encoded := name.encode()) > _LONGEST_NAME:
+        start = encoded[: _LONGEST_NAME - 17].decode(errors="ignore")
+        name = f"{start}~{blake2b(encoded, digest_size=8).hexdigest()}"
+    return f"{name}.npz"
 
 
 def write_npz(path: Path, graph: SceneGraph) -> None:

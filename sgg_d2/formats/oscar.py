@@ -15,7 +15,7 @@ from .records import decode_base64
 from .rows import Decoder, Index
 from .tsv import TsvRows
 from .tsv_labels import format_label, names_in_use
-from .tsv_table import Table
+from .tsv_table import Table, check_same_length
 
 
 class _Features(msgspec.Struct):
@@ -71,6 +71,7 @@ class OscarRows(TsvRows):
 
     def __init__(self, features: Table, vocabulary: Vocabulary | None) -> None:
         labels = Table(_label_file(features.path))
+        check_same_length(labels, features)
         super().__init__(labels, vocabulary or names_in_use(labels))
         self.path, self._features = features.path, features
         self.declares_vocabulary = vocabulary is not None

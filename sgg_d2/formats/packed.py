@@ -27,12 +27,13 @@ class _Ragged:
 
 
 class PackedDataset(SceneGraphDataset):
-    """Keeps the ids, paths, sizes, boxes, labels, attributes and triplets of `graphs`.
+    """Keeps the ids, paths, sizes, boxes, labels, scores, attributes and triplets of `graphs`.
 
     An unknown size is read from the image, if it is there, and normalised boxes then become pixels.
     """
 
     _ARRAYS = ("boxes", "labels", "attributes", "pairs", "triplet_pairs", "predicates")
+    _OPTIONAL = ("verified_labels", "scores")
 
     def __init__(self, path: Path, vocabulary: Vocabulary, graphs: Iterable[SceneGraph]) -> None:
         self.path, self.vocabulary = path, vocabulary
@@ -41,8 +42,8 @@ class PackedDataset(SceneGraphDataset):
         self._paths = np.array([g.image_path or "" for g in graphs], dtype=str)
         self._sizes = np.array([(g.width or 0, g.height or 0) for g in graphs], dtype=np.int64)
         self._normalized = np.array([g.normalized for g in graphs])
-        verified = all(g.verified_labels is not None for g in graphs)
-        names = (*self._ARRAYS, "verified_labels") if verified else self._ARRAYS
+        optional = [x for x in self._OPTIONAL if all(getattr(g, x) is not None for g in graphs)]
+        names = (*self._ARRAYS, *optional)
         self._arrays = {name: _Ragged([getattr(g, name) for g in graphs]) for name in names}
 
     def __len__(self) -> int:

@@ -2,24 +2,27 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from urllib.parse import quote
 
 from ..errors import InputError, some
 from ..files import plain_suffix
 from ..images import read_file
-from ..vocabulary import Vocabulary
-from . import open_as_stored
+from .built_in import BUILT_IN
 from .dataset import SceneGraphDataset
+from .joining import ImageName
+from .opening import SUFFIXES, open_as_stored
+from .options import Options, split_off
 from .records import decode_base64
 from .tsv_table import Table
 
 logger = logging.getLogger(__name__)
 
-_DATASETS = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv")
 # With some that cannot be decoded, so that they are reported and not passed over.
 _IMAGES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
@@ -41,6 +44,7 @@ class Photo:
     read: Callable[[], bytes]
     size: tuple[int, int] | None = None
     loose: bool = False
+    path: str | None = None
 
 
 @dataclass(slots=True)
@@ -56,12 +60,21 @@ class Photos:
     A file's id is its name without the extension; in a folder, with the subfolders before it.
     """
 
-    def __init__(self, sources: Sequence[Path], fallback: Vocabulary) -> None:
-        """`fallback` serves a dataset that has labels and no names for them."""
-        self._entries = list(_distinct([x for path in sources for x in _entries(path, fallback)]))
+    def __init__(self, sources: Sequence[Path]) -> None:
+        self._entries = list(_distinct([x for path in sources for x in _entries(path)]))
         self.ids = [entry.image_id for entry in self._entries]
         if repeated := [repr(key) for key, count in Counter(self.ids).items() if count > 1]:
             raise InputError(f"{some(sources)}: several images have the id {some(repeated)}")
+
+    @cached_property
+    def names(self) -> list[ImageName]:
+        return [ImageName(key, self[index].path) for index, key in enumerate(self.ids)]
+
+    def sizes(self) -> list[int]:
+        """Of the files that hold the images, in bytes; -1 for one that is missing."""
+        tables = {str(x.source.path): None for x in self._entries if isinstance(x.source, Table)}
+        files = [*tables, *(name.path for name in self.names if name.path)]
+        return [os.path.getsize(file) if os.path.exists(file) else -1 for file in files]
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -69,34 +82,51 @@ class Photos:
     def __getitem__(self, index: int) -> Photo:
         source, row = self._entries[index].source, self._entries[index].row
         if isinstance(source, str):
-            return Photo(source, partial(read_file, source), loose=True)
+            return Photo(source, partial(read_file, source), loose=True, path=_as_text(source))
         if isinstance(source, Table):
-            place, text = source.place(row), source.columns(row)[-1]
-            return Photo(place, partial(decode_base64, f"{place}: the image", text))
+            return Photo(source.place(row), partial(_embedded, source, row))
         graph = source[row]
         size = (graph.width, graph.height) if graph.width and graph.height else None
-        return Photo(graph.image_path or source.place(row), graph.image_bytes, size)
+        return Photo(
+            graph.image_path or source.place(row), graph.image_bytes, size, path=graph.image_path
+        )
 
 
-def _entries(path: Path, fallback: Vocabulary) -> list[_Entry]:
-    if not path.exists():
+def _embedded(table: Table, row: int) -> bytes:
+    return decode_base64(f"{table.place(row)}: the image", table.columns(row)[-1])
+
+
+def _as_text(path: str) -> str | None:
+    """None for a name that is not UTF-8, which no file of ours can hold."""
+    return None if re.search("[\ud800-\udfff]", path) else path
+
+
+def _as_id(name: str) -> str:
+    """What a TSV's key cannot hold becomes %20 and so on."""
+    return re.sub("^\\s|\\s$|[\t\r\n\ud800-\udfff]", lambda x: quote(os.fsencode(x[0])), name)
+
+
+def _entries(path: Path) -> list[_Entry]:
+    file, named = split_off(path)[0], str(path) in BUILT_IN and not path.exists()
+    if not (named or file.exists()):
         raise InputError(f"{path}: there is no such file or folder")
     if path.is_dir():
         found = [
-            _Entry(x.relative_to(path).with_suffix("").as_posix(), str(x)) for x in _walk(path)
+            _Entry(_as_id(x.relative_to(path).with_suffix("").as_posix()), str(x))
+            for x in _walk(path)
         ]
     elif plain_suffix(path) == ".tsv":
         table = Table(path)
         found = [_Entry(table.key(row), table, row) for row in range(len(table))]
-        if found and table.columns(0)[-1].startswith((b"[", b"{")):
+        if found and table.starts_with_json():
             raise InputError(f"{path}: its last column is JSON, and not an image in base64")
-    elif plain_suffix(path) in _DATASETS:
-        dataset = open_as_stored(path, fallback if plain_suffix(path) in _DATASETS[:2] else None)
+    elif named or plain_suffix(file) in SUFFIXES:
+        dataset = open_as_stored(path, Options(any_names=True))
         found = [_Entry(key, dataset, row) for key, row in dataset.positions.items()]
         if found and not any(x.image_path or x.image_loader for x in dataset):
             raise InputError(f"{path}: it has labels but no pictures")
     else:
-        found = [_Entry(path.stem, str(path))]
+        found = [_Entry(_as_id(path.stem), str(path))]
     if not found:
         raise InputError(f"{path}: there is no image in it")
     return found
@@ -125,7 +155,7 @@ def _distinct(entries: list[_Entry]) -> Iterator[_Entry]:
     renamed = []
     for entry in by_file.values():
         if counts[entry.image_id] > 1 and isinstance(entry.source, str):
-            entry.image_id = entry.source
+            entry.image_id = _as_id(entry.source)
             renamed.append(entry.source)
         yield entry
     if renamed:

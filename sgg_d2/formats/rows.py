@@ -4,16 +4,19 @@ This is the hot path of scoring a large file. msgspec checks types and decodes b
 """
 
 from base64 import b64encode
+from codecs import BOM_UTF8
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from ..errors import InputError
-from ..files import parse_json
+from ..errors import InputError, located
+from ..files import parse_json, reading
 
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Vector = bytes | list[float] | None  # base64 of little-endian float32 values, or plain numbers
 
 
@@ -27,8 +30,28 @@ class Decoder:
             return self._decode(text)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             parse_json(text)  # says more about JSON that is not valid
-            cause, _, path = str(error).partition(" - at `$")
-            raise InputError(f"{path.strip('.`')}: {cause}" if path else cause) from None
+            raise _where_first(error) from None
+
+
+def _where_first(error: Exception) -> InputError:
+    cause, _, path = str(error).partition(" - at `$")
+    return InputError(f"{path.strip('.`')}: {cause}" if path else cause)
+
+
+def read_typed(path: Path, kind: Any) -> Any:
+    """A whole JSON file as records of that type."""
+    with reading(path) as file:
+        data = file.read()
+    with located(path):
+        return Decoder(kind)(data.removeprefix(BOM_UTF8))
+
+
+def converted(value: Any, kind: Any) -> Any:
+    """Parsed JSON as records of that type."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _where_first(error) from None
 
 
 def columns(records: Sequence[Any], kind: Any) -> dict[str, tuple]:

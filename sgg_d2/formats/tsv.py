@@ -16,7 +16,7 @@ from .dataset import SceneGraphDataset
 from .label_map import read_label_map
 from .lines import LineFile
 from .records import decode_base64
-from .tsv_labels import parse_label, parse_size
+from .tsv_labels import names_in_use, parse_label, parse_size
 from .tsv_table import CompositeTable, Table, row_number
 
 logger = logging.getLogger(__name__)
@@ -56,11 +56,10 @@ class TsvDataset(SceneGraphDataset):
             raise InputError(f'{path}: a TSV dataset needs an "img" or a "label" key')
         label_map = self._entries.get("labelmap") or self._entries.get("jsondict")
         vocabulary = read_label_map(self._find(label_map)) if label_map else vocabulary
-        if vocabulary is None:
-            raise InputError(f'{path}: there is no "labelmap" key')
-        self.vocabulary = vocabulary
-
         self._sizes, self._labels = self._table("hw"), self._table("label")
+        if vocabulary is None and self._labels is not None:
+            raise InputError(f'{path}: there is no "labelmap" key')
+        self.vocabulary = vocabulary or Vocabulary()
         lead = next((t for t in (self._sizes, self._labels) if t is not None), None)
         self._lead = self._images if lead is None else lead
         self._rows = self._read_linelist()
@@ -108,7 +107,10 @@ class TsvDataset(SceneGraphDataset):
     @cached_property
     def detections(self) -> SceneGraphDataset | None:
         table = self._table("predictedbbox")
-        return None if table is None else TsvRows(table, self.vocabulary, boxes_only=True)
+        if table is None:
+            return None
+        names = self.vocabulary.union(names_in_use(table, boxes_only=True))
+        return TsvRows(table, names, boxes_only=True)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -70,18 +70,19 @@ def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -
     return fields
 
 
-def names_in_use(table: Table) -> Vocabulary:
+def names_in_use(table: Table, boxes_only: bool = False) -> Vocabulary:
     """The classes and attributes of a TSV that has no label map, sorted. It has no predicates."""
     classes: set[str] = set()
     attributes: set[str] = set()
     for row in range(len(table)):
         text = table.columns(row)[0]
         with located(table.place(row)):
-            label = _decode_label(text)
+            label = (_decode_detections if boxes_only else _decode_label)(text)
         for x in label if isinstance(label, list) else label.objects or []:
             classes.add(x.label)
-            scores = x.attribute_scores or [1] * len(x.attributes or ())
-            attributes.update(name for name, score in zip(x.attributes or (), scores) if score)
+            if not boxes_only and x.attributes:
+                scores = x.attribute_scores or [1] * len(x.attributes)
+                attributes.update(name for name, score in zip(x.attributes, scores) if score)
     return Vocabulary(sorted(classes), attributes=sorted(attributes))
 
 

@@ -46,6 +46,9 @@ class Table:
         # split() walks a long row byte by byte, where `in` leaps.
         return [column.strip() for column in (rest.split(b"\t") if b"\t" in rest else [rest])]
 
+    def starts_with_json(self) -> bool:
+        return self._lines[0].rpartition(b"\t")[2].lstrip().startswith((b"[", b"{"))
+
     @cached_property
     def _rows(self) -> dict[str, int]:
         return {self.key(row): row for row in reversed(range(len(self)))}
@@ -108,6 +111,11 @@ class CompositeTable(Table):
     def columns(self, row: int) -> list[bytes]:
         source, row = self._picks[row]
         return self._sources[source].columns(row)
+
+
+def check_same_length(a: Table, b: Table) -> None:
+    if len(a) != len(b):
+        raise InputError(f"{a.path} has {len(a)} rows and {b.path} {len(b)}; one was cut short")
 
 
 def row_number(text: bytes, count: int, of_what: str) -> int:

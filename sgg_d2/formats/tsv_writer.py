@@ -23,7 +23,7 @@ from .tsv_labels import format_label
 def table_row(key: str, value: bytes) -> bytes:
     if not key or key != key.strip() or re.search("[\t\r\n\ud800-\udfff]", key):
         raise InputError(
-            f"the image id {key!r} cannot be a TSV key, which is text that is not empty and has no "
+            f"the image id {key!r} cannot be a TSV key, which is not empty and has no "
             "tab, line break or surrounding space"
         )
     return b"%s\t%s\n" % (key.encode(), value)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import indices
-from ..errors import InputError, located
+from ..errors import InputError, located, skippable
 from ..files import read_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -36,7 +36,7 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
     for name, triplets in content.items():
         # The official lists give one photo the extension .jpg in one place and .gif in another.
         size = sizes.get(name) or sizes.get(Path(name).stem) or {}
-        with located(f"{path}, image {name!r}"):
+        with skippable(f"{path}, image {name!r}"):
             graphs.append(
                 SceneGraph.from_relations(
                     image_id=name,

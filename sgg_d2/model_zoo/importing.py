@@ -14,6 +14,7 @@ from ..engine.checkpoint_file import METADATA_KEY, read_checkpoint
 from ..engine.config_check import check_model_config
 from ..engine.config_file import load_config
 from ..engine.names import predicted_kinds, with_class_counts
+from ..engine.pretrained import refuse_overrides
 from ..engine.trainer import SceneGraphTrainer
 from ..errors import InputError, located
 from ..files import StrPath
@@ -53,6 +54,9 @@ def import_checkpoint(
     `overrides` are KEY, VALUE, ... for settings that differ from the published models'.
     """
     check_bundle_target(Path(out), overwrite)
+    refuse_overrides(overrides, "MODEL.WEIGHTS")
+    if Path(file).is_dir():
+        raise InputError(f"{file}: this is a folder; name the checkpoint's .pth file")
     names = read_label_map(Path(labelmap))
     checkpoint = read_checkpoint(str(file))
     tensors = checkpoint["model"]

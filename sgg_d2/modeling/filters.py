@@ -22,7 +22,7 @@ _HALVINGS = 10
 
 @dataclass
 class DetectionFilter:
-    """docs/models.md describes the three kinds. A negative `max_count` is no limit."""
+    """docs/detectors.md describes the three kinds. A negative `max_count` is no limit."""
 
     kind: str = "per_class"
     score_thresh: float = 0.05

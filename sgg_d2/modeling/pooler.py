@@ -55,6 +55,11 @@ class BoxPooler(ROIPooler):
         return self.level_poolers[level](one_map, rois)
 
 
+def pooled_maps(features: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+    """In float32: ROIAlign casts boxes to the maps' type, and bfloat16 moves them by pixels."""
+    return [features[name].float() for name in names]
+
+
 def legacy_box_pooler(cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> BoxPooler:
     """What replaces the box head's stock pooler under MODEL.LEGACY_BOX_ARITHMETIC."""
     node, shapes = cfg.MODEL.ROI_BOX_HEAD, [input_shape[x] for x in cfg.MODEL.ROI_HEADS.IN_FEATURES]

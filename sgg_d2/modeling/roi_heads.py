@@ -18,7 +18,7 @@ from .chunks import in_chunks
 from .detections import complete_detections, copy_instances
 from .filters import DetectionFilter
 from .legacy.box_coding import LegacyBox2BoxTransform, with_moved_ends
-from .pooler import legacy_box_pooler
+from .pooler import legacy_box_pooler, pooled_maps
 from .relation import RelationHead
 
 Features = dict[str, Tensor]
@@ -26,7 +26,7 @@ Shapes = dict[str, ShapeSpec]
 
 
 def _pool_and_embed(heads: Any, features: Features, boxes: list[Boxes]) -> Tensor:
-    pooled = heads.box_pooler([features[name] for name in heads.box_in_features], boxes)
+    pooled = heads.box_pooler(pooled_maps(features, heads.box_in_features), boxes)
     return heads.box_head(pooled).flatten(start_dim=1)
 
 
@@ -179,7 +179,7 @@ class _Detecting(HostsSceneGraphHeads):
 
     def _detect_one(self, proposals: Instances, vectors: Tensor) -> Instances:
         sources, predictor = proposals.proposal_boxes.tensor, self.box_predictor
-        probs = predictor.cls_score(vectors).float().softmax(dim=1)
+        probs = self._class_probs(vectors, proposals)
         boxes = sources
         if not self.detection_filter.ignore_regression:
             boxes = predictor.box2box_transform.apply_deltas(predictor.bbox_pred(vectors), sources)
@@ -201,11 +201,15 @@ class _Detecting(HostsSceneGraphHeads):
         # Stock post-processing drops empty boxes last, which would break the pairs' indices.
         return found if self.legacy else found[found.pred_boxes.nonempty()]
 
+    def _class_probs(self, vectors: Tensor, boxes: Instances) -> Tensor:
+        logits = self.box_predictor.cls_score(vectors).float()
+        return self.box_predictor.predict_probs((logits, None), [boxes])[0]
+
     def classify(self, features: Features, instances: list[Instances]) -> list[Instances]:
         results = [copy_instances(x) for x in instances]
         self.set_features(features, results)
         for x in results:
-            x.pred_class_probs = self.box_predictor.cls_score(x.features).float().softmax(dim=1)
+            x.pred_class_probs = self._class_probs(x.features, x)
             x.scores, x.pred_classes = x.pred_class_probs[:, :-1].max(dim=1)
             if self.legacy:
                 _clip_again(x)
@@ -242,7 +246,7 @@ class SceneGraphRes5ROIHeads(_Detecting, Res5ROIHeads):
     _pooler_argument = "pooler"
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        pooled = self.pooler([features[name] for name in self.in_features], boxes)
+        pooled = self.pooler(pooled_maps(features, self.in_features), boxes)
         return in_chunks(lambda x: self.res5(x).mean(dim=[2, 3]), pooled, size=64)
 
 

@@ -47,10 +47,10 @@ def test_coco(tmp_path):
     "section, key, value, message",
     [
         ("rel_annotations", "object_id", 99, 'entry 0: "object_id" 99 is not among the "annot'),
-        ("rel_annotations", "object_id", 8, "entry 0 joins boxes that are not on its image"),
-        ("annotations", "id", 12, '"annotations" entry 2 repeats the id 12'),
+        ("rel_annotations", "object_id", 8, "entry 0: it joins boxes that are not on its image"),
+        ("annotations", "id", 12, '"annotations" entry 2: it repeats the id 12'),
         ("annotations", "category_id", 1, '"category_id" 1 is not among the "categories"'),
-        ("annotations", "bbox", [1, 2, 3], '"bbox" of "annotations" entry 0 must be'),
+        ("annotations", "bbox", [1, 2, 3], '"annotations" entry 0: "bbox" must be'),
         ("images", "width", -1, "image 90: width must be a positive"),
     ],
 )

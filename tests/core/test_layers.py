@@ -5,8 +5,17 @@ import sys
 
 from helpers import ROOT, TSV_SAMPLE
 
-MODEL_LAYER = {"config", "structures", "data", "modeling", "evaluation", "engine", "model_zoo"}
-MODEL_COMMANDS = {"cli.demo", "cli.train", "cli.extract", "cli.import_checkpoint"}
+MODEL_LAYER = {
+    "config",
+    "structures",
+    "data",
+    "modeling",
+    "evaluation",
+    "engine",
+    "model_zoo",
+    "detectors",
+}
+MODEL_COMMANDS = {"cli.demo", "cli.train", "cli.detect", "cli.extract", "cli.import_checkpoint"}
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, detectron2=None, fvcore=None)\n"
 
 
@@ -30,7 +39,7 @@ def test_commands_without_torch():
 
     scored = command("evaluate", TSV_SAMPLE / "train.yaml", TSV_SAMPLE / "predictions.tsv")
     assert scored.returncode == 0 and "R@20" in scored.stdout
-    for name in ("demo", "train", "extract", "import-checkpoint"):
+    for name in ("demo", "train", "detect", "extract", "import-checkpoint"):
         refused = command(name)
         assert refused.returncode == 1 and refused.stderr.count("\n") == 1
         assert "conda install -c conda-forge detectron2" in refused.stderr

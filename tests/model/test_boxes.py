@@ -92,3 +92,16 @@ def test_training_matches_boxes_with_their_last_pixel():
         (sampled,) = model.roi_heads._sample([proposals], [truth])
     assert sampled.gt_classes.tolist() == [1, 1] and sampled.image_size == (10, 10)
     assert sorted(sampled.proposal_boxes.tensor.tolist()) == [[8, 8, 9, 8], [8, 8, 9, 9]]
+
+
+@torch.no_grad()
+def test_reduced_precision_does_not_move_boxes():
+    """In bfloat16, coordinates above 512 are multiples of 4."""
+    heads = tiny_model().roi_heads.eval()
+    maps, box = (
+        torch.randn(1, 64, 80, 100).bfloat16(),
+        Boxes(torch.tensor([[701.9, 533.9, 725.9, 561.9]])),
+    )
+    torch.testing.assert_close(
+        *(heads.box_features({"res3": x}, [box]) for x in (maps, maps.float()))
+    )

@@ -65,16 +65,20 @@ def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tmp_path):
     data = on_data(shapes, tmp_path)
     resnet = {} if "R18" in path.name else NARROW_RESNET
     cfg = load(path, NARROW, resnet, data)
-    if cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES == "file":
+    if cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES == "file" or cfg.DATASETS.DETECTION_FILES_TEST:
         cfg.DATASETS.DETECTION_FILES_TRAIN = data["DATASETS.TRAIN"]
         cfg.DATASETS.DETECTION_FILES_TEST = data["DATASETS.TEST"]
     torch.manual_seed(0)
     fresh = SceneGraphTrainer.build_model(cfg).state_dict()
     # In place of a trained detector, or of ImageNet weights.
     start = {k: v * (0.2 if "conv3.norm.weight" in k else 1) for k, v in fresh.items()}
-    if start := {key: value for key, value in start.items() if "relation" not in key}:
+    relation_head = {key: value for key, value in start.items() if "relation_head" in key}
+    start = {key: value for key, value in start.items() if "relation" not in key}
+    if start or cfg.MODEL.ROI_RELATION_HEAD.NAME != "Freq":
         cfg.MODEL.WEIGHTS = str(tmp_path / "start.pth")
-        torch.save(start, cfg.MODEL.WEIGHTS)
+        torch.save(
+            start | {k: v for k, v in relation_head.items() if "weight" in k}, cfg.MODEL.WEIGHTS
+        )
     run_quietly(cfg)
 
     trained = torch.load(tmp_path / "model_final.pth")["model"]
@@ -82,6 +86,8 @@ def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tmp_path):
     changed = any(not torch.equal(trained[key], value) for key, value in start.items())
     head = cfg.MODEL.ROI_RELATION_HEAD
     assert changed == (not cfg.MODEL.RELATION_ON or not head.FREEZE_DETECTOR)
+    learned = any(not torch.equal(trained[k], v) for k, v in relation_head.items() if "weight" in k)
+    assert learned == (cfg.MODEL.RELATION_ON and head.NAME != "Freq")
     for mode in cfg.TEST.RELATION_MODES:
         graphs = open_dataset(tmp_path / "inference/test" / mode / "predictions.jsonl")
         assert len(graphs) == 4 and any(len(graph.boxes) for graph in graphs)

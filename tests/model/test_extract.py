@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import time
 import numpy as np
 import pytest
 from helpers import ROOT, assert_same_graph, write_lines
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny_models import FREQ, on_data, tiny_config, tiny_model
 
 from sgg_d2 import FeatureExtractor, InputError, open_dataset, write_tsv
@@ -88,13 +89,29 @@ def test_a_files_content_and_not_its_form_decides(extractor, photos):
     path = photos / "0000.png"
     image = Image.open(path).crop((0, 0, 128, 96))
     image.save(path)
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    image.transpose(Image.Transpose.ROTATE_90).save(photos / "turned.png", exif=exif)
     expected = extractor(path)
-    for same in (str(path), image, image.convert("RGBA"), np.asarray(image), photos / "turned.png"):
+    for same in (str(path), image, image.convert("RGBA"), np.asarray(image)):
         assert_same_graph(extractor(same), expected, ignore=("image_id",))
-    assert extractor(photos / "turned.png", boxes=[[0, 0, 5, 5]]).width == 96
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_turned_photo_is_seen_upright_and_its_boxes_fit_it_as_stored(
+    extractor, photos, orientation
+):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.open(photos / "0000.png").crop((0, 0, 128, 96)).save(photos / "a.png", exif=exif)
+    stored = Image.open(photos / "a.png")
+    upright = ImageOps.exif_transpose(stored)
+    graph, expected = extractor(photos / "a.png"), extractor(np.asarray(upright))
+    np.testing.assert_array_equal(graph.features, expected.features)
+    assert (graph.width, graph.height) == stored.size
+    for ours, theirs in zip(graph.boxes.round().astype(int), expected.boxes.round().astype(int)):
+        marked = np.zeros((graph.height, graph.width), np.uint8)
+        marked[ours[1] : ours[3] + 1, ours[0] : ours[2] + 1] = 255
+        mask = Image.fromarray(marked)
+        mask.getexif()[0x0112] = orientation
+        assert ImageOps.exif_transpose(mask).getbbox() == (*theirs[:2], *(theirs[2:] + 1))
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -117,12 +134,13 @@ def test_datasets_and_image_tsvs_give_the_same_as_files(shapes, photos, tmp_path
 
 def test_ids_stay_text(photos, tmp_path):
     (photos / "sub").mkdir()
-    for name in ("sub/0000.png", "0001.JPG", "é 图.png", "._0000.png"):
+    odd = ["x .png", os.fsdecode(b"y\xe9.png"), "图" * 80 + ".png"]
+    for name in ("sub/0000.png", "0001.JPG", "é 图.png", "._0000.png", *odd):
         shutil.copy(photos / "0000.png", photos / name)
     (photos / "sub/loop").symlink_to(photos)
     assert extract(photos, tmp_path / "out", "--format", "npz") == 0
     twins = [str(photos / "0001.JPG"), str(photos / "0001.png")]
-    ids = ["0000", *twins, "0002", "0003", "sub/0000", "é 图"]
+    ids = ["0000", *twins, "0002", "0003", "sub/0000", "x%20", "y%E9", "é 图", "图" * 80]
     assert [graph.image_id for graph in open_dataset(tmp_path / "out")] == ids
     assert (tmp_path / "out/sub%2F0000.npz").exists()
 
@@ -238,6 +256,7 @@ def test_a_killed_job_goes_on_to_the_same_files(shapes, tmp_path):
     finally:
         process.kill()
     assert process.wait() == -signal.SIGKILL
+    (out / "0%2F0003.npz").unlink()
     first = (out / "0%2F0000.npz").stat().st_ino
     assert extract(photos, out, *ALL_FORMATS) == 1
     assert contents(out) == contents(tmp_path / "whole")
@@ -256,8 +275,10 @@ def test_other_work_is_replaced_only_if_asked(photos, tmp_path, capsys):
     ):
         assert extract(photos, out, *ALL_FORMATS, *change) == 1
         assert f"differs in its {named}" in capsys.readouterr().err and contents(out) == before
-    shutil.copy(photos / "0003.png", photos / "0000.png")
+    shutil.copy(photos / "0003.png", photos / "0002.png")
     assert extract(photos, out, *ALL_FORMATS) == 1 and "its images" in capsys.readouterr().err
+
+    assert extract(photos, out, "--boxes", out, "--overwrite") == 1 and contents(out) == before
 
     assert extract(photos / "0001.png", out, "--format", "npz", "--overwrite") == 0
     assert {path.name for path in out.glob("*.npz")} == {"0001.npz", "mine.npz"}
@@ -287,3 +308,32 @@ def test_a_stale_index_is_never_trusted(photos, tmp_path, monkeypatch, capsys):
         assert extract(tmp_path / "img.tsv", tmp_path / f"b{index}.tsv") == 1
         assert "img.lineidx does not fit" in capsys.readouterr().err
         assert not (tmp_path / f"b{index}.tsv").exists()
+
+
+def test_a_files_name_counts_before_an_id(photos, tmp_path):
+    """As in a COCO file whose ids start at 0 and whose files start at 1."""
+    (photos / "val").mkdir()
+    for number in (1, 2):
+        shutil.copy(photos / "0000.png", photos / f"val/{number}.png")
+    records = [
+        {
+            "id": index,
+            "image": f"{folder}/{number}.png",
+            "objects": [{"box": [0, 0, 9, 9 + index], "label": "a"}],
+        }
+        for index, (folder, number) in enumerate([("photos/train", 1), ("photos/val", 1), ("x", 2)])
+    ]
+    boxes = write_lines(tmp_path / "a.jsonl", *records)
+    for index, source in enumerate((photos / "val", photos)):
+        assert extract(source, tmp_path / f"{index}.tsv", "--boxes", boxes) == 0
+        assert [x.boxes[0, 3] for x in open_dataset(tmp_path / f"{index}.tsv")[-2:]] == [10, 11]
+
+
+def test_a_row_without_an_image_is_only_unreadable(photos, tmp_path):
+    text = base64.b64encode((photos / "0000.png").read_bytes())
+    (tmp_path / "img.tsv").write_bytes(b"a\t\nb\t%s\n" % text)
+    assert extract(tmp_path / "img.tsv", tmp_path / "a.tsv") == 1
+    assert [len(x.boxes) > 0 for x in open_dataset(tmp_path / "a.tsv")] == [False, True]
+    (tmp_path / "a.tsv").write_text("a\t[]\n")
+    with pytest.raises(InputError, match="one was cut short"):
+        open_dataset(tmp_path / "a.tsv")

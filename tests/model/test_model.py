@@ -14,6 +14,7 @@ from tiny_models import (
     HEAD,
     VARIANTS,
     as_given,
+    assert_same_inputs,
     random_input,
     tensors,
     tiny_config,
@@ -41,8 +42,7 @@ def test_a_batch_equals_its_images_and_stays_unchanged(variant):
     before = copy.deepcopy(batch)
     for x, together in zip(batch, model(batch)):
         torch.testing.assert_close(tensors(together), tensors(model([x])[0]), atol=1e-3, rtol=0)
-    for x, old in zip(batch, before):
-        assert x.keys() == old.keys() and str(x) == str(old)
+    assert_same_inputs(batch, before)
 
 
 @each_variant

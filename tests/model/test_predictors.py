@@ -12,6 +12,7 @@ from tiny_models import (
     GIVEN,
     HEAD,
     as_given,
+    assert_same_inputs,
     on_data,
     random_input,
     tensors,
@@ -65,6 +66,28 @@ def test_no_boxes_and_one_box(name):
             (output,) = model([given])
             assert (len(output["instances"]), len(output["relations"])) == (count, 0)
             assert output["relations"].probs.shape == (0, 6)
+    blind = tiny_model(METHODS[name], {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 1.0}).eval()
+    (output,) = blind([as_given(x, "sgdet")])
+    assert len(output["instances"]) == len(output["relations"]) == 0
+
+
+@each_method
+def test_reduced_precision(name):
+    model, x = tiny_model(METHODS[name]), random_input(3)
+    with EventStorage(), torch.autocast("cpu", torch.bfloat16):
+        assert all(loss.isfinite() for loss in model.train()([x, random_input(2)]).values())
+        with torch.no_grad():
+            outputs = model.eval()(in_every_mode(x))
+    assert all(len(x["relations"]) and x["relations"].scores.isfinite().all() for x in outputs)
+
+
+@torch.no_grad()
+def test_pooled_boxes_and_unions_can_be_viewed_flat():
+    head = tiny_model(GIVEN).roi_heads.relation_head
+    objects = truth_as_detections(random_input(4)["instances"], 3)
+    maps = head.pooler.prepare([torch.randn(1, 64, 6, 8)], 12)
+    batch = PairBatch([objects], [head.proposer(objects)], maps, head.pooler)
+    assert batch.pooled_boxes.is_contiguous() and batch.pooled_unions[0].is_contiguous()
 
 
 @each_method
@@ -72,10 +95,11 @@ def test_no_boxes_and_one_box(name):
 def test_every_trained_tensor_gets_a_finite_gradient(name, counts):
     model = tiny_model(GIVEN, METHODS[name]).train()
     batch = [random_input(count) for count in counts]
-    before = str(batch)
+    before = copy.deepcopy(batch)
     with EventStorage():
         losses = model(batch)
-    assert bool(losses) == learns(model) and str(batch) == before
+    assert bool(losses) == learns(model)
+    assert_same_inputs(batch, before)
     if losses:
         sum(losses.values()).backward()
     for key, parameter in model.named_parameters():
@@ -92,7 +116,7 @@ def test_a_batch_equals_its_images_and_stays_unchanged(name):
     before = copy.deepcopy(batch)
     for x, together in zip(batch, model(batch)):
         torch.testing.assert_close(tensors(together), tensors(model([x])[0]), atol=1e-3, rtol=0)
-    assert str(batch) == str(before)
+    assert_same_inputs(batch, before)
 
 
 @each_method

@@ -112,7 +112,7 @@ class PairBatch:
     def _pool(self, boxes: Tensor, images: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
         counts = images.bincount(minlength=len(self.objects)).tolist()
-        return self._pooler(self._maps, [Boxes(x) for x in boxes.split(counts)])
+        return self._pooler(self._maps, [Boxes(x) for x in boxes.split(counts)]).contiguous()
 
 
 class BoxFeatures(nn.Module):

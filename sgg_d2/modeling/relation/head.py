@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...errors import InputError, check_choice
 from ...structures import Relations
 from ..detections import copy_instances
+from ..pooler import pooled_maps
 from .features import PairBatch
 from .losses import Loss
 from .pairs import PairProposer
@@ -110,7 +111,7 @@ class RelationHead(nn.Module):
         It has `object_labels` only where they replace those of `objects`.
         """
         refines = self.refine_labels and mode in ("sgdet", "sgcls")
-        maps = [features[name] for name in self.in_features]
+        maps = pooled_maps(features, self.in_features)
         if isinstance(self.pooler, RelationPooler):
             maps = self.pooler.prepare(maps, sum(map(len, pairs)))
         batch = PairBatch(

@@ -4,7 +4,12 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ...limits import MAX_RELATED_BOXES, check_box_count
 from ..boxes import iou_matrix
+
+
+def check_related_boxes(count: int) -> None:
+    check_box_count(count, MAX_RELATED_BOXES, " for a relation head")
 
 
 def all_pairs(count: int, device: torch.device) -> Tensor:
@@ -22,6 +27,7 @@ class PairProposer(nn.Module):
     def forward(self, objects: Instances) -> Tensor:
         """(P, 2) subject and object indices, in row-major order."""
         boxes = objects.pred_boxes.tensor
+        check_related_boxes(len(boxes))
         if not self.overlap_filter:
             return all_pairs(len(boxes), boxes.device)
         return torch.nonzero((iou_matrix(boxes, boxes, self.legacy) > 0).fill_diagonal_(False))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...structures import Relations
 from ..boxes import iou_matrix
 from ..detections import followed_by_truth
-from .pairs import PairProposer, all_pairs
+from .pairs import PairProposer, all_pairs, check_related_boxes
 
 MATCH_IOU = 0.5
 _Sample = TypeVar("_Sample", bound="Sample")
@@ -87,6 +87,7 @@ class BalancedSampler:
         self, objects: Instances, truth: Instances, relations: Relations
     ) -> tuple[Tensor, Tensor]:
         """The (N, N) targets by subject and object, and the (N,) targets of the objects."""
+        check_related_boxes(len(objects))
         background = torch.full_like(objects.pred_classes, self.num_classes)
         if not len(truth):
             return background.new_full((len(objects),) * 2, self.num_predicates), background

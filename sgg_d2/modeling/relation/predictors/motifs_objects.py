@@ -35,7 +35,8 @@ class Ordering:
         return take(padded.flatten(0, 1), self.slots)
 
     def run(self, lstm: nn.LSTM, inputs: Tensor) -> Tensor:
-        return self.unpad(lstm(self.pad(inputs))[0])
+        with torch.autocast(inputs.device.type, enabled=False):  # most CPUs have only float32's
+            return self.unpad(lstm(self.pad(inputs.float()))[0])
 
 
 def _by_image(logits: Tensor, batch: PairBatch) -> zip:

@@ -1,0 +1,32 @@
+"""sgg-d2 convert."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from ..formats.converting import convert, existing_files
+from ..formats.opening import open_as_stored
+from ..formats.options import Options
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog, description="Write a dataset in another format, and say what that cannot hold."
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", type=Path, help="a dataset, detections or predictions")
+    add("target", metavar="TARGET", type=Path, help="X.jsonl, X.json (COCO), X.yaml or X.tsv (TSV)")
+    add("--labelmap", metavar="FILE", type=Path, help="the names of a source that has none")
+    add("--no-images", action="store_true", help="copy no pictures into the target")
+    add("--overwrite", action="store_true", help="replace the target's files")
+    args = parser.parse_args(argv)
+    if args.target.resolve() == args.source.resolve():
+        raise InputError(f"{args.target} is the source; choose another target")
+    if (found := existing_files(args.target)) and not args.overwrite:
+        raise InputError(f"{found[0]} exists; choose another target, or add --overwrite")
+    source = open_as_stored(args.source, Options(names=args.labelmap))
+    for what in convert(source, args.target, images=not args.no_images):
+        print(f"{prog}: warning: {args.target} does not hold {what}", file=sys.stderr)
+    print(f"Wrote {len(source.positions):,} images to {args.target}.")

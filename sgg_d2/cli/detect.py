@@ -1,0 +1,57 @@
+"""sgg-d2 detect."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ..detectors import DetectorOptions, load_detector
+from ..engine.image_job import ImageJob
+from ..errors import InputError
+from ..formats.jsonl_writer import JsonLinesWriter
+from ..formats.photos import Photos
+from .options import add_overrides
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Run any detector once, and save its boxes for relation models. "
+        "After an interruption, the same command goes on.",
+    )
+    add = parser.add_argument
+    add("images", metavar="IMAGES", type=Path, nargs="+", help="files, folders or a dataset")
+    add(
+        "--model",
+        metavar="M",
+        required=True,
+        help="a Hugging Face name, a Detectron2 config, or one of our bundles or checkpoints",
+    )
+    add("--out", metavar="FILE", type=Path, required=True, help="a .jsonl file")
+    add("--weights", metavar="FILE", help="for a Detectron2 config")
+    add("--names", metavar="FILE", type=Path, help="its classes, one a line, if not a known set's")
+    add("--threshold", type=float, help="the lowest score; default: the model's, or 0.05")
+    add("--max-detections", metavar="N", type=int, help="default: the model's, or 100")
+    add("--size", metavar="N", type=int, help="the images' short side; default: the model's")
+    add_overrides(parser, "change a key of the model's config")
+    add("--overwrite", action="store_true", help="replace an earlier file")
+    return parser
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    args = _parser(prog).parse_args(argv)
+    if args.out.suffix.lower() != ".jsonl" or args.out.is_dir():
+        raise InputError(
+            f"{args.out}: name a .jsonl file; sgg-d2 convert makes other formats of it"
+        )
+    sources = args.images
+    if any(args.out.resolve() == source.resolve() for source in sources):
+        raise InputError(f"{args.out} is the input; choose another --out")
+    photos = Photos(sources)
+    options = DetectorOptions(
+        args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
+    )
+    job = ImageJob(load_detector(args.model, options), photos)
+    report = job.run(partial(JsonLinesWriter, path=args.out, overwrite=args.overwrite))
+    print(f"{args.out}: detections of {report}.")
+    report.raise_if_unreadable(f'their lines in {args.out} say why, under "unreadable"')

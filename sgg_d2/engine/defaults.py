@@ -1,0 +1,73 @@
+"""The config of `sgg-d2 train --train A --val B`."""
+
+import argparse
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..data.catalog import load_dataset
+from ..errors import InputError
+from ..model_zoo import config_path
+from .checkpointer import last_checkpoint
+from .config_file import load_config
+
+logger = logging.getLogger(__name__)
+
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 300, 60_000
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("your own data, with or without --config-file").add_argument
+    add("--train", metavar="FILE", help="the training set, in any supported format")
+    add("--val", metavar="FILE", help="the set to test on")
+    add(
+        "--detections",
+        metavar="FILE",
+        action="append",
+        help="a detector's boxes for both sets; or give it twice, for --train and for --val",
+    )
+    add(
+        "--out", metavar="DIR", help="OUTPUT_DIR; default: the config's, or output/<--train's name>"
+    )
+
+
+def config_from_flags(args: argparse.Namespace) -> CfgNode:
+    """KEY VALUE pairs win over the flags, and those over the config."""
+    path = args.config_file
+    settings: dict[str, Any] = {}
+    if not path:
+        path, settings = _default_model(args.train)
+        settings["OUTPUT_DIR"] = f"output/{Path(args.train).name.split('.')[0]}"
+    settings.update({"DATASETS.TRAIN": (args.train,)} if args.train else {})
+    settings.update({"DATASETS.TEST": (args.val,)} if args.val else {})
+    settings.update({"OUTPUT_DIR": repr(args.out)} if args.out else {})
+    if files := args.detections:
+        if len(files) > 2 or not args.train:
+            raise InputError("--detections needs --train, and comes once, or twice with --val")
+        settings["DATASETS.DETECTION_FILES_TRAIN"] = (files[0],)
+        settings["MODEL.ROI_RELATION_HEAD.TRAIN_BOXES"] = "file"
+        if args.val:
+            settings["DATASETS.DETECTION_FILES_TEST"] = (files[-1],)
+            settings["TEST.RELATION_MODES"] = ("sgdet", "predcls")
+    cfg = load_config(path, [*(part for item in settings.items() for part in item), *args.opts])
+    if not (args.config_file or args.resume or args.eval_only) and (last := last_checkpoint(cfg)):
+        raise InputError(f"{last} is an earlier run's; add --resume, or choose another --out")
+    return cfg
+
+
+def _default_model(train: str) -> tuple[Path, dict[str, Any]]:
+    """RelDN if there are pictures, and else Freq."""
+    dataset = load_dataset(train)
+    if not dataset.vocabulary.predicates:
+        raise InputError(f"{dataset.path} has no relations to learn")
+    if not any(x.image_loader or os.path.exists(x.image_path or "") for x in dataset):
+        where = next((f" (such as {x.image_path})" for x in dataset[:1] if x.image_path), "")
+        logger.warning(f"No picture of {train} is there{where}, so the model is Freq, a table.")
+        return config_path("Base-Freq.yaml"), {"MODEL.LEGACY_BOX_ARITHMETIC": False}
+    path = config_path("Base-RelDN-R18-FPN.yaml")
+    steps = math.ceil(_EPOCHS * len(dataset) / load_config(path).SOLVER.IMS_PER_BATCH)
+    return path, {"SOLVER.MAX_ITER": min(max(steps, _FEWEST_STEPS), _MOST_STEPS)}

@@ -1,0 +1,91 @@
+"""What a detector from anywhere and a feature extractor have in common."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+from PIL import Image
+
+from ..errors import InputError
+from ..files import StrPath
+from ..graph import SceneGraph
+from ..images import decode_photo, decoding, exif_orientation, read_file, rgb_pixels
+from ..orientation import AS_STORED, stored_boxes, stored_size, upright_pixels
+from ..vocabulary import Vocabulary
+
+ImageLike = StrPath | np.ndarray | Image.Image
+
+
+class ImageModel(ABC):
+    """Makes a SceneGraph of an image in two steps, of which the first is safe in threads."""
+
+    vocabulary: Vocabulary
+    _last_pixel = False  # x2 and y2 are the last pixel inside a box
+
+    @abstractmethod
+    def _input(self, pixels: np.ndarray, *given: Any) -> dict[str, Any]:
+        """From (H, W, 3) uint8 RGB."""
+
+    @abstractmethod
+    def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph: ...
+
+    @abstractmethod
+    def _identity(self) -> dict[str, Any]:
+        """All that decides the results, as plain values."""
+
+    def _prepare(self, pixels: Any, orientation: int, *given: Any) -> dict[str, Any]:
+        pixels = np.asarray(pixels)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+            found = f"{pixels.shape} of {pixels.dtype}"
+            raise InputError(f"an image must be (H, W, 3) uint8 RGB, not {found}")
+        return {**self._input(upright_pixels(pixels, orientation), *given), "turned": orientation}
+
+    def _predict(self, prepared: dict[str, Any], image_id: str) -> SceneGraph:
+        graph, orientation = self._graph(prepared, image_id), prepared["turned"]
+        if orientation == AS_STORED:
+            return graph
+        assert graph.width and graph.height
+        size = graph.width, graph.height
+        extent = np.subtract(size, int(self._last_pixel))
+        width, height = stored_size(size, orientation)
+        boxes = stored_boxes(graph.boxes, extent, orientation).round(5)
+        return replace(graph, boxes=boxes, width=width, height=height)
+
+    def _run(self, image: ImageLike, *given: Any) -> SceneGraph:
+        """An image with `given` boxes is shown to the model as stored, and any other upright."""
+        image_id, orientation = "", AS_STORED
+        if isinstance(image, (str, os.PathLike)):
+            image_id = Path(image).stem
+            image, orientation = decode_photo(read_file(image), str(image))
+        elif isinstance(image, Image.Image):
+            with decoding(getattr(image, "filename", "") or "the PIL image"):
+                pixels, orientation = rgb_pixels(image), exif_orientation(image)
+            image = pixels
+        return self._predict(
+            self._prepare(image, AS_STORED if given else orientation, *given), image_id
+        )
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    result = blake2b(digest_size=16)
+    for part in parts:
+        result.update(part)
+    return result.hexdigest()
+
+
+def identity_of(cfg: CfgNode, weights: StrPath) -> dict[str, Any]:
+    """Without paths or the device, so that a job can go on elsewhere."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
+    with open(weights, "rb") as file:
+        model = digest(iter(partial(file.read, 1 << 20), b""))
+    settings = digest(node.dump().encode() for node in (cfg.MODEL, cfg.INPUT, cfg.TEST))
+    return {"model": model, "settings": settings}

@@ -1,0 +1,87 @@
+"""A JSON Lines file that grows an image at a time, and that a killed process can go on with."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ..errors import InputError
+from ..graph import SceneGraph
+from ..vocabulary import Vocabulary
+from .journal import JournaledTables, differences, lock_journal, partial_path
+from .jsonl import graph_line, header_line
+
+_PROBLEM = b'{"unreadable":'
+
+
+class JsonLinesWriter:
+    """Takes one graph, or one problem, for each image in turn, from number `done` on."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        path: Path,
+        image_ids: Sequence[str],
+        vocabulary: Vocabulary,
+        job: dict[str, Any],
+        overwrite: bool = False,
+    ) -> None:
+        """`job`, which goes in the header, is all else that decides the output."""
+        self._path, self._ids = path, image_ids
+        self._journal = path.with_name(f"{path.name}.journal")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        journal = lock_journal(stack, self._journal)
+        self._tables: JournaledTables | None = None
+        self._header = header_line(vocabulary, job=job)
+        partial = partial_path(path)
+        if not overwrite and path.exists() and not partial.exists():
+            self._check_job(path, job)
+            return
+        if partial.exists() and _first_line(partial) != self._header:
+            if not overwrite and journal.tell():
+                self._check_job(partial, job)
+            journal.truncate(0)
+        elif not partial.exists():
+            journal.truncate(0)
+        partial.touch()  # so that an earlier result stays until this one is whole
+        self._tables = JournaledTables(stack, journal, [path])
+
+    def _check_job(self, path: Path, job: dict[str, Any]) -> None:
+        try:
+            theirs = dict(orjson.loads(_first_line(path))["job"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} exists; choose another --out, or add --overwrite") from None
+        if message := differences(path, job, theirs):
+            raise InputError(message)
+
+    @property
+    def done(self) -> int:
+        return len(self._ids) if self._tables is None else self._tables.done
+
+    def add(self, result: SceneGraph | str) -> None:
+        """An image that could not be read gets a line with no objects, and the reason."""
+        assert self._tables is not None
+        if isinstance(result, str):
+            reason = result.encode(errors="replace").decode()
+            record = {"unreadable": reason, "id": self._ids[self.done], "objects": []}
+            line = orjson.dumps(record) + b"\n"
+        else:
+            line = graph_line(result, self._path.parent)
+        self._tables.append([line if self.done else self._header + line])
+        self._tables.commit()
+
+    def finish(self) -> int:
+        """Returns how many images could not be read, in this run and those before it."""
+        if self._tables is not None:
+            self._tables.finish(indexed=())
+            self._tables = None
+        self._journal.unlink(missing_ok=True)
+        with open(self._path, "rb") as file:
+            return sum(line.startswith(_PROBLEM) for line in file)
+
+
+def _first_line(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.readline(1 << 26)

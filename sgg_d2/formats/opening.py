@@ -1,0 +1,162 @@
+"""Telling a file's format, and opening it."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import InputError, located
+from ..files import StrPath, plain_suffix, read_json, read_yaml, reading
+from ..vocabulary import Vocabulary
+from .built_in import BUILT_IN, built_in_path, warn_of_other_size
+from .coco import is_coco, read_coco
+from .coco_results import read_coco_results
+from .dataset import SceneGraphDataset
+from .description import Description
+from .extracted import names_beside, open_extracted
+from .gqa import is_gqa, read_gqa
+from .jsonl import JsonLinesDataset
+from .label_map import read_label_map
+from .npz import NpzFiles
+from .open_images import read_open_images
+from .options import Options, split_off
+from .oscar import OscarRows, is_oscar
+from .submission import Submission
+from .triplet_csv import read_triplet_csv
+from .tsv import TsvDataset, TsvRows
+from .tsv_labels import names_in_use
+from .tsv_table import Table
+from .vg_h5 import VgH5Dataset
+from .vg_raw import raw_vg_file, read_raw_vg
+from .vrd import is_vrd, read_vrd
+from .yolo import YoloFolder, is_yolo
+
+SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv", ".h5", ".hdf5")
+_EXPECTED = "a .jsonl, .json, .csv, .h5, .yaml or .tsv file of those in docs/formats.md"
+
+
+def open_dataset(
+    path: StrPath, *, vocabulary: Vocabulary | None = None, image_root: StrPath | None = None
+) -> SceneGraphDataset:
+    """Open ground truth, detections or predictions in any supported format.
+
+    Args:
+        path: the file, with any "#split" after it, or a built-in name. Its format is told from
+            its extension and content.
+        vocabulary: the ids that the graphs get; names are matched, not numbers. Required for a
+            lone .tsv, which has no label map.
+        image_root: the folder that image file names are relative to, if it is not the usual one.
+    """
+    root = None if image_root is None else Path(image_root).absolute()
+    dataset = open_as_stored(Path(path), Options(fallback=vocabulary, image_root=root))
+    return dataset if vocabulary is None else dataset.with_vocabulary(vocabulary)
+
+
+def open_predictions(path: StrPath, truth: SceneGraphDataset) -> SceneGraphDataset:
+    """Open a file with its own names or, if it declares none, with those of the ground truth."""
+    path, options = Path(path), Options(category_names=truth.category_names)
+    borrow = truth.declares_vocabulary or plain_suffix(path) in (".tsv", ".csv")
+    if not borrow:  # then a name that the truth happens not to use is no error
+        own = open_as_stored(path, options)
+        if own.declares_vocabulary or truth.vocabulary.union(own.vocabulary) != truth.vocabulary:
+            return own
+    return open_as_stored(path, replace(options, fallback=truth.vocabulary))
+
+
+def open_as_stored(path: Path, options: Options) -> SceneGraphDataset:
+    """Open a file with its own vocabulary, or with `options.fallback` if it has none."""
+    if str(path) in BUILT_IN and not path.is_file():
+        dataset = open_as_stored(built_in_path(str(path)), options)
+        warn_of_other_size(str(path), len(dataset))
+        return dataset
+    file, split = split_off(path)
+    options = replace(options, split=split or options.split)
+    extracted = open_extracted(file)
+    dataset = _open(file, options) if extracted is None else extracted
+    if options.split and not dataset.has_splits:
+        raise InputError(f"{file}: this file has no splits, so it has no {options.split!r}")
+    if split:
+        dataset.path = path
+    return dataset
+
+
+def _open(path: Path, options: Options) -> SceneGraphDataset:
+    if path.is_dir():
+        if file := raw_vg_file(path):
+            return read_raw_vg(file, options)
+        if is_yolo(path):
+            return YoloFolder(path, options)
+    if not path.is_file():
+        cause = "this is a folder" if path.is_dir() else "there is no such file"
+        raise InputError(f"{path}: {cause}; expected {_EXPECTED}")
+    suffix = plain_suffix(path)
+    if suffix in (".yaml", ".yml"):
+        return _open_yaml(path, options)
+    if suffix in (".jsonl", ".ndjson"):
+        names = read_label_map(options.names) if options.names else options.fallback
+        return JsonLinesDataset(path, names, options.image_root)
+    if suffix in (".h5", ".hdf5"):
+        return VgH5Dataset(path, options)
+    if suffix == ".npz":
+        if (names := names_beside(path) or options.fallback) is None:
+            raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
+        return NpzFiles(path, [path], names)
+    opener = {".tsv": _open_table, ".csv": _open_csv, ".json": _open_json}.get(suffix)
+    if (dataset := opener and opener(path, options)) is None:
+        raise InputError(f"{path}: unknown format; expected {_EXPECTED}")
+    return dataset
+
+
+def _start(path: Path) -> bytes:
+    with reading(path) as file:
+        return file.read(1 << 16)
+
+
+def _open_yaml(path: Path, options: Options) -> SceneGraphDataset:
+    entries = read_yaml(path)
+    if not (isinstance(entries, dict) and "source" in entries):
+        return TsvDataset(path, options.fallback)
+    if path.resolve() in options.described_by:
+        raise InputError(f"{path}: its source leads back to itself")
+    with located(path):
+        description = Description.parse(path, entries)
+    options = replace(options, described_by=(*options.described_by, path.resolve()))
+    return description.apply(open_as_stored(description.source, description.options(options)))
+
+
+def _open_table(path: Path, options: Options) -> SceneGraphDataset:
+    table = Table(path)
+    names = read_label_map(options.names) if options.names else options.fallback
+    if is_oscar(table):
+        return OscarRows(table, names)
+    if names is None and options.any_names:
+        return TsvRows(table, names_in_use(table, boxes_only=True), boxes_only=True)
+    if names is None:
+        raise InputError(
+            f"{path}: a .tsv file has no label map; open its dataset's .yaml file, "
+            "or pass vocabulary="
+        )
+    return TsvRows(table, names)
+
+
+def _open_csv(path: Path, options: Options) -> SceneGraphDataset:
+    start = _start(path)[:4096].lower()
+    if b"predictionstring" in start:
+        return Submission(path, options.fallback)
+    if b"labelname1" in start:
+        return read_open_images(path, options)
+    return read_triplet_csv(path, options)
+
+
+def _open_json(path: Path, options: Options) -> SceneGraphDataset | None:
+    start = _start(path)
+    if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):  # these may be too large to parse twice
+        if re.search(rb'"(objects|relationships)"\s*:', start) or raw_vg_file(path.parent, path):
+            return read_raw_vg(path, options)
+        is_results = b'"bbox"' in start or not start.strip(b"\xef\xbb\xbf[] \t\r\n")
+        return read_coco_results(path, options) if is_results else None
+    content = read_json(path)
+    if is_coco(content):
+        return read_coco(path, content, options.image_root)
+    if is_vrd(content):
+        return read_vrd(path, content, options.image_root)
+    return read_gqa(path, content, options.image_root) if is_gqa(content) else None
