@@ -8,6 +8,7 @@ its predcls and forced predictions in DIR. The runs share the maps of their froz
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import frozen_resnet
 from tabulate import tabulate
@@ -32,9 +33,9 @@ COLUMNS = {
 }
 
 
-def train(config: str, folder: Path, seed: int) -> None:
-    cfg = load_config(config_path(f"VCOCO/{config}.yaml"))
-    cfg.OUTPUT_DIR, cfg.SEED, cfg.TEST.RELATION_MODES = str(folder), seed, ("predcls", "forced")
+def train(config: str, folder: Path, seed: int, overrides: list[Any]) -> None:
+    cfg = load_config(config_path(f"VCOCO/{config}.yaml"), overrides)
+    cfg.OUTPUT_DIR, cfg.SEED = str(folder), seed
     if cfg.MODEL.RELATION_BACKBONE.NAME:
         cfg.MODEL.RELATION_BACKBONE.NAME = frozen_resnet.NAME
     run_quietly(cfg)
@@ -55,7 +56,7 @@ def main() -> None:
     rows = []
     for name, config in METHODS.items():
         folder = args.out / f"{config}_seed{args.seed}"
-        train(config, folder, args.seed)
+        train(config, folder, args.seed, ["TEST.RELATION_MODES", ("predcls", "forced")])
         rows.append([name, *(cell(folder, *column) for column in COLUMNS.values())])
     print(tabulate(rows, ["Method", *COLUMNS], "github"))
 

@@ -1,0 +1,13 @@
+# A decoupled RelDN on DETR's saved boxes. benchmarks/vcoco_detr.py has the commands that save them.
+_BASE_: reldn_R18_FPN.yaml
+MODEL:
+  ROI_HEADS:
+    SCORE_THRESH_TEST: 0.7
+  ROI_RELATION_HEAD:
+    TRAIN_BOXES: file
+DATASETS:
+  DETECTION_FILES_TRAIN: ("output/vcoco/detr_train.jsonl",)
+  DETECTION_FILES_TEST: ("output/vcoco/detr_test.jsonl",)
+TEST:
+  RELATION_MODES: ("sgdet",)
+OUTPUT_DIR: output/vcoco/reldn_detr_R18_FPN
