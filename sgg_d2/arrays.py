@@ -67,13 +67,13 @@ def indices(what: str, value: Any, shape: Shape, count: int | None = None) -> np
     return array
 
 
-def check_range(what: str, array: np.ndarray, count: int | None) -> None:
+def check_range(what: str, array: np.ndarray, count: int | None, error: type = InputError) -> None:
     """`array` is int64. Seen as unsigned, a negative index is too large as well."""
     limit = 2**62 if count is None else count
     if array.size and np.count_nonzero(outside := array.view(np.uint64) >= limit):
         where = tuple(np.argwhere(outside)[0])
         valid = "" if count is None else f": there are {count}, counted from 0"
-        raise InputError(f"{what}: index {array[where]} in entry {where[0]} is out of range{valid}")
+        raise error(f"{what}: index {array[where]} in entry {where[0]} is out of range{valid}")
 
 
 def first_occurrences(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

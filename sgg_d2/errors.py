@@ -9,6 +9,20 @@ from typing import Any
 class InputError(ValueError):
     """A file, setting or value from the user cannot be used. The message is the whole report."""
 
+    problem = "unreadable row"  # what `sgg-d2 check` calls it
+
+
+class UnknownName(InputError):
+    problem = "unknown name"
+
+
+class DanglingRelation(InputError):
+    problem = "dangling relation"
+
+
+class InBothSplits(InputError):
+    problem = "in both splits"
+
 
 class StaleIndexError(InputError):
     """An index does not fit its file, so no row of that file can be trusted."""
@@ -28,13 +42,13 @@ class located:
             raise type(error)(f"{self._place}: {error}") from None
 
 
-_problems: ContextVar[list[str] | None] = ContextVar("problems", default=None)
+_problems: ContextVar[list[InputError] | None] = ContextVar("problems", default=None)
 
 
 @contextmanager
-def collecting_problems() -> Iterator[list[str]]:
+def collecting_problems() -> Iterator[list[InputError]]:
     """Inside, readers list the records that they refuse, and go on without them."""
-    found: list[str] = []
+    found: list[InputError] = []
     token = _problems.set(found)
     try:
         yield found
@@ -54,9 +68,10 @@ class skippable:
     def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         if not isinstance(error, InputError):
             return False
+        placed = type(error)(f"{self._start}{error}")
         if (found := _problems.get()) is None or isinstance(error, StaleIndexError):
-            raise type(error)(f"{self._start}{error}") from None
-        found.append(f"{self._start}{error}")
+            raise placed from None
+        found.append(placed)
         return True
 
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -105,6 +105,12 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    read = {path.resolve() for path in inputs}
+    if found := next((path for path in outputs if path.resolve() in read), None):
+        raise InputError(f"{found} is part of the input; choose another name for the output")
 
 
 def write_json(path: Path, value: Any) -> None:

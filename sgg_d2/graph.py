@@ -18,7 +18,7 @@ from .arrays import (
     indices,
     pixel_count,
 )
-from .errors import InputError
+from .errors import DanglingRelation, InputError
 from .images import decode_image, read_file
 from .limits import check_box_count
 from .vocabulary import Vocabulary
@@ -153,7 +153,7 @@ class SceneGraph:
         """Build a graph from (R, 3) rows of subject index, object index and predicate id."""
         rows = indices("relations", relations, (None, 3))
         count = len(floats("boxes", fields.get("boxes"), (None, 4)))
-        check_range("subjects and objects", rows[:, :2], count)
+        check_range("subjects and objects", rows[:, :2], count, DanglingRelation)
         first, triplet_pairs = first_occurrences(rows[:, 0] * count + rows[:, 1])
         return cls(
             pairs=rows[first, :2], triplet_pairs=triplet_pairs, predicates=rows[:, 2], **fields

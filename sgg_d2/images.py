@@ -7,14 +7,19 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from .errors import InputError
 from .limits import check_pixel_count
-from .orientation import AS_STORED
+from .orientation import AS_STORED, stored_pixels
 
 # Pillow reads some other formats, such as EPS, by running a program on the file.
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
+# With some that cannot be decoded, so that they are reported and not passed over.
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".avif", ".jxl"),
+}
 _ORIENTATION_TAG = 0x0112
 
 
@@ -25,8 +30,7 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def exif_orientation(image: Image.Image) -> int:
-    """1 to 8. Pillow turns a TIFF itself as it loads it, and then this is 1."""
+def _orientation(image: Image.Image) -> int:
     try:
         orientation = image.getexif().get(_ORIENTATION_TAG)
     except Exception:  # damaged EXIF data fails in many ways, and harms no pixel
@@ -34,7 +38,7 @@ def exif_orientation(image: Image.Image) -> int:
     return orientation if orientation in range(1, 9) else AS_STORED  # type: ignore[return-value]
 
 
-def rgb_pixels(image: Image.Image) -> np.ndarray:
+def _rgb_pixels(image: Image.Image) -> np.ndarray:
     """(H, W, 3) uint8."""
     check_pixel_count(*image.size)
     if image.mode.startswith(("I", "F")):  # convert() would clip it to white, or to black
@@ -44,6 +48,14 @@ def rgb_pixels(image: Image.Image) -> np.ndarray:
         return np.repeat((values >> 8).astype(np.uint8)[:, :, None], 3, axis=2)
     # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+
+
+def photo_pixels(image: Image.Image) -> tuple[np.ndarray, int]:
+    """(H, W, 3) uint8 RGB as stored, and the EXIF orientation."""
+    if image.format != "TIFF":
+        return _rgb_pixels(image), _orientation(image)
+    orientation = _orientation(image)  # Pillow turns a TIFF as it loads it, and forgets the tag
+    return stored_pixels(_rgb_pixels(image), orientation), orientation
 
 
 @contextmanager
@@ -64,7 +76,7 @@ def decode_image(data: bytes, place: str) -> np.ndarray:
 def decode_photo(data: bytes, place: str) -> tuple[np.ndarray, int]:
     """The same, and the image's EXIF orientation."""
     with decoding(place), Image.open(BytesIO(data), formats=_FORMATS) as image:
-        return rgb_pixels(image), exif_orientation(image)
+        return photo_pixels(image)
 
 
 def read_header(source: str | bytes) -> tuple[tuple[int, int], int] | None:
@@ -72,8 +84,11 @@ def read_header(source: str | bytes) -> tuple[tuple[int, int], int] | None:
     try:
         file = BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
+            if isinstance(image, TiffImagePlugin.TiffImageFile):
+                tags = TiffImagePlugin.IMAGEWIDTH, TiffImagePlugin.IMAGELENGTH
+                return (image.tag_v2[tags[0]], image.tag_v2[tags[1]]), _orientation(image)
             # Asking a PNG for EXIF data that is not in its header would decode it.
-            return image.size, exif_orientation(image) if "exif" in image.info else AS_STORED
+            return image.size, _orientation(image) if "exif" in image.info else AS_STORED
     except Exception:  # as in `decoding`
         return None
 

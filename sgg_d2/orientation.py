@@ -18,6 +18,11 @@ def upright_pixels(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(turned[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1])
 
 
+def stored_pixels(upright: np.ndarray, orientation: int) -> np.ndarray:
+    # The two quarter turns undo each other, and every other orientation undoes itself.
+    return upright_pixels(upright, {6: 8, 8: 6}.get(orientation, orientation))
+
+
 def stored_size(upright: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (upright[1], upright[0]) if _steps(orientation)[0] else upright
 

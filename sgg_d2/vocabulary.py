@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import packed
-from .errors import InputError, brief
+from .errors import InputError, UnknownName, brief
 
 # Each list of names, and what one of its entries is called in a message.
 KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "attribute"}
@@ -63,7 +63,7 @@ class Vocabulary:
             name = next(n for n in names if not isinstance(n, str) or n not in known)
         close = get_close_matches(str(name).strip().lower(), known, n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"unknown {KINDS[kind]} {brief(name)}{hint}")
+        raise UnknownName(f"unknown {KINDS[kind]} {brief(name)}{hint}")
 
     def positions_in(self, other: "Vocabulary", kind: str) -> np.ndarray:
         """For each of our names of one kind, its id in `other`, or -1."""

@@ -1,5 +1,6 @@
 """Counting a dataset, and finding everything that is wrong with it."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class Audit:
     Attributes:
         names: how often each name of each kind is used, with 0 for those that are only declared.
         first_use: where each name of each kind first occurs.
-        pictures: each image's place, by a digest of its file or, without one, by its id.
+        pictures: each image's place, by a digest of its file or, else by its path or id.
     """
 
     source: str
@@ -72,8 +73,7 @@ def audit(sources: Sequence[str], pictures: bool = True) -> list[Audit]:
     for index, later in enumerate(audits):
         for earlier in audits[:index]:
             for key in filter(earlier.pictures.__contains__, later.pictures):
-                same = "id" if isinstance(key, str) else "picture"
-                message = f"{later.pictures[key]}: the same {same} is at {earlier.pictures[key]}"
+                message = f"{later.pictures[key]}: the same image is at {earlier.pictures[key]}"
                 later.problems.append(Problem("in both splits", message))
         for (kind, name), place in later.first_use.items() if index else ():
             if name not in audits[0].names[kind]:
@@ -98,7 +98,7 @@ def _audit_one(source: str, pictures: bool) -> Audit:
                 result.problems.append(
                     Problem("repeated picture", f"{place}: it is also at {first}")
                 )
-    rows = [Problem(_kind_of(message), message) for message in dict.fromkeys(refused)]
+    rows = dict.fromkeys(Problem(error.problem, str(error)) for error in refused)
     result.problems = [*rows, *result.problems, *_twin_names(result)]
     return result
 
@@ -108,16 +108,6 @@ def _graphs(dataset: SceneGraphDataset) -> Iterator[tuple[str, SceneGraph]]:
         with skippable():
             graph = dataset[row]
             yield dataset.place(row), graph
-
-
-def _kind_of(message: str) -> str:
-    """Of a row that a reader refuses."""
-    if "unknown " in message or "categories" in message:
-        return "unknown name"
-    ends = ("subj", "relation", '"annotations"', "not on its image")
-    points = ("out of range", "not among", "not there", "not on its image")
-    dangling = any(x in message for x in ends) and any(x in message for x in points)
-    return "dangling relation" if dangling and '"images"' not in message else "unreadable row"
 
 
 def _count(result: Audit, place: str, graph: SceneGraph) -> None:
@@ -143,7 +133,7 @@ def _count(result: Audit, place: str, graph: SceneGraph) -> None:
 def _look(place: str, graph: SceneGraph, pictures: bool) -> tuple:
     """An image's place, its graph, the key of its picture and its problems."""
     problems: list[tuple[str, str]] = []
-    key: bytes | str = graph.image_id
+    key: bytes | str = os.path.abspath(graph.image_path) if graph.image_path else graph.image_id
     size = (graph.width, graph.height) if graph.width else None
     if pictures:
         kind = "missing image"

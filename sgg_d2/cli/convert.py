@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from ..files import refuse_replacing
 from ..formats.converting import convert, existing_files
 from ..formats.opening import open_as_stored
 from ..formats.options import Options
@@ -22,11 +23,10 @@ def main(argv: Sequence[str], prog: str) -> None:
     add("--no-images", action="store_true", help="copy no pictures into the target")
     add("--overwrite", action="store_true", help="replace the target's files")
     args = parser.parse_args(argv)
-    if args.target.resolve() == args.source.resolve():
-        raise InputError(f"{args.target} is the source; choose another target")
-    if (found := existing_files(args.target)) and not args.overwrite:
-        raise InputError(f"{found[0]} exists; choose another target, or add --overwrite")
     source = open_as_stored(args.source, Options(names=args.labelmap))
+    refuse_replacing(found := existing_files(args.target), source.source_files())
+    if found and not args.overwrite:
+        raise InputError(f"{found[0]} exists; choose another target, or add --overwrite")
     for what in convert(source, args.target, images=not args.no_images):
         print(f"{prog}: warning: {args.target} does not hold {what}", file=sys.stderr)
     print(f"Wrote {len(source.positions):,} images to {args.target}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..detectors import DetectorOptions, load_detector
 from ..engine.image_job import ImageJob
 from ..errors import InputError
+from ..files import refuse_replacing
 from ..formats.jsonl_writer import JsonLinesWriter
 from ..formats.photos import Photos
 from .options import add_overrides
@@ -44,10 +45,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError(
             f"{args.out}: name a .jsonl file; sgg-d2 convert makes other formats of it"
         )
-    sources = args.images
-    if any(args.out.resolve() == source.resolve() for source in sources):
-        raise InputError(f"{args.out} is the input; choose another --out")
-    photos = Photos(sources)
+    photos = Photos(args.images)
+    refuse_replacing([args.out], photos.source_files())
     options = DetectorOptions(
         args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
     )

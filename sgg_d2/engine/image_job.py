@@ -15,7 +15,7 @@ from ..formats.given_boxes import GivenBoxes
 from ..formats.photos import Photo, Photos
 from ..graph import SceneGraph
 from ..images import check_size, decode_photo
-from ..orientation import AS_STORED
+from ..orientation import AS_STORED, stored_boxes
 from ..system import in_threads
 from .image_model import ImageModel, digest
 
@@ -91,7 +91,9 @@ class ImageJob:
             own: list[Any] = []
             if given is not None:
                 check_size(photo.place, size, (given.width or size[0], given.height or size[1]))
-                own = [given.boxes * (size * 2) if given.normalized else given.boxes]
+                turned = orientation if self.boxes and self.boxes.upright else AS_STORED
+                boxes = stored_boxes(given.boxes, 1, turned)
+                own = [boxes * (size * 2) if given.normalized else boxes]
                 own += [GivenBoxes.labels(given), given.scores] if self.keep_labels else []
             orientation = orientation if photo.loose and not own else AS_STORED
             with located(photo.place):

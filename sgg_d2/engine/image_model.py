@@ -16,7 +16,7 @@ from PIL import Image
 from ..errors import InputError
 from ..files import StrPath
 from ..graph import SceneGraph
-from ..images import decode_photo, decoding, exif_orientation, read_file, rgb_pixels
+from ..images import decode_photo, decoding, photo_pixels, read_file
 from ..orientation import AS_STORED, stored_boxes, stored_size, upright_pixels
 from ..vocabulary import Vocabulary
 
@@ -66,7 +66,7 @@ class ImageModel(ABC):
             image, orientation = decode_photo(read_file(image), str(image))
         elif isinstance(image, Image.Image):
             with decoding(getattr(image, "filename", "") or "the PIL image"):
-                pixels, orientation = rgb_pixels(image), exif_orientation(image)
+                pixels, orientation = photo_pixels(image)
             image = pixels
         return self._predict(
             self._prepare(image, AS_STORED if given else orientation, *given), image_id

@@ -120,6 +120,10 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
     for key in by_name.keys() - counted:
         if transfer and transfer.copy(key, by_name[key], wanted[key]):
             fresh.remove(key)
+    if carried := [key for key in by_name if key not in fresh]:
+        logger.info(
+            f"These keep the weights of the names that {path} shares: {_parts(carried, wanted)}."
+        )
     if fresh:
         logger.info(f"These parts start fresh: {_parts(fresh, wanted)}.")
 
@@ -187,9 +191,6 @@ def _file_state(
         logger.info(f"{path} has no class names: its classes are taken to be the data's, in order.")
     theirs, ours = stored_vocabulary(checkpoint), model.vocabulary or Vocabulary()
     kinds = [kind for kind, _ in _other_names(model, checkpoint)]
-    for kind in kinds:
-        shared = f"{(ours.positions_in(theirs, kind) >= 0).sum()} of our {len(getattr(ours, kind))}"
-        logger.info(f"{path} has other {kind}. It knows {shared}, and their weights are kept.")
     return state, NameTransfer(cfg, theirs, ours, kinds)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..arrays import floats
-from ..errors import InputError, located, skippable
+from ..errors import DanglingRelation, InputError, UnknownName, located, skippable
 from ..graph import SceneGraph
 from ..vocabulary import KINDS, Vocabulary
 from .named import NamedGraph
@@ -54,6 +54,11 @@ def read_coco(path: Path, content: dict, image_root: Path | None) -> PackedDatas
 
     dataset = PackedDataset(path, vocabulary, graphs())
     dataset.category_names = names["categories"]
+    dataset.unread = tuple(
+        f'the annotations\' "{key}"'
+        for key in ("segmentation", "keypoints", "iscrowd", "score")
+        if any(isinstance(record, dict) and record.get(key) for record in annotations)
+    )
     return dataset
 
 
@@ -92,7 +97,8 @@ def _id(record: dict, key: str) -> str:
 
 def _follow(key: str, value: str, targets: Mapping[str, Any], section: str) -> Any:
     if value not in targets:
-        raise InputError(f'"{key}" {value} is not among the "{section}"')
+        kinds = {"images": InputError, "annotations": DanglingRelation}
+        raise kinds.get(section, UnknownName)(f'"{key}" {value} is not among the "{section}"')
     return targets[value]
 
 
@@ -123,5 +129,5 @@ def _add_relation(
     name = _follow("predicate_id", _id(record, "predicate_id"), predicates, "rel_categories")
     stated = image if record.get("image_id") is None else images.get(_id(record, "image_id"))
     if not image is other is stated:
-        raise InputError("it joins boxes that are not on its image")
+        raise DanglingRelation("it joins boxes that are not on its image")
     image.relations.append((s, o, name))

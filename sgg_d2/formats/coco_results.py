@@ -37,25 +37,24 @@ def _categories(options: Options) -> Mapping[str, str]:
     return {str(i): name for i, name in enumerate(read_label_map(options.names).objects, start=1)}
 
 
+def _name_of(result: _Result, categories: Mapping[str, str], options: Options) -> str:
+    if (key := identifier('"category_id"', result.category_id)) in categories:
+        return categories[key]
+    source = options.names or "the ground truth"
+    cause = f"is not a category of {source}" if categories else "has no name"
+    raise InputError(
+        f'"category_id" {key} {cause}; give the detector\'s categories as "names" in a dataset '
+        "description (see docs/detections.md)"
+    )
+
+
 def read_coco_results(path: Path, options: Options) -> PackedDataset:
     categories = _categories(options)
     images: dict[str, list[tuple[_Result, str]]] = defaultdict(list)
     for index, result in enumerate(read_typed(path, list[_Result])):
         with skippable(f"{path}, entry {index}"):
-            name = result.category_name
-            if (
-                name is None
-                and (key := identifier('"category_id"', result.category_id)) not in categories
-            ):
-                source = options.names or "the ground truth"
-                cause = f"is not a category of {source}" if categories else "has no name"
-                raise InputError(
-                    f'"category_id" {key} {cause}; give the detector\'s categories as "names" in a '
-                    "dataset description (see docs/datasets.md)"
-                )
-            images[identifier('"image_id"', result.image_id)].append(
-                (result, name or categories[key])
-            )
+            name = result.category_name or _name_of(result, categories, options)
+            images[identifier('"image_id"', result.image_id)].append((result, name))
     used = sorted({name for results in images.values() for _, name in results})
     vocabulary = Vocabulary(list(dict.fromkeys([*categories.values(), *used])))
 

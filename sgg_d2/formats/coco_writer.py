@@ -27,20 +27,26 @@ def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> N
     content: dict[str, list] = {"images": [], "annotations": [], "rel_annotations": []}
     for section, listed in sections.items():
         content[section] = [{"id": i, "name": name} for i, name in enumerate(listed, start=1)]
+    own = dataset.category_names or {}  # which files of results refer to
+    if tuple(own.values()) == names.objects:
+        content["categories"] = [{"id": _number(key), "name": name} for key, name in own.items()]
     for index, graph in enumerate(dataset.distinct()):
         if graph.normalized and graph.width is None:
             raise InputError(
                 f"image {graph.image_id!r}: COCO JSON holds pixels, not normalised boxes"
             )
-        # pycocotools wants numbers, so an id is one wherever that loses nothing.
-        is_number = re.fullmatch("0|[1-9][0-9]{0,14}", graph.image_id)
-        image: dict[str, Any] = {"id": int(graph.image_id) if is_number else graph.image_id}
+        image: dict[str, Any] = {"id": _number(graph.image_id)}
         image["file_name"] = _file_name(graph, index, path, images)
         image.update({"width": graph.width, "height": graph.height} if graph.width else {})
         content["images"].append(image)
         _add_annotations(content, graph.in_pixels(), image["id"])
     with writing(path) as file:
         file.write(orjson.dumps(content))
+
+
+def _number(key: str) -> int | str:
+    """pycocotools wants numbers, so an id is one wherever that loses nothing."""
+    return int(key) if re.fullmatch("0|[1-9][0-9]{0,14}", key) else key
 
 
 def _file_name(graph: SceneGraph, index: int, path: Path, images: bool) -> str:
@@ -65,7 +71,11 @@ def _add_annotations(content: dict[str, list], graph: SceneGraph, image_id: int 
     for (x1, y1, x2, y2), label, rows in zip(
         graph.boxes.tolist(), graph.labels.tolist(), graph.attribute_rows()
     ):
-        record = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
+        record = {
+            "id": len(annotations) + 1,
+            "image_id": image_id,
+            "category_id": content["categories"][label]["id"],
+        }
         record.update(bbox=[x1, y1, x2 - x1, y2 - y1], area=(x2 - x1) * (y2 - y1), iscrowd=0)
         record.update({"attribute_ids": (graph.attributes[rows, 1] + 1).tolist()} if rows else {})
         annotations.append(record)

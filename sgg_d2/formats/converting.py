@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..files import plain_suffix
+from ..files import is_gzipped, plain_suffix
 from ..graph import SceneGraph
 from .coco_writer import photo_folder, write_coco
 from .dataset import SceneGraphDataset
@@ -67,6 +67,8 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
     """Returns what was left out, in words. Without `images`, no picture is copied."""
     if (kind := TARGETS.get(plain_suffix(target))) is None:
         raise InputError(f"{target}: name a .jsonl, a .json for COCO, or a .yaml or .tsv for TSV")
+    if kind in _TSV and is_gzipped(target):
+        raise InputError(f"{target}: a TSV is indexed by byte, so it cannot be written gzipped")
     lost = _lost_of_dataset(source, kind)
     if kind == "TSV" and images and len(source):
         first = source[0]
@@ -78,7 +80,7 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
             images, lost = False, [*lost, "the pictures' file names: none of the files is there"]
     watched = _Watched(source, kind, keep_pictures=images or kind == "TSV")
     if kind == "JSON Lines":
-        write_jsonl(target, watched)
+        write_jsonl(target, watched, **(source.made_with or {}))
     elif kind == "COCO JSON":
         write_coco(target, watched)
     else:
@@ -94,6 +96,10 @@ def _lost_of_dataset(source: SceneGraphDataset, kind: str) -> list[str]:
         "the predictedbbox detections": kind != "TSV" and source.detections is not None,
         f"the mode, {source.mode}": source.mode and kind != "JSON Lines",
         "Open Images' label codes": source.vocabulary.codes and kind != "JSON Lines",
+        "the splits; convert each on its own, as SOURCE#train": source.has_splits
+        and not source.split,
+        "that YOLO's boxes are for photos turned by their EXIF data": source.boxes_are_upright,
+        **dict.fromkeys(source.unread, True),
         "the label map": kind == "one TSV",
         f"the default protocol: score it with --protocol {source.default_protocol}": (
             source.default_protocol != SceneGraphDataset.default_protocol

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from ..errors import InputError, brief, skippable
@@ -20,7 +21,9 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The line number and the stripped cells of each row that is not empty."""
     with reading(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", newline="") as file:
         try:
-            first = next((line for line in file if any(x in line for x in _DELIMITERS)), "")
+            # A title above the table may hold a mark too, but fewer of them.
+            start = islice((line for line in file if any(x in line for x in _DELIMITERS)), 3)
+            first = max(start, key=lambda line: line.count(delimiter_of(line)), default="")
             file.seek(0)
             reader = csv.reader(file, delimiter=delimiter_of(first), skipinitialspace=True)
             for row in reader:

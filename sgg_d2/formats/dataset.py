@@ -4,15 +4,17 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 from ..errors import InputError, located, skippable
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
+from .options import split_off
 
 _TRAITS = (
     *("mode", "default_protocol", "declares_vocabulary"),
-    *("has_splits", "boxes_are_upright", "category_names"),
+    *("has_splits", "split", "boxes_are_upright", "category_names"),
+    *("ids_are_file_names", "unread", "made_with"),
 )
 
 
@@ -33,8 +35,14 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     # False where the names are only those that the file happens to use.
     declares_vocabulary = True
     has_splits = False
+    split: str | None = None  # the one that was opened
     # True where boxes are for the photo as viewers turn it, and not as it is stored.
     boxes_are_upright = False
+    ids_are_file_names = False
+    # What the file holds that no SceneGraph does, in words.
+    unread: tuple[str, ...] = ()
+    # For predictions, the `ranking` and `triplets_per_image` that the file states.
+    made_with: Mapping[str, Any] | None = None
     # A COCO file's classes by their ids, which a list of COCO results refers to.
     category_names: Mapping[str, str] | None = None
 
@@ -46,6 +54,10 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     @property
     def detections(self) -> "SceneGraphDataset | None":
         return None
+
+    def source_files(self) -> list[Path]:
+        """Those that hold its labels or pictures, which a command must not write to."""
+        return [split_off(self.path)[0]]
 
     @abstractmethod
     def _read(self, index: int) -> SceneGraph:

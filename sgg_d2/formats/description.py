@@ -1,6 +1,6 @@
 """A YAML file that describes a dataset by its `source`. See docs/datasets.md."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..vocabulary import KINDS, Vocabulary
 from .csv_rows import read_ids
 from .dataset import SceneGraphDataset
 from .options import Options
-from .renaming import read_aliases, renamed
+from .renaming import ClassMapper, read_aliases, renamed
 
 
 class _Keys(msgspec.Struct):
@@ -62,7 +62,7 @@ class Description:
     def source(self) -> Path:
         return self._file(self.keys.source)
 
-    def options(self, outer: Options) -> Options:
+    def _options(self, outer: Options) -> Options:
         keys = self.keys
         return replace(
             outer,
@@ -71,30 +71,37 @@ class Description:
             names=self._file(keys.names) if keys.names else outer.names,
         )
 
-    def apply(self, source: SceneGraphDataset) -> SceneGraphDataset:
-        """Names are chosen on the whole source, so that the splits of one file agree on them."""
-        keys, rows = self.keys, np.arange(len(source))
-        view = Selection(self.path, source, rows, *self._names(source))
-        if keys.ids or keys.exclude_ids:
-            ids = [source._read_id(row) for row in range(len(source))]
-            wanted = read_ids(self._file(keys.ids)) if keys.ids else set(ids)
-            if not wanted & {*ids}:
-                raise InputError(f"{self.path}: {source.path} has none of the ids in {keys.ids}")
-            wanted -= read_ids(self._file(keys.exclude_ids)) if keys.exclude_ids else set()
-            rows = rows[[key in wanted for key in ids]]
+    def apply(
+        self, open_source: Callable[[Options], SceneGraphDataset], outer: Options
+    ) -> SceneGraphDataset:
+        """Names are counted on the whole source, so that the splits of one file agree on them."""
+        keys, options = self.keys, self._options(outer)
+        source, counts = open_source(options), {}
+        if any(isinstance(getattr(keys, kind), int) for kind in KINDS):
+            whole = open_source(replace(options, split=None)) if options.split else source
+            counts = _count_names(whole)
+        rows = np.arange(len(source))
+        view = Selection(self.path, source, rows, *self._names(source.vocabulary, counts))
+        for file, wanted in ((keys.ids, True), (keys.exclude_ids, False)):
+            if file:
+                ids = read_ids(self._file(file))
+                listed = np.array([source._read_id(row) in ids for row in range(len(source))])
+                if not listed.any():
+                    such = "".join(f", such as {x.image_id!r}" for x in source[:1])
+                    raise InputError(f"{self.path}: {file} has none of the source's ids{such}")
+                rows = rows[listed[rows] == wanted]
         if keys.with_relations:
             rows = rows[[_may_have_relations(view, row) for row in rows.tolist()]]
         return Selection(self.path, source, rows, view.vocabulary, view.new_ids)
 
-    def _names(self, source: SceneGraphDataset) -> tuple[Vocabulary, dict[str, np.ndarray] | None]:
-        old, names, ids = source.vocabulary, {}, {}
-        counted = any(isinstance(getattr(self.keys, kind), int) for kind in KINDS)
-        counts = _count_names(source) if counted else {}
+    def _names(
+        self, old: Vocabulary, counts: dict[str, np.ndarray]
+    ) -> tuple[Vocabulary, dict[str, np.ndarray] | None]:
+        names, ids = {}, {}
         for kind in KINDS:
             merged = self._merged(kind, getattr(old, kind))
             names[kind] = self._kept(kind, merged, counts.get(kind))
-            position = {name: index for index, name in enumerate(names[kind])}
-            ids[kind] = np.array([position.get(name, -1) for name in merged], dtype=np.int64)
+            ids[kind] = ClassMapper(Vocabulary(names[kind])).ids(merged)
         new = Vocabulary(**names, codes=old.codes)
         return (old, None) if new == old else (new, ids)
 
@@ -150,6 +157,9 @@ class Selection(SceneGraphDataset):
         self._take_traits(source)
         self.path, self.vocabulary, self.new_ids = path, vocabulary, new_ids
         self._source, self._rows = source, rows
+
+    def source_files(self) -> list[Path]:
+        return [*super().source_files(), *self._source.source_files()]
 
     @cached_property
     def detections(self) -> SceneGraphDataset | None:

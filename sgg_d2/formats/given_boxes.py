@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
@@ -10,10 +9,8 @@ import numpy as np
 
 from ..errors import InputError, located, some
 from ..graph import SceneGraph
-from ..images import read_header
-from ..orientation import stored_boxes
 from ..vocabulary import Vocabulary
-from .joining import ImageName, match_images
+from .joining import ImageName, image_names, match_images
 from .opening import open_as_stored
 from .options import Options
 
@@ -33,12 +30,6 @@ def check_scores(scores: np.ndarray | None) -> None:
         raise InputError(f"box {odd[0]} has the score {scores[odd[0]]:g}; scores are from 0 to 1")
 
 
-def as_stored(graph: SceneGraph, image_path: str | None) -> SceneGraph:
-    """For normalised boxes from a tool that turns photos by their EXIF data, as YOLO does."""
-    header = read_header(image_path) if image_path else None
-    return replace(graph, boxes=stored_boxes(graph.boxes, 1, header[1])) if header else graph
-
-
 class GivenBoxes:
     """A file in any format, joined to images by their files' names or their ids.
 
@@ -49,9 +40,8 @@ class GivenBoxes:
     def __init__(self, path: Path, images: Sequence[ImageName], classes: Vocabulary | None) -> None:
         """With `classes`, the file's labels are used, and must be among those."""
         self._dataset = dataset = open_as_stored(path, Options(any_names=True))
-        listed = [ImageName(graph.image_id, graph.image_path) for graph in dataset.distinct()]
-        matches = match_images(images, listed)
-        self._paths = {x.id: x.path for x in images if dataset.boxes_are_upright}
+        self.upright = dataset.boxes_are_upright
+        matches = match_images(images, image_names(dataset))
         self._rows = {x.id: dataset.positions[matches[x.id]] for x in images if x.id in matches}
         if not self._rows:
             known = some([repr(key) for key in dataset.positions], 3)
@@ -74,7 +64,7 @@ class GivenBoxes:
     def get(self, image_id: str) -> SceneGraph:
         """An image that the file lacks has no boxes."""
         if image_id in self._rows:
-            return as_stored(self._dataset[self._rows[image_id]], self._paths.get(image_id))
+            return self._dataset[self._rows[image_id]]
         return SceneGraph.empty()
 
     @staticmethod

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import InputError, skippable
+from ..errors import DanglingRelation, skippable
 from .named import NamedGraph, pack
 from .packed import PackedDataset, find_image_folder
 from .rows import Side, converted
@@ -64,6 +64,6 @@ def _add_objects(image: NamedGraph, objects: dict[str, _Object], place: str) -> 
                 image.relations.append((image.rows[key], other, r.name))
                 continue
             with skippable(f"{place}, object {key!r}"):
-                raise InputError(
+                raise DanglingRelation(
                     f"its relation {r.name!r} points to {r.object!r}, which is not there"
                 )

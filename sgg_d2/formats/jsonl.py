@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from ..arrays import check_range, indices
-from ..errors import InputError, brief, check_choice, located, skippable
+from ..errors import DanglingRelation, InputError, brief, check_choice, located, skippable
 from ..files import StrPath, parse_json, writing
 from ..graph import MODES, SceneGraph
 from ..images import image_size
@@ -26,6 +26,7 @@ from .stream import in_one_vocabulary
 
 FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1
+UNREADABLE = b'{"unreadable":'  # how the line of such an image starts
 
 _KEYS = ObjectSpelling(
     box="box",
@@ -103,6 +104,10 @@ class JsonLinesDataset(SceneGraphDataset):
                 f"which reads version {VERSION}; upgrade sgg_d2"
             )
         self.mode = header.get("mode")
+        self.made_with = {key: header.get(key) for key in ("ranking", "triplets_per_image")}
+        rows = range(len(self._lines)) if "job" in header else ()
+        if any(self._lines.head(row, len(UNREADABLE)) == UNREADABLE for row in rows):
+            self.unread = ("why some images were unreadable",)
         if self.mode is not None:
             check_choice("the mode", self.mode, MODES)
         return Vocabulary.from_dict(header["vocabulary"]) if "vocabulary" in header else None
@@ -166,7 +171,7 @@ def _image_id(line: _Identity) -> str:
 
 def _ends(noun: str, found: dict[str, tuple], count: int) -> np.ndarray:
     ends = np.array([found["subject"], found["object"]], dtype=np.int64).T
-    check_range(f'"subject" and "object" of the {noun}s', ends, count)
+    check_range(f'"subject" and "object" of the {noun}s', ends, count, DanglingRelation)
     return ends
 
 

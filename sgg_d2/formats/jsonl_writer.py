@@ -11,9 +11,7 @@ from ..errors import InputError
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
 from .journal import JournaledTables, differences, lock_journal, partial_path
-from .jsonl import graph_line, header_line
-
-_PROBLEM = b'{"unreadable":'
+from .jsonl import UNREADABLE, graph_line, header_line
 
 
 class JsonLinesWriter:
@@ -79,7 +77,7 @@ class JsonLinesWriter:
             self._tables = None
         self._journal.unlink(missing_ok=True)
         with open(self._path, "rb") as file:
-            return sum(line.startswith(_PROBLEM) for line in file)
+            return sum(line.startswith(UNREADABLE) for line in file)
 
 
 def _first_line(path: Path) -> bytes:

@@ -21,6 +21,7 @@ from .packed import PackedDataset, find_image_folder
 _SIDES = [f"{side}{end}" for end in "12" for side in ("XMin", "YMin", "XMax", "YMax")]
 COLUMNS = ("ImageID", "LabelName1", "LabelName2", "RelationshipLabel", *_SIDES)
 _SPELLINGS = {"relationlabel": "relationshiplabel"}  # as the V6 pages describe it
+_VALIDATION_IDS = "*image-ids-valset-vrd*.csv*"
 _SAME_PLACE = 2e-4
 Box = tuple[str, tuple[float, ...]]
 
@@ -142,7 +143,7 @@ def _split_of(path: Path, split: str, images: dict[str, list[Row]]) -> list[str]
     """The 2018 challenge's, of the images that have a relation other than `is`, as in RelDN."""
     with located(path):
         check_choice("the split", split, ("train", "val"))
-        if not (lists := sorted(path.parent.glob("*image-ids-valset-vrd*.csv*"))):
+        if not (lists := sorted(path.parent.glob(_VALIDATION_IDS))):
             raise InputError("its splits need challenge-2018-image-ids-valset-vrd.csv beside it")
     held_out = read_ids(lists[0])
     related = (key for key, rows in images.items() if not all(row.is_attribute for row in rows))
@@ -174,5 +175,8 @@ def read_open_images(path: Path, options: Options) -> PackedDataset:
                 yield to_graph(images.get(image_id, []), vocabulary, False, others, **fields)
 
     dataset = PackedDataset(path, vocabulary, graphs())
-    dataset.default_protocol, dataset.has_splits = "sg-benchmark-oi", True
+    dataset.default_protocol, dataset.has_splits = (
+        "sg-benchmark-oi",
+        any(here.glob(_VALIDATION_IDS)),
+    )
     return dataset

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..errors import InputError, located
@@ -74,6 +75,7 @@ def open_as_stored(path: Path, options: Options) -> SceneGraphDataset:
     dataset = _open(file, options) if extracted is None else extracted
     if options.split and not dataset.has_splits:
         raise InputError(f"{file}: this file has no splits, so it has no {options.split!r}")
+    dataset.split = dataset.split or options.split
     if split:
         dataset.path = path
     return dataset
@@ -113,14 +115,18 @@ def _start(path: Path) -> bytes:
 
 def _open_yaml(path: Path, options: Options) -> SceneGraphDataset:
     entries = read_yaml(path)
-    if not (isinstance(entries, dict) and "source" in entries):
+    if (
+        not isinstance(entries, dict)
+        or "source" not in entries
+        or entries.keys() & {"img", "label"}
+    ):
         return TsvDataset(path, options.fallback)
     if path.resolve() in options.described_by:
         raise InputError(f"{path}: its source leads back to itself")
     with located(path):
         description = Description.parse(path, entries)
     options = replace(options, described_by=(*options.described_by, path.resolve()))
-    return description.apply(open_as_stored(description.source, description.options(options)))
+    return description.apply(partial(open_as_stored, description.source), options)
 
 
 def _open_table(path: Path, options: Options) -> SceneGraphDataset:
@@ -132,8 +138,8 @@ def _open_table(path: Path, options: Options) -> SceneGraphDataset:
         return TsvRows(table, names_in_use(table, boxes_only=True), boxes_only=True)
     if names is None:
         raise InputError(
-            f"{path}: a .tsv file has no label map; open its dataset's .yaml file, "
-            "or pass vocabulary="
+            f"{path}: a .tsv file has no label map; open its dataset's .yaml file, or a "
+            'description with "names", or pass vocabulary= in Python'
         )
     return TsvRows(table, names)
 

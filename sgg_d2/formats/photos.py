@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from ..errors import InputError, some
 from ..files import plain_suffix
-from ..images import read_file
+from ..images import IMAGE_SUFFIXES, read_file
 from .built_in import BUILT_IN
 from .dataset import SceneGraphDataset
 from .joining import ImageName
@@ -22,12 +22,6 @@ from .records import decode_base64
 from .tsv_table import Table
 
 logger = logging.getLogger(__name__)
-
-# With some that cannot be decoded, so that they are reported and not passed over.
-_IMAGES = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".avif", ".jxl"),
-}
 
 
 @dataclass
@@ -64,11 +58,21 @@ class Photos:
         self._entries = list(_distinct([x for path in sources for x in _entries(path)]))
         self.ids = [entry.image_id for entry in self._entries]
         if repeated := [repr(key) for key, count in Counter(self.ids).items() if count > 1]:
-            raise InputError(f"{some(sources)}: several images have the id {some(repeated)}")
+            raise InputError(
+                f"{some(sources)}: several images have the id {some(repeated)}; run each on its own"
+            )
 
     @cached_property
     def names(self) -> list[ImageName]:
         return [ImageName(key, self[index].path) for index, key in enumerate(self.ids)]
+
+    def source_files(self) -> list[Path]:
+        sources = {id(x.source): x.source for x in self._entries if not isinstance(x.source, str)}
+        return [
+            p
+            for x in sources.values()
+            for p in ([x.path] if isinstance(x, Table) else x.source_files())
+        ]
 
     def sizes(self) -> list[int]:
         """Of the files that hold the images, in bytes; -1 for one that is missing."""
@@ -141,7 +145,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, above) if path.resolve() not in above else ()
-        elif path.suffix.lower() in _IMAGES:
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
 
 

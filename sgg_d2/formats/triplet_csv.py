@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..arrays import pixel_count
-from ..errors import InputError, brief, check_choice, located, skippable
+from ..errors import (
+    DanglingRelation,
+    InBothSplits,
+    InputError,
+    brief,
+    check_choice,
+    located,
+    skippable,
+)
 from .csv_rows import number, read_rows
 from .named import NamedGraph, names_of, pack
 from .options import Options
@@ -43,6 +51,7 @@ _HEADINGS = {
         for other in (name, *others)
     },
 }
+_NUMBERS = ("width", "height", *(role + x for role in _ROLES for x in (*_CORNERS, "w", "h")))
 Row = dict[str, str]
 
 
@@ -81,7 +90,8 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
                     header = cells
         elif cells != header:  # files that were joined repeat it
             with skippable(place):
-                if any(cells[len(header) :]):
+                is_note = len(cells) == 1 and not re.search(r"\.\w+$", cells[0])
+                if is_note or any(cells[len(header) :]):
                     raise InputError(f"{len(cells)} cells under {len(header)} headings")
                 padded = cells + [""] * (len(header) - len(cells))
                 yield place, {name: padded[index] for name, index in columns.items()}
@@ -116,27 +126,28 @@ def _add_row(image: NamedGraph, row: Row) -> None:
     if row["predicate"] and subject is not None and other is not None:
         image.relations.append((subject, other, row["predicate"]))
     elif row["predicate"]:
-        raise InputError(f"the predicate {brief(row['predicate'])} needs a subject and an object")
+        raise DanglingRelation(
+            f"the predicate {brief(row['predicate'])} needs a subject and an object"
+        )
     elif subject is not None and other is not None:
         raise InputError("the predicate is empty; a box without a relation has a row of its own")
 
 
-def _check_separators(rows: list[tuple[str, Row]]) -> None:
+def _check_marks(rows: list[tuple[str, Row]]) -> None:
     """1,250 is 1.25 to a German spreadsheet and 1250 to an English one. Other cells must tell."""
-    cells = [
-        (place, text)
-        for place, row in rows
-        for name, text in row.items()
-        if "," in text and name.endswith((*_CORNERS, "tw", "th", "height"))
-    ]
-    if cells and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}(\.\d*)?", text) for _, text in cells):
-        place, text = cells[0]
+    cells = [(place, row[name]) for place, row in rows for name in _NUMBERS if name in row]
+    commas = [(place, text) for place, text in cells if "," in text]
+    doubtful = [cell for cell in commas if re.fullmatch(r"[1-9]\d{0,2},\d{3}(\.\d*)?", cell[1])]
+    if len(doubtful) < len(commas):  # the comma is the decimal mark
+        doubtful = [cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell[1])]
+    if doubtful:
+        place, text = doubtful[0]
         raise InputError(f"{place}: {text!r} is ambiguous; save numbers without thousands marks")
 
 
 def read_triplet_csv(path: Path, options: Options) -> PackedDataset:
     rows, here = list(_rows(path)), path.absolute().parent
-    _check_separators(rows)
+    _check_marks(rows)
     files = [row.get("image", "").replace("\\", "/") for _, row in rows]
     folders = [here, here / "images", here / path.name.split(".")[0]]
     folder = options.image_root or find_image_folder(folders, filter(None, files))
@@ -148,16 +159,17 @@ def read_triplet_csv(path: Path, options: Options) -> PackedDataset:
                 raise InputError("the image is empty")
             about = {"image_id": key, "image_path": str(folder / file) if file else None}
             image, split = images.setdefault(key, NamedGraph(about)), row.get("split", "").lower()
-            if (
-                splits.setdefault(key, split) != split
-                or image.about["image_path"] != about["image_path"]
-            ):
-                raise InputError(f"image {key!r} has another split or file in an earlier row")
+            if splits.setdefault(key, split) != split:
+                raise InBothSplits(
+                    f"image {key!r} is in the split {splits[key]!r} in an earlier row"
+                )
+            if image.about["image_path"] != about["image_path"]:
+                raise InputError(f"image {key!r} has another file in an earlier row")
             _add_row(image, row)
 
     everything = list(images.values())
     in_shares = (
-        max((x for image in everything for box in image.boxes for x in box), default=2) <= 1.001
+        max((x for image in everything for box in image.boxes for x in box), default=2) <= 1.5
     )
     for image in everything:
         image.about["normalized"] = in_shares

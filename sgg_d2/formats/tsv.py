@@ -75,6 +75,10 @@ class TsvDataset(SceneGraphDataset):
             logger.warning(f"{self.path}: reading {written}, as the format says, and not {beside}")
         return written if written.exists() else beside
 
+    def source_files(self) -> list[Path]:
+        named = [self._find(x) for x in self._entries.values() if isinstance(x, str) and x]
+        return [self.path, *named]
+
     def _table(self, key: str) -> Table | None:
         entry = self._entries.get(key)
         if not isinstance(entry, dict):

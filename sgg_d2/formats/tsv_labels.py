@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from ..arrays import check_range, packed, pixel_count
-from ..errors import InputError, brief, located
+from ..errors import DanglingRelation, InputError, brief, located
 from ..files import parse_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -91,7 +91,7 @@ def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dic
     ends = found["subj_id"] + found["obj_id"]
     pairs = packed("q", ends).reshape(2, -1).T
     if max(ends) >= count:
-        check_range('"subj_id" and "obj_id" of the relations', pairs, count)
+        check_range('"subj_id" and "obj_id" of the relations', pairs, count, DanglingRelation)
     probs = vectors("relation", "scores_all", found["scores_all"], len(vocabulary.predicates) + 1)
     features = vectors("relation", "relation_feature", found["relation_feature"])
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import check_range
-from ..errors import InputError, check_choice, located
+from ..arrays import check_finite, check_range
+from ..errors import DanglingRelation, InputError, check_choice, located
 from ..graph import SceneGraph
 from ..images import image_size
 from ..vocabulary import Vocabulary
@@ -63,9 +63,8 @@ class VgH5Dataset(SceneGraphDataset):
         with located(self.place(index)):
             boxes, rels = self._range(row, "box", "labels"), self._range(row, "rel", "predicates")
             ends = arrays["relationships"][rels].astype(np.int64) - boxes.start
-            check_range(
-                "relationships, counted from the image's first box", ends, boxes.stop - boxes.start
-            )
+            what = "relationships, counted from the image's first box"
+            check_range(what, ends, boxes.stop - boxes.start, DanglingRelation)
             listed = (
                 arrays["attributes"][boxes] if "attributes" in arrays else np.zeros((0, 0), int)
             )
@@ -115,7 +114,14 @@ def _read_arrays(path: Path) -> dict[str, Any]:
         width = array.shape[1] if array.ndim == 2 else 1
         if rows not in (None, len(array)) or (len(array) and columns not in (None, width)):
             raise InputError(f"{name} has the shape {array.shape}, which does not fit the others")
-        return array[()].reshape(-1) if columns == 1 else array[()].reshape(-1, columns or width)
+        values = array[()].reshape(len(array), columns or width)
+        if values.dtype.kind == "f" and columns == 4:
+            check_finite(name, values)
+        elif values.dtype.kind == "f":
+            if not (np.abs(values) < 2**31).all() or (values % 1).any():
+                raise InputError(f"{name} must hold whole numbers")
+            values = values.astype(np.int32)
+        return values[:, 0] if columns == 1 else values
 
     try:
         with h5py.File(os.fspath(path), "r", locking=False) as file:

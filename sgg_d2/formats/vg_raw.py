@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import InputError, skippable
+from ..errors import DanglingRelation, skippable
 from .named import NamedGraph, pack
 from .options import Options
 from .packed import PackedDataset
@@ -67,19 +67,25 @@ def _name(text: str) -> str:
     return " ".join(text.lower().split()) or "unnamed"
 
 
-def _add_object(image: NamedGraph, x: _Object) -> int:
-    box, name = (x.x, x.y, x.x + x.w, x.y + x.h), _name(x.name or next(iter(x.names or ()), ""))
-    key = x.id if x.object_id is None else x.object_id
-    row = image.add_object((box, name) if key is None else str(key), box, name)
-    for merged in x.merged_object_ids or ():
-        image.rows.setdefault(str(merged), row)
-    return row
+def _box_and_name(x: _Object) -> tuple[tuple[float, ...], str]:
+    return (x.x, x.y, x.x + x.w, x.y + x.h), _name(x.name or next(iter(x.names or ()), ""))
+
+
+def _add_object(image: NamedGraph, x: _Object, is_new: bool = False) -> int:
+    """The other files refer to objects.json by id. One of its own `is_new`, whatever its id."""
+    own = x.id if x.object_id is None else x.object_id
+    key = _box_and_name(x) if own is None else str(own)
+    return image.add_object(object() if is_new and key in image.rows else key, *_box_and_name(x))
 
 
 def _add_record(image: NamedGraph, record: _Record, place: str) -> None:
     described = {row for row, _ in image.attributes}
-    for x in (*(record.objects or ()), *(record.attributes or ())):
-        if (row := _add_object(image, x)) not in described:  # both files may list them
+    listed = [(x, _add_object(image, x, is_new=True)) for x in record.objects or ()]
+    for x, row in listed:  # after all the objects, whose own ids come first
+        for merged in x.merged_object_ids or ():
+            image.rows.setdefault(str(merged), row)
+    for x, row in [*listed, *((x, _add_object(image, x)) for x in record.attributes or ())]:
+        if row not in described:  # both files may list them
             image.attributes += [(row, _name(name)) for name in x.attributes or ()]
     for index, r in enumerate(record.relationships or ()):
         with skippable(f"{place}, relationship {index}"):
@@ -89,7 +95,7 @@ def _add_record(image: NamedGraph, record: _Record, place: str) -> None:
                 ("object", r.object, r.object_id),
             ):
                 if whole is None and str(key) not in image.rows:
-                    raise InputError(f"its {role} {key} is not among the image's objects")
+                    raise DanglingRelation(f"its {role} {key} is not among the image's objects")
                 ends.append(image.rows[str(key)] if whole is None else _add_object(image, whole))
             image.relations.append((ends[0], ends[1], _name(r.predicate)))
 

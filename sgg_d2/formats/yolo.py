@@ -12,6 +12,7 @@ from .csv_rows import number
 from .dataset import SceneGraphDataset
 from .label_map import read_label_map
 from .options import Options
+from .vg_images import PhotoFolders
 
 _NAMES = ("classes.txt", "obj.names", "data.yaml")
 _VALUES = ("the class", "x", "y", "the width", "the height", "the score")
@@ -47,11 +48,12 @@ def _read_classes(folder: Path, given: Path | None) -> Vocabulary:
 class YoloFolder(SceneGraphDataset):
     """An image's id is its file's name. An image without detections often has no file."""
 
-    boxes_are_upright = True
+    boxes_are_upright = ids_are_file_names = True
 
     def __init__(self, path: Path, options: Options) -> None:
         self.path, self.vocabulary = path, _read_classes(path, options.names)
         self._files = np.array(_label_files(path), dtype=str)
+        self._photos = options.image_root and PhotoFolders(path, options.image_root)
 
     def __len__(self) -> int:
         return len(self._files)
@@ -74,6 +76,7 @@ class YoloFolder(SceneGraphDataset):
             return SceneGraph(
                 vocabulary=self.vocabulary,
                 image_id=self._read_id(index),
+                image_path=self._photos.find(self._read_id(index))[0] if self._photos else None,
                 normalized=True,
                 boxes=np.concatenate([centres - halves, centres + halves], axis=1),
                 labels=values[:, 0],

@@ -9,7 +9,7 @@ from helpers import ROOT, TSV_SAMPLE, real_data, write_lines
 from PIL import Image
 from sample_datasets import EXPECTED, WRITERS, described
 
-from sgg_d2 import open_dataset
+from sgg_d2 import open_dataset, write_jsonl
 from sgg_d2.cli import main
 
 
@@ -29,7 +29,8 @@ def test_nothing_is_lost_through_all_three_targets(name, order, tmp_path, capsys
         before, after = open_dataset(first), open_dataset(source)
         assert described(after) == EXPECTED and after.vocabulary == before.vocabulary
         assert [x.image_bytes() for x in after] == [x.image_bytes() for x in before]
-    assert not capsys.readouterr().err
+    said = capsys.readouterr().err.splitlines()
+    assert ["the splits" in line for line in said] == [True] * (name == "vg150")
 
 
 def test_coco_json_is_pycocotools(tmp_path):
@@ -171,8 +172,34 @@ def test_files_that_are_read_whole_list_every_problem_too(tmp_path, capsys):
     assert [message.split(":")[0][-6:] for _, message in found] == ["line 2", "line 4"]
 
 
-def test_splits_share_an_image_by_its_id_only_without_pictures(shapes, capsys):
+def test_two_splits_may_number_their_images_alike(shapes, tmp_path, capsys):
     pytest.importorskip("detectron2")
     splits = shapes / "train.jsonl", shapes / "test.jsonl"  # both count their ids from 0000
-    assert not problems(capsys, *splits)
-    assert [kind for kind, _ in problems(capsys, *splits, "--no-images")] == ["in both splits"] * 4
+    assert not problems(capsys, *splits) and not problems(capsys, *splits, "--no-images")
+    bare = [write_lines(tmp_path / f"{x}.jsonl", {"id": 1, "objects": []}) for x in "ab"]
+    assert [kind for kind, _ in problems(capsys, *bare, "--no-images")] == ["in both splits"]
+
+
+def test_convert_never_writes_to_its_source(tmp_path, capsys):
+    shutil.copytree(TSV_SAMPLE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "part.yaml").write_text("source: train.yaml\nobjects: 1\n")
+    for source, target in (
+        ("train.yaml", "img.tsv"),
+        ("part.yaml", "train.yaml"),
+        ("part.yaml", "label.tsv"),
+    ):
+        assert run("convert", tmp_path / source, tmp_path / target, "--overwrite") == 1
+        assert "is part of the input" in capsys.readouterr().err
+
+
+def test_coco_keeps_its_category_ids_and_predictions_their_header(tmp_path, capsys):
+    box = {"id": 1, "image_id": 1, "category_id": 7, "bbox": [0, 0, 1, 1], "segmentation": [[0]]}
+    coco = {"images": [{"id": 1}], "categories": [{"id": 7, "name": "a"}], "annotations": [box]}
+    assert run("convert", samples.write_json(tmp_path / "a.json", coco), tmp_path / "b.json") == 0
+    assert json.loads((tmp_path / "b.json").read_text())["annotations"][0]["category_id"] == 7
+    assert '"segmentation"' in capsys.readouterr().err
+    write_jsonl(
+        tmp_path / "a.jsonl", open_dataset(tmp_path / "a.json"), mode="sgdet", ranking="top2"
+    )
+    assert run("convert", tmp_path / "a.jsonl", tmp_path / "b.jsonl") == 0
+    assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b.jsonl").read_text()

@@ -9,9 +9,10 @@ import sample_datasets as samples
 from helpers import write_lines
 from PIL import Image
 
-from sgg_d2 import ClassMapper, InputError, Vocabulary, open_dataset, write_jsonl
+from sgg_d2 import ClassMapper, InputError, SceneGraph, Vocabulary, open_dataset, write_jsonl
 from sgg_d2.formats.converting import convert
 from sgg_d2.formats.detections import join_detections, open_detections
+from sgg_d2.formats.joining import ImageName, match_images
 
 NAMES = Vocabulary(["horse", "Traffic light", "man"])
 FOUND = [
@@ -157,3 +158,29 @@ def test_arrays_become_a_file_of_detections(tmp_path):
         classes.detections(boxes, [0, 1, 2])
     with pytest.raises(InputError, match="unknown object class 'men'"):
         ClassMapper(NAMES, {"person": "men"})
+
+
+def test_a_row_is_never_given_to_another_photo(tmp_path):
+    for name, side in (("0", 8), ("1", 16), ("other", 32)):
+        Image.linear_gradient("L").resize((side, side)).save(tmp_path / f"{name}.jpg")
+    wanted = [ImageName("1", str(tmp_path / "0.jpg")), ImageName("2", str(tmp_path / "1.jpg"))]
+    assert match_images(wanted, [ImageName(x, None, True) for x in "12"]) == {"2": "1"}  # YOLO's
+    assert match_images(wanted, [ImageName("1"), ImageName("2")]) == {"1": "1", "2": "2"}
+    assert match_images(wanted, [ImageName("1", str(tmp_path / "other.jpg"))]) == {}
+    assert match_images(wanted, [ImageName("1", "moved/renamed.jpg")]) == {"1": "1"}
+    dotted = [ImageName("a", "p.jpg"), ImageName("b", "p.final.jpg")]
+    assert match_images(dotted, [ImageName("p.final", None, True)]) == {"b": "p.final"}
+
+
+def test_files_that_rely_on_the_ground_truths_names(tmp_path):
+    names = Vocabulary(["Man", "Dog"], ["on"], codes={"Man": "/m/a", "Dog": "/m/b"})
+    write_jsonl(tmp_path / "truth.jsonl", [SceneGraph.empty(image_id="p")], vocabulary=names)
+    truth, row = open_dataset(tmp_path / "truth.jsonl"), "0.5 /m/b 0 0 1 1 /m/a 0 0 1 1 on"
+    (tmp_path / "a.csv").write_text(f"ImageId,PredictionString\np,{row}\n")
+    objects = [{"box": [0, 0, 1, 1], "label": x, "probs": [0, 0, 1]} for x in ("Dog", "Dog")]
+    write_lines(tmp_path / "a.jsonl", {"id": "p", "objects": objects})
+    for name, labels in (("a.csv", [1, 0]), ("a.jsonl", [1, 1])):
+        (graph,) = join_detections(
+            open_detections(tmp_path / name, truth), truth, ClassMapper(names)
+        )
+        assert graph.labels.tolist() == labels

@@ -6,12 +6,14 @@ import shutil
 from contextlib import suppress
 from io import BytesIO
 
+import h5py
 import numpy as np
 import pytest
 import sample_datasets as samples
 from helpers import ROOT, TSV_SAMPLE
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from sgg_d2 import InputError, open_dataset
@@ -59,7 +61,7 @@ def texts(opened, **files):
     return write
 
 
-RESULT = {"image_id": 1, "category_id": 2, "bbox": [1, 2, 3, 4], "score": 0.5}
+RESULT = {"image_id": 1, "category_id": 2, "bbox": [1, 2, 3, 4], "score": 0.5, "category_name": "a"}
 VRD = {"predicate": 0, **{x: {"category": 0, "bbox": [1, 2, 3, 4]} for x in ("subject", "object")}}
 SIDES = ",".join(f"{x}{n}" for n in "12" for x in ("XMin", "XMax", "YMin", "YMax"))
 SOURCES = {
@@ -117,6 +119,26 @@ def test_datasets(source, which, changes):
             audit([str(path)], pictures=False)
     finally:
         file.write_bytes(data)
+
+
+ARRAYS = ["split", "boxes_1024", "labels", "attributes", "relationships", "predicates"]
+ARRAYS += [f"img_to_{end}_{what}" for what in ("box", "rel") for end in ("first", "last")]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(ARRAYS), st.data())
+def test_vg150s_arrays(tmp_path_factory, name, data):
+    (folder := tmp_path_factory.getbasetemp() / "h5").mkdir(exist_ok=True)
+    with h5py.File(path := samples.vg150(folder), "r+") as file:
+        shape = data.draw(
+            st.just(file[name].shape) | array_shapes(min_dims=0, min_side=0, max_side=4)
+        )
+        del file[name]
+        file[name] = data.draw(arrays(st.sampled_from(["i8", "u1", "f4", "S2", "?"]), shape))
+    for split in ("", "#train"):
+        with suppress(InputError):
+            dataset = open_dataset(f"{path}{split}")
+            assert len(list(dataset)) == len(dataset)
 
 
 @given(edits)

@@ -15,6 +15,7 @@ from sample_datasets import EXPECTED, WRITERS, csv_rows, described, triplet_csv,
 
 from sgg_d2 import InputError, SceneGraph, open_dataset
 from sgg_d2.formats import built_in, lines
+from sgg_d2.images import decode_photo, read_header
 
 each_format = pytest.mark.parametrize("name", WRITERS)
 
@@ -149,8 +150,11 @@ def test_csv_as_a_german_spreadsheet_saves_it(tmp_path):
         *([x.replace(".0", ",0") for x in r] for r in rows),
     ]
     text = "".join(";".join(["note", *row[::-1], ""]) + "\r\n" for row in table)
-    (tmp_path / "a.csv").write_text(f"sep=;\r\n{text};;;\r\n", "utf-8")
+    (tmp_path / "a.csv").write_text(f"Shelf 3, March\r\n{text};;;\r\n", "utf-8")
     assert described(open_dataset(tmp_path / "a.csv")) == EXPECTED
+    (tmp_path / "a.csv").write_text("sep=;\n" + text.replace("400,0", "1.400"), "utf-8")
+    with pytest.raises(InputError, match=r"line 4: '1\.400' is ambiguous"):
+        open_dataset(tmp_path / "a.csv")
 
 
 def test_csv_with_sides_shares_splits_and_lone_boxes(tmp_path):
@@ -167,6 +171,8 @@ def test_csv_with_sides_shares_splits_and_lone_boxes(tmp_path):
     assert not len(val.boxes) and val.vocabulary == train.vocabulary
     with pytest.raises(InputError, match="the split is 'test'; choose from train, val"):
         open_dataset(f"{path}#test")
+    with pytest.raises(InputError, match="line 5: 1 cells under 13 headings"):
+        open_dataset(triplet_csv(tmp_path, [*rows, ["Exported on Monday"]]))
     with pytest.raises(InputError, match="this file has no splits"):
         open_dataset(f"{triplet_csv(tmp_path)}#val")
 
@@ -310,3 +316,48 @@ def test_limits(tmp_path, monkeypatch):
         InputError, match=r"a\.jsonl, line 2: the row is longer than the limit of 1 MB"
     ):
         open_dataset(path)
+
+
+def test_the_splits_of_a_description_agree_on_names(tmp_path):
+    source = vg150(tmp_path)
+    train, test = (
+        describe(tmp_path, source=source, split=x, predicates=1) for x in ("train", "test")
+    )
+    assert train.vocabulary == test.vocabulary
+    (tmp_path / "ids.txt").write_text("7.jpg\n")
+    with pytest.raises(InputError, match=r"ids\.txt has none of the source's ids, such as '7'"):
+        describe(tmp_path, source=source, exclude_ids="ids.txt")
+    (tmp_path / "names.txt").write_text("MAN\n")
+    assert [len(x.boxes) for x in describe(tmp_path, source=source, objects="names.txt")] == [1, 1]
+
+
+def test_a_tsv_dataset_may_have_a_key_called_source(tmp_path):
+    (tmp_path / "l.tsv").write_text("a\t[]\n")
+    (tmp_path / "n.txt").write_text("cat\n")
+    assert len(describe(tmp_path, source="my notes", label="l.tsv", labelmap="n.txt")) == 1
+
+
+def test_raw_vg_keeps_objects_whose_ids_collide(tmp_path):
+    objects = [
+        {"object_id": key, "names": ["a"], "x": x, "y": 0, "w": 1, "h": 1}
+        for x, key in enumerate([1, 2, 2])
+    ]
+    objects[0]["merged_object_ids"] = [2]
+    record = {
+        "image_id": 1,
+        "objects": objects,
+        "relationships": [{"subject_id": 1, "object_id": 2, "predicate": "on"}],
+    }
+    (graph,) = open_dataset(samples.write_json(tmp_path / "scene_graphs.json", [record]))
+    assert (len(graph.boxes), graph.pairs.tolist()) == (3, [[0, 1]])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_pixels_are_read_as_stored(suffix, orientation, tmp_path):
+    pixels, exif = np.arange(18, dtype=np.uint8).reshape(2, 3, 3), Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    found = decode_photo(path.read_bytes(), "a")
+    assert (found[0].tolist(), found[1]) == (pixels.tolist(), orientation)
+    assert read_header(str(path)) == ((3, 2), orientation)
