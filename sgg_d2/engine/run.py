@@ -21,8 +21,8 @@ from .checkpointer import SceneGraphCheckpointer, last_checkpoint
 from .config_check import check_config
 from .defaults import add_data_flags, config_from_flags
 from .names import model_vocabulary, with_class_counts
+from .starting import start_from
 from .trainer import SceneGraphTrainer
-from .weights import start_from
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,8 @@ from ..modeling import SceneGraphRCNN
 from ..vocabulary import Vocabulary
 from .checkpointer import SceneGraphCheckpointer, last_checkpoint
 from .names import model_vocabulary, with_class_counts
-from .weights import load_strictly, start_from
+from .starting import start_from
+from .weights import load_strictly
 
 logger = logging.getLogger(__name__)
 

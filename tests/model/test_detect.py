@@ -24,7 +24,7 @@ from sgg_d2.detectors.own import OwnDetector
 from sgg_d2.detectors.stock import ZOO
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.checkpointer import SceneGraphCheckpointer
-from sgg_d2.engine.weights import start_from
+from sgg_d2.engine.starting import start_from
 from sgg_d2.files import read_json
 
 BUNDLE = ROOT / "tests/stored/bundle_v1"

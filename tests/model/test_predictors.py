@@ -23,7 +23,7 @@ from tiny_models import (
 from sgg_d2 import InputError
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.checkpointer import SceneGraphCheckpointer
-from sgg_d2.engine.weights import start_from
+from sgg_d2.engine.starting import start_from
 from sgg_d2.modeling import RELATION_PREDICTOR_REGISTRY, PairBatch
 from sgg_d2.modeling.detections import truth_as_detections
 

@@ -14,7 +14,7 @@ from sgg_d2 import InputError
 from sgg_d2.data.shapes import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.checkpoint_file import read_checkpoint
-from sgg_d2.engine.weights import start_from
+from sgg_d2.engine.starting import start_from
 from sgg_d2.model_zoo import config_path
 
 BIAS = "roi_heads.relation_head.predictor.semantic.bias"
