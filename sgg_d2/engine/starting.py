@@ -66,8 +66,8 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
         detector = [key for key in random if not key.startswith(RELATION_PARTS)]
         if model.freeze_detector and detector:
             raise InputError(
-                f"the detector is frozen, and MODEL.WEIGHTS has no {name_parts(detector, wanted)} that "
-                "fits; train it too, with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
+                f"the detector is frozen, and MODEL.WEIGHTS has no {name_parts(detector, wanted)} "
+                "that fits; train it too, with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
             )
         logger.warning(f"These parts are frozen at random values: {name_parts(random, wanted)}.")
     apply_state(model, state, cfg)
@@ -79,9 +79,8 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
         if transfer and transfer.copy(key, by_name[key], wanted[key]):
             fresh.remove(key)
     if carried := [key for key in by_name if key not in fresh]:
-        logger.info(
-            f"These keep the weights of the names that {path} shares: {name_parts(carried, wanted)}."
-        )
+        parts = name_parts(carried, wanted)
+        logger.info(f"These keep the weights of the names that {path} shares: {parts}.")
     if fresh:
         logger.info(f"These parts start fresh: {name_parts(fresh, wanted)}.")
 
