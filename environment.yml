@@ -15,6 +15,11 @@ dependencies:
   - huggingface_hub
   - transformers
   - timm
+  - onnx
+  - onnxruntime * *cpu
+  - networkx
+  - flask
+  - waitress
   - h5py
   - numpy
   - pillow

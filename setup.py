@@ -17,8 +17,12 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["sgg_d2*"]), "sgg_d2.configs"],
     package_dir={"sgg_d2.configs": "configs"},
-    package_data={"sgg_d2": ["py.typed"], "sgg_d2.configs": ["*.yaml", "*/*.yaml"]},
+    package_data={
+        "sgg_d2": ["py.typed", "model_zoo/bundles/*/*", "viewer/static/*", "viewer/templates/*"],
+        "sgg_d2.configs": ["*.yaml", "*/*.yaml", "*/*.txt"],
+    },
     install_requires=[
+        "flask>=3",
         "h5py>=3.5",
         "matplotlib",
         "msgspec>=0.18",
@@ -28,6 +32,7 @@ setup(
         "pyyaml",
         "tabulate",
         "tqdm",
+        "waitress",
     ],
     extras_require={
         # Detectron2 is left out on purpose: it is not on PyPI, and its metadata pins a version
@@ -43,6 +48,7 @@ setup(
         ],
         "hub": ["huggingface_hub"],
         "detectors": ["transformers", "timm"],
+        "onnx": ["onnx", "onnxruntime"],
     },
     entry_points={"console_scripts": ["sgg-d2 = sgg_d2.cli:main"]},
 )

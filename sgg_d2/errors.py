@@ -1,9 +1,12 @@
 """The one error that bad input raises, and how it learns where the input was."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+
+_CONTROL = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
 
 
 class InputError(ValueError):
@@ -79,6 +82,11 @@ def brief(value: Any, limit: int = 60) -> str:
     """A value as it can be quoted in a one-line message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """A user's text in which control characters are spelled out, for a terminal or a picture."""
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def some(names: Collection[Any], limit: int = 5) -> str:

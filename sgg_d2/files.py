@@ -113,6 +113,11 @@ def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         raise InputError(f"{found} is part of the input; choose another name for the output")
 
 
+def refuse_existing(outputs: Iterable[Path], overwrite: bool) -> None:
+    if not overwrite and (found := next((path for path in outputs if path.exists()), None)):
+        raise InputError(f"{found} exists; choose another name, or add --overwrite")
+
+
 def write_json(path: Path, value: Any) -> None:
     with writing(path) as file:
         file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

@@ -3,8 +3,10 @@
 Shapes: N objects, A attribute labels, P pairs, R triplets, C object classes, K predicates.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -199,6 +201,10 @@ class SceneGraph:
             rows[owner].append(row)
         return rows
 
+    @property
+    def has_picture(self) -> bool:
+        return self.image_loader is not None or os.path.isfile(self.image_path or "")
+
     def image_bytes(self) -> bytes:
         """The image's file, as stored."""
         if self.image_loader is not None:
@@ -261,6 +267,40 @@ class SceneGraph:
 
     def in_pixels(self) -> "SceneGraph":
         return self.in_units_of(SceneGraph.empty()) if self.normalized else self
+
+    def to_networkx(self) -> Any:
+        """A MultiDiGraph with a node for each object, by its index, and an edge for each triplet.
+
+        Nodes have "name", "box", "score" and "attributes"; edges have "predicate" and "score".
+        """
+        try:
+            import networkx
+        except ImportError:
+            raise InputError("to convert a graph, run: pip install networkx") from None
+        result = networkx.MultiDiGraph(image_id=self.image_id)
+        for index, rows in enumerate(self.attribute_rows()):
+            result.add_node(
+                index,
+                name=self.names.objects[self.labels[index]],
+                box=self.boxes[index].tolist(),
+                score=None if self.scores is None else float(self.scores[index]),
+                attributes=[self.names.attributes[i] for i in self.attributes[rows, 1]],
+            )
+        for x in self.triplets():
+            result.add_edge(x.subject_index, x.object_index, predicate=x.predicate, score=x.score)
+        return result
+
+    def draw(self, path: str | os.PathLike[str], *, min_score: float = 0.0) -> None:
+        """Save the boxes beside the graph, as a .png or an .svg, with what reaches `min_score`."""
+        from .viewer.draw import draw_scene_graph
+
+        draw_scene_graph(self, Path(path), min_score=min_score)
+
+    def _repr_png_(self) -> bytes | None:
+        """For notebooks."""
+        from .viewer.draw import render
+
+        return None if self.vocabulary is None else render(self, "png")
 
     def __repr__(self) -> str:
         counts = f"{len(self.boxes)} objects, {len(self.predicates)} triplets"

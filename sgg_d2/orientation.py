@@ -18,9 +18,13 @@ def upright_pixels(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(turned[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1])
 
 
+def _undoing(orientation: int) -> int:
+    """The two quarter turns undo each other, and every other orientation undoes itself."""
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
 def stored_pixels(upright: np.ndarray, orientation: int) -> np.ndarray:
-    # The two quarter turns undo each other, and every other orientation undoes itself.
-    return upright_pixels(upright, {6: 8, 8: 6}.get(orientation, orientation))
+    return upright_pixels(upright, _undoing(orientation))
 
 
 def stored_size(upright: tuple[int, int], orientation: int) -> tuple[int, int]:
@@ -33,3 +37,8 @@ def stored_boxes(boxes: np.ndarray, extent: Any, orientation: int) -> np.ndarray
     corners = boxes.reshape(-1, 2, 2)
     corners = np.where(mirrored, np.subtract(extent, corners[:, ::-1]), corners)
     return (corners[:, :, ::-1] if swap else corners).reshape(-1, 4)
+
+
+def upright_boxes(boxes: np.ndarray, extent: Any, orientation: int) -> np.ndarray:
+    """The reverse of `stored_boxes`. `extent` is the stored image's."""
+    return stored_boxes(boxes, extent, _undoing(orientation))

@@ -11,12 +11,19 @@ from ..errors import InputError
 
 _COMMANDS = {
     "demo": "train, score and draw on generated pictures",
+    "predict": "print, save and draw the scene graphs of photos",
     "train": "train or test a model; the same as train_net.py",
+    "train-default": "train a small model for any detector, like the one that ships",
     "evaluate": "score predictions from any codebase",
+    "analyze": "show where a model loses its score",
+    "compare": "put models side by side, and show whether a gain is real",
+    "view": "browse a dataset and predictions, or write a report",
+    "tradeoff": "plot recall against mean recall, over the strength of logit adjustment",
     "check": "count a dataset, and list its problems",
     "convert": "write a dataset as TSV, JSON Lines or COCO JSON",
     "detect": "run any detector once, and save its boxes",
     "extract": "write region and relation features of images",
+    "export": "turn a training run into a model bundle, or into ONNX",
     "import-checkpoint": "turn a checkpoint of the paper's code, or VinVL's, into a model bundle",
 }
 _MODEL_LAYER = {"detectron2", "torch", "torchvision", "fvcore", "iopath", "safetensors"}

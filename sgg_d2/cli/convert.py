@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
-from ..files import refuse_replacing
+from ..files import refuse_existing, refuse_replacing
 from ..formats.converting import convert, existing_files
 from ..formats.opening import open_as_stored
 from ..formats.options import Options
@@ -25,8 +24,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     args = parser.parse_args(argv)
     source = open_as_stored(args.source, Options(names=args.labelmap))
     refuse_replacing(found := existing_files(args.target), source.source_files())
-    if found and not args.overwrite:
-        raise InputError(f"{found[0]} exists; choose another target, or add --overwrite")
+    refuse_existing(found, args.overwrite)
     for what in convert(source, args.target, images=not args.no_images):
         print(f"{prog}: warning: {args.target} does not hold {what}", file=sys.stderr)
     print(f"Wrote {len(source.positions):,} images to {args.target}.")

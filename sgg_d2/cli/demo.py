@@ -15,7 +15,6 @@ from ..errors import InputError
 from ..files import read_json
 from ..formats import open_dataset
 from ..model_zoo import config_path
-from ..viewer.draw import draw_scene_graph
 
 _TRAIN_IMAGES, _TEST_IMAGES, _PICTURES = 2400, 200, 6
 _MODES = ("sgdet", "sgcls", "predcls")
@@ -46,7 +45,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     predictions = open_dataset(out / "reldn/inference/test/sgdet/predictions.jsonl")
     for graph in predictions[:_PICTURES]:
-        draw_scene_graph(graph, out / "pictures" / f"{graph.image_id}.png")
+        graph.draw(out / "pictures" / f"{graph.image_id}.png", min_score=0.5)
     print(
         f"\nRecall on held-out pictures, in per cent (sg-benchmark-vg, motifs/R@20)\n{_table(out)}"
     )

@@ -15,6 +15,7 @@ from ..metrics import evaluate
 from ..metrics.protocols import PROTOCOLS
 from ..metrics.report import format_result
 from ..system import usable_cores
+from .options import seed
 
 
 def _cutoffs(text: str) -> list[int]:
@@ -22,12 +23,6 @@ def _cutoffs(text: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
-    return int(text)
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -42,7 +37,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--train", action="append", metavar="FILE", help="tang: zero-shot is what this set lacks")
     add("--zero-shot", type=Path, metavar="JSON", help="tang: or list [subject, predicate, object]")
     add("--ci", action="store_true", help="add bootstrap 95%% intervals over images")
-    add("--seed", type=_seed, default=0, help="of the bootstrap; default: 0")
+    add("--seed", type=seed, default=0, help="of the bootstrap; default: 0")
     add(
         "--workers", type=int, help="processes that read a large file; default: one a core, up to 8"
     )

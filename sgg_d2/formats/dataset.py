@@ -41,7 +41,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     ids_are_file_names = False
     # What the file holds that no SceneGraph does, in words.
     unread: tuple[str, ...] = ()
-    # For predictions, the `ranking` and `triplets_per_image` that the file states.
+    # For predictions, the settings that the file states, as `write_jsonl` takes them.
     made_with: Mapping[str, Any] | None = None
     # A COCO file's classes by their ids, which a list of COCO results refers to.
     category_names: Mapping[str, str] | None = None

@@ -104,7 +104,8 @@ class JsonLinesDataset(SceneGraphDataset):
                 f"which reads version {VERSION}; upgrade sgg_d2"
             )
         self.mode = header.get("mode")
-        self.made_with = {key: header.get(key) for key in ("ranking", "triplets_per_image")}
+        settings = ("ranking", "triplets_per_image", "logit_adjustment")
+        self.made_with = {key: header.get(key) for key in settings}
         rows = range(len(self._lines)) if "job" in header else ()
         if any(self._lines.head(row, len(UNREADABLE)) == UNREADABLE for row in rows):
             self.unread = ("why some images were unreadable",)
@@ -259,6 +260,7 @@ def write_jsonl(
     mode: str | None = None,
     ranking: str | None = None,
     triplets_per_image: int | None = None,
+    logit_adjustment: float | None = None,
 ) -> None:
     """Write graphs as JSON Lines, gzipped if `path` ends in .gz.
 
@@ -271,6 +273,6 @@ def write_jsonl(
     vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
     about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
     with writing(path) as file:
-        file.write(header_line(vocabulary, **about))
+        file.write(header_line(vocabulary, **about, logit_adjustment=logit_adjustment))
         for graph in graphs:
             file.write(graph_line(graph, path.parent))

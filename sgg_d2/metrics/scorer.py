@@ -14,7 +14,7 @@ from . import suspicions
 from .chunk import Chunk, Graphs
 from .protocols import PROTOCOLS
 from .protocols.base import Settings
-from .statistics import BOOTSTRAP_SAMPLES, bootstrap
+from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap
 from .tally import Tally
 from .zero_shot import zero_shot_test
 
@@ -131,16 +131,22 @@ class Scorer:
         """Add the images of another scorer's `take_tally`."""
         self._tally.merge(tally)
 
-    def result(self, ci: bool = False, seed: int = 0) -> dict[str, Any]:
-        """The content of metrics.json. An image that was not added has an empty prediction."""
+    def _whole_tally(self) -> tuple[Tally, list[str]]:
+        """With an empty prediction for each image that was not added, and the ids of those."""
         if not self._numbers:
             raise InputError(f"{self._truth.path}: the ground truth has no image")
-        added = self._tally.image_ids.keys()
-        missing = [image_id for image_id in self._numbers if image_id not in added]
+        missing = [image_id for image_id in self._numbers if image_id not in self.image_ids]
         for image_id in missing:
             self._enqueue(self._truth.get(image_id), None)
-        tally, images = self.take_tally(), len(self._numbers)
+        return self.take_tally(), missing
 
+    def figures(self) -> dict[str, Metric]:
+        """In place of `result`: each figure as a function of the images' weights."""
+        return self._protocol.metrics(self._whole_tally()[0], self.settings)
+
+    def result(self, ci: bool = False, seed: int = 0) -> dict[str, Any]:
+        """The content of metrics.json."""
+        (tally, missing), images = self._whole_tally(), len(self._numbers)
         metrics = self._protocol.metrics(tally, self.settings)
         weights = np.ones(images + 1)
         values = {key: metric(weights) for key, metric in metrics.items()}
@@ -155,7 +161,7 @@ class Scorer:
             "images": images,
             "images_skipped": tally.counts["skipped"],
             "images_without_prediction": len(missing),
-            "images_not_in_truth": len(added) - (images - len(missing)),
+            "images_not_in_truth": len(tally.image_ids) - (images - len(missing)),
             "warnings": suspicions.warnings(tally, self.settings, self._predicted_names),
         }
         if ci:

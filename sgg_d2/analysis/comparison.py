@@ -1,0 +1,64 @@
+"""The tables of `sgg-d2 compare`."""
+
+from collections.abc import Sequence
+from itertools import combinations, product
+
+import numpy as np
+
+from ..metrics.paired import Yardstick, paired_lead
+from ..metrics.statistics import bootstrap
+from .judged import judge_all
+from .runs import Run, check_shared_images
+from .tables import Table
+
+_INTERVAL = ["95% from", "to"]
+
+
+def compare(yardstick: Yardstick, runs: Sequence[Run], seed: int = 0) -> list[Table]:
+    """Each model's figures; with several, their differences; on forced pairs, their agreement."""
+    images, scores, leads = len(yardstick.truth.positions), [], []
+    for run in runs:
+        check_shared_images(yardstick.truth, run)
+    figures = [yardstick.figures(run.predictions, run.mode) for run in runs]
+    for run, own in zip(runs, figures):
+        intervals = bootstrap(own, images, seed)
+        for key, figure in own.items():
+            value = figure(np.ones(images + 1))
+            scores.append([run.name, run.mode, key, value, *intervals.get(key, (None, None))])
+    for key, (a, b) in product(yardstick.keys, combinations(range(len(runs)), 2)):
+        lead = paired_lead([figures[b][key]], [figures[a][key]], images, seed)
+        clear = "yes" if lead.low > 0 or lead.high < 0 else "no"
+        leads.append([runs[b].name, runs[a].name, key, *lead, clear])
+
+    title = f"Scores under {yardstick.protocol}, on {images:,} images"
+    tables = [Table("scores", title, ["Model", "Mode", "Figure", "Value", *_INTERVAL], scores)]
+    notes = ["the interval covers the choice of test images, and not that of training seeds"]
+    if len({run.mode for run in runs}) > 1:
+        notes.append("the files are of different modes, so the models were not given the same")
+    if leads:
+        columns = ["Model", "Against", "Figure", "Lead", *_INTERVAL, "Clear of 0"]
+        tables.append(
+            Table("differences", "Differences, by paired bootstrap", columns, leads, notes)
+        )
+    if all(run.mode == "forced" for run in runs):
+        tables += _agreement(yardstick, runs)
+    return tables
+
+
+def _agreement(yardstick: Yardstick, runs: Sequence[Run]) -> list[Table]:
+    judged = [judge_all(yardstick.truth, run, yardstick.k) for run in runs]
+    names, right = [run.name for run in runs], [x.said == x.predicates for x in judged]
+    ensembles = [[name, *(float((a | b).mean()) for b in right)] for name, a in zip(names, right)]
+    triplets = [
+        {(pair, said) for pair, said in zip(x.pairs.tolist(), x.said.tolist()) if said >= 0}
+        for x in judged
+    ]
+    shared = [
+        [name, *(len(a & b) / len(a | b) if a | b else None for b in triplets)]
+        for name, a in zip(names, triplets)
+    ]
+    either = "the diagonal has each model alone; elsewhere a triplet is right if either model is"
+    return [
+        Table("ensembles", "Predicate accuracy on true pairs", ["", *names], ensembles, [either]),
+        Table("similarity", "Shared triplets, of all distinct ones", ["", *names], shared),
+    ]

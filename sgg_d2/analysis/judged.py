@@ -1,0 +1,44 @@
+"""The verdicts on all true triplets of a dataset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import InputError
+from ..formats import SceneGraphDataset
+from .misses import judge
+from .runs import Run, check_shared_images, true_graphs
+
+
+@dataclass
+class Judged:
+    """Each array has an entry for each true triplet. See `Verdicts`.
+
+    Attributes:
+        pairs: a number that triplets share if they are on the same pair of the same image.
+    """
+
+    run: Run
+    predicates: np.ndarray
+    pairs: np.ndarray
+    causes: np.ndarray
+    said: np.ndarray
+    phrases: np.ndarray
+
+    @property
+    def said_a_truth(self) -> np.ndarray:
+        """Whether the pair's best predicate is one of its true ones, if not this one."""
+        return np.isin(self.pairs, self.pairs[self.said == self.predicates])
+
+
+def judge_all(truth: SceneGraphDataset, run: Run, k: int) -> Judged:
+    check_shared_images(truth, run)
+    columns, start = [], 0
+    for true in true_graphs(truth):
+        if len(true.predicates):
+            found, pairs = judge(true, run.of(true), run.limit), true.triplet_pairs + start
+            columns.append((true.predicates, pairs, found.causes(k), found.said, found.phrases))
+            start += len(true.pairs)
+    if not columns:
+        raise InputError(f"{truth.path} has no relation to recall")
+    return Judged(run, *map(np.concatenate, zip(*columns)))

@@ -1,0 +1,98 @@
+"""Why each true triplet of an image was missed. docs/analysis.md defines the causes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import SceneGraph
+from ..metrics.chunk import Graphs, Rows
+from ..metrics.matching import NEVER, iou
+from ..metrics.protocols.base import MIN_IOU
+
+HIT, NOT_FOUND, WRONG_CLASS, NOT_PROPOSED, WRONG_PREDICATE, TOO_LOW, NOT_IN_FILE = range(7)
+CAUSES = (
+    "hit",
+    "subject or object not found",
+    "wrong class",
+    "pair not proposed",
+    "wrong predicate",
+    "ranked too low",
+    "pair not in the file",
+)
+
+
+@dataclass
+class Verdicts:
+    """Of an image's T true triplets and R predicted ones.
+
+    Attributes:
+        rows: each predicted pair's best predicate, best first.
+        hits: (T, R) bool.
+        ranks: (T,) the first row that hits, or NEVER.
+        said: (T,) the predicate of the row that lies best on the true pair, or -1.
+        phrases: (T,) whether two boxes of the right classes have the right union.
+    """
+
+    rows: Rows
+    hits: np.ndarray
+    ranks: np.ndarray
+    said: np.ndarray
+    phrases: np.ndarray
+    _causes: np.ndarray
+
+    def causes(self, k: int) -> np.ndarray:
+        """(T,) indices into CAUSES, when the best `k` rows count."""
+        return np.where(self.ranks < k, HIT, self._causes)
+
+
+def overlaps(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
+    """(len(a), len(b)) IoU."""
+    return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
+
+
+def ranked_rows(prediction: SceneGraph) -> Rows:
+    rows = Graphs([prediction]).pair_form
+    return rows[np.argsort(-rows.scores, kind="stable")]
+
+
+def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> Verdicts:
+    """Hits are those of the graph-constrained recalls. `limit` is `Run.limit`."""
+    extra, boxes = int(not truth.normalized), truth.boxes
+    boxes = boxes if truth.normalized else Graphs([truth]).clipped_boxes
+    overlap = overlaps(boxes, prediction.boxes, extra)
+    same_class = truth.labels[:, None] == prediction.labels
+    right = overlap * same_class
+    rows, (s, o, predicates) = ranked_rows(prediction), truth.relations.T
+    fit = np.minimum(right[s][:, rows.subjects], right[o][:, rows.objects])
+    placed = fit >= MIN_IOU
+    hits = placed & (predicates[:, None] == rows.predicates) & (rows.scores > 0)
+
+    def both(matches: np.ndarray) -> np.ndarray:
+        """Two ends need two boxes."""
+        passing = matches >= MIN_IOU
+        enough = ((passing[s] | passing[o]).sum(axis=1) > 1) | (s == o)
+        return passing[s].any(axis=1) & passing[o].any(axis=1) & enough
+
+    count = len(prediction.boxes)
+    whole = limit == 0 or len(rows) >= count * (count - 1)
+    tests = hits.any(axis=1), placed.any(axis=1), both(right), both(overlap)
+    absent = NOT_PROPOSED if whole else NOT_IN_FILE
+    causes = np.select(tests, [TOO_LOW, WRONG_PREDICATE, absent, WRONG_CLASS], NOT_FOUND)
+    ranks, said = np.full(len(s), NEVER), np.full(len(s), -1)
+    if len(rows):
+        ranks = np.where(tests[0], hits.argmax(axis=1), ranks)
+        said = np.where(tests[1], rows.predicates[fit.argmax(axis=1)], said)
+    phrases = [
+        _has_phrase(boxes[[a, b]], prediction.boxes, same_class[[a, b]], extra)
+        for a, b in zip(s, o)
+    ]
+    return Verdicts(rows, hits, ranks, said, np.array(phrases, dtype=bool), causes)
+
+
+def _has_phrase(ends: np.ndarray, boxes: np.ndarray, fitting: np.ndarray, extra: int) -> bool:
+    """`fitting` (2, N) marks the `boxes` that have the subject's class, and the object's."""
+    candidates = fitting[0][:, None] & fitting[1]
+    np.fill_diagonal(candidates, False)
+    pairs = np.concatenate([ends[None], boxes[np.argwhere(candidates)]])
+    unions = np.hstack([pairs[:, :, :2].min(axis=1), pairs[:, :, 2:].max(axis=1)])
+    return bool((overlaps(unions[:1], unions[1:], extra) >= MIN_IOU).any())

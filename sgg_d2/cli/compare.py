@@ -1,0 +1,28 @@
+"""sgg-d2 compare."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..analysis.comparison import compare
+from ..analysis.runs import one_mode, open_runs
+from ..formats import open_dataset
+from .options import seed
+from .reporting import add_output_flags, add_scoring_flags, put_out, yardstick_of
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog, description="Put models side by side, and show whether a gain is real."
+    )
+    add = parser.add_argument
+    add("truth", metavar="GT", help="the ground truth, in any supported format")
+    add("models", metavar="PREDICTIONS", nargs="+", type=Path, help="a file or a run for each")
+    add("--names", nargs="+", help="one for each model; default: from their paths")
+    add_scoring_flags(parser)
+    add("--seed", type=seed, default=0, help="of the bootstrap; default: 0")
+    add_output_flags(parser)
+    args = parser.parse_args(argv)
+    truth = open_dataset(args.truth)
+    runs = one_mode(open_runs(truth, args.models, args.mode, args.names))
+    put_out(compare(yardstick_of(truth, args), runs, args.seed), args)

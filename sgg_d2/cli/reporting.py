@@ -1,0 +1,51 @@
+"""What analyze, compare and view share: their flags, and how tables are put out."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..analysis.tables import SUFFIXES, Table, format_tables
+from ..files import refuse_existing, writing
+from ..formats import SceneGraphDataset
+from ..graph import MODES
+from ..metrics.paired import Yardstick
+from ..metrics.protocols import PROTOCOLS
+from .options import positive
+
+
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--mode", choices=MODES, help="picks a folder's file, or says what a file does not")
+    add("--protocol", choices=PROTOCOLS, help="default: sg-benchmark-vg, or -oi on Open Images")
+    add("--k", type=positive, default=50, help="the cut-off; default: %(default)s")
+    add("--figure", action="append", metavar="KEY", help="default: the protocol's headline ones")
+
+
+def yardstick_of(truth: SceneGraphDataset, args: argparse.Namespace) -> Yardstick:
+    return Yardstick(truth, args.protocol, args.k, args.figure)
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=SUFFIXES, default="text", help="default: %(default)s")
+    add("--json", dest="format", action="store_const", const="json", help="--format json")
+    add("--out", metavar="DIR", type=Path, help="gets each table in every format, and plots")
+    add("--overwrite", action="store_true", help="replace earlier tables in --out")
+
+
+def put_out(tables: Sequence[Table], args: argparse.Namespace) -> None:
+    print(format_tables(tables, args.format))
+    if not args.out:
+        return
+    from ..viewer.plots import PLOTS, plot_table  # Matplotlib is slow to import
+
+    files = {
+        args.out / f"{table.key}.{suffix}": f"{format_tables([table], form)}\n".encode()
+        for table in tables
+        for form, suffix in SUFFIXES.items()
+    }
+    files.update({args.out / f"{x.key}.png": plot_table(x) for x in tables if x.key in PLOTS})
+    refuse_existing(files, args.overwrite)
+    for path, content in files.items():
+        with writing(path) as file:
+            file.write(content)

@@ -1,0 +1,85 @@
+"""sgg-d2 tradeoff."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+from tqdm import tqdm
+
+from ..analysis.adjustment import (
+    adjusted_graph,
+    adjustment_factors,
+    check_strength,
+    count_predicates,
+)
+from ..errors import InputError, located
+from ..formats import SceneGraphDataset, open_dataset, open_predictions
+from ..graph import MODES, SceneGraph
+from ..metrics import evaluate
+from ..viewer.plots import check_plot_path, plot_tradeoff
+from .options import positive
+
+_STRENGTHS = [step / 10 for step in range(11)]
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog, description="Recall against mean recall, over the strength of logit adjustment."
+    )
+    add = parser.add_argument
+    add("truth", metavar="GT", help="the ground truth; to choose a strength, a validation set")
+    add("predictions", metavar="PREDICTIONS", help="unadjusted, with each pair's probabilities")
+    add("--train", action="append", required=True, metavar="FILE", help="gives the frequencies")
+    add("--k", type=positive, default=50, help="the cut-off; default: %(default)s")
+    add("--strengths", type=float, nargs="+", default=_STRENGTHS, help="default: 0, 0.1, ... 1")
+    add("--mode", choices=MODES, help="what the model was given, if the file does not say")
+    add("--out", type=Path, metavar="FILE", help="the plot: a .png, .svg or .pdf")
+    add("--overwrite", action="store_true", help="replace an earlier plot")
+    add("--json", action="store_true", help="print JSON, alone")
+    return parser
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    args = _parser(prog).parse_args(argv)
+    strengths = sorted(set(map(check_strength, args.strengths)))
+    if args.out:
+        check_plot_path(args.out, args.overwrite)
+    truth = open_dataset(args.truth)
+    predictions = open_predictions(args.predictions, truth)
+    counts = count_predicates(map(open_dataset, args.train), predictions.vocabulary)
+    if not counts.any():
+        raise InputError(f"{args.train[0]} has none of the predicates of {predictions.path}")
+    if made := (predictions.made_with or {}).get("logit_adjustment"):
+        raise InputError(f"{predictions.path} is adjusted already, by {made}")
+    if limit := (predictions.made_with or {}).get("triplets_per_image"):
+        cut = (
+            f"the file keeps {limit} triplets an image, so pairs that would move up may be missing"
+        )
+        print(f"{prog}: warning: {cut}; test with TEST.TRIPLETS_PER_IMAGE 0", file=sys.stderr)
+
+    keys, rows = [f"R@{args.k}", f"mR@{args.k}"], []
+    for strength in tqdm(strengths, leave=False, disable=None):
+        graphs = _adjusted(predictions, adjustment_factors(counts, strength))
+        mode = args.mode or predictions.mode
+        metrics = evaluate(truth, graphs, protocol="tang", mode=mode, k=[args.k])["metrics"]
+        if metrics[keys[0]] is None:
+            raise InputError(f"{truth.path} has no relation to recall")
+        rows.append([strength, *(metrics[key] for key in keys)])
+    if args.out:
+        plot_tradeoff(np.array(rows), keys, args.out)
+    if args.json:
+        print(json.dumps([dict(zip(["strength", *keys], row)) for row in rows], indent=2))
+    else:
+        percent = np.array(rows) * [1, 100, 100]
+        print(tabulate(percent, ["Strength", *keys], floatfmt=("g", ".2f", ".2f")))
+
+
+def _adjusted(predictions: SceneGraphDataset, factors: np.ndarray) -> Iterator[SceneGraph]:
+    for index, graph in enumerate(predictions):
+        with located(predictions.place(index)):
+            graph = adjusted_graph(graph, factors)
+        yield graph

@@ -1,0 +1,104 @@
+"""Plots of scores."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..analysis.tables import Table
+from ..errors import check_choice, printable
+from ..files import refuse_existing, writing
+from .fonts import families_for
+from .palette import PALETTE, colour_of
+
+_MOST_BARS = 60
+
+
+def check_plot_path(path: Path, overwrite: bool) -> None:
+    check_choice(f"{path}: the plot's format", path.suffix[1:].lower(), ("png", "svg", "pdf"))
+    refuse_existing([path], overwrite)
+
+
+@contextmanager
+def _plotting(height: float, text: str, kind: str, content: io.BytesIO) -> Iterator[Axes]:
+    style: Any = {"font.family": families_for(text)[0], "text.parse_math": False, "font.size": 9}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(6.5, height), layout="constrained", dpi=120)
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_axisbelow(True)
+        yield axes
+        figure.savefig(content, format=kind)
+
+
+def plot_tradeoff(rows: np.ndarray, keys: Sequence[str], path: Path) -> None:
+    """`rows` is (n, 3): the strength, recall and mean recall."""
+    with _plotting(4, "", path.suffix[1:].lower(), content := io.BytesIO()) as axes:
+        axes.plot(*(100 * rows[:, 1:].T), "o-", color=PALETTE[0])
+        for strength, *point in rows * [1, 100, 100]:
+            axes.annotate(f"{strength:g}", tuple(point), (4, 4), textcoords="offset points")
+        axes.set(xlabel=f"{keys[0]}, per cent", ylabel=f"{keys[1]}, per cent")
+        axes.set_title("Logit adjustment, by its strength")
+        axes.margins(0.08)
+        axes.grid(alpha=0.3)
+    with writing(path) as file:
+        file.write(content.getvalue())
+
+
+def _label_rows(axes: Axes, labels: Sequence[str], unit: str) -> None:
+    axes.set_yticks(range(len(labels)), [printable(x)[:48] for x in labels])
+    axes.set(ylim=(max(len(labels), 1) - 0.4, -0.6), xlabel=unit)
+    axes.grid(axis="x", alpha=0.3)
+
+
+def _bars(axes: Axes, rows: list[list], names: list[str], factor: int, unit: str) -> None:
+    """A bar in each row for each of `names`, which are its last columns."""
+    step = 0.8 / len(names)
+    for number, name in enumerate(names):
+        lengths = [factor * row[number - len(names)] for row in rows]
+        places = np.arange(len(rows)) - 0.4 + step * (number + 0.5)
+        axes.barh(places, lengths, step, color=colour_of(number), label=name)
+    _label_rows(axes, [row[0] for row in rows], unit)
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _causes(axes: Axes, table: Table) -> None:
+    _bars(axes, table.rows[:-2], table.columns[1:], 1, "true triplets")
+
+
+def _predicates(axes: Axes, table: Table) -> None:
+    _bars(axes, table.rows[:_MOST_BARS], table.columns[3:], 100, "per cent; commonest first")
+
+
+def _differences(axes: Axes, table: Table) -> None:
+    rows = table.rows[:_MOST_BARS]
+    for place, (*_, lead, low, high, clear) in enumerate(rows):
+        colour = PALETTE[0] if clear == "yes" else "#868e96"
+        axes.plot([100 * low, 100 * high], [place] * 2, color=colour)
+        axes.plot(100 * lead, place, "o", color=colour)
+    axes.axvline(0, color="black", lw=0.8)
+    _label_rows(axes, [f"{a} - {b}, {key}" for a, b, key, *_ in rows], "points, with 95% interval")
+
+
+PLOTS: dict[str, Callable[[Axes, Table], None]] = {
+    "causes": _causes,
+    "predicates": _predicates,
+    "differences": _differences,
+}
+
+
+def plot_table(table: Table) -> bytes:
+    """A PNG, for a table whose key is in PLOTS."""
+    height = 1.3 + 0.27 * min(len(table.rows), _MOST_BARS)
+    with _plotting(height, str(table.cells()), "png", content := io.BytesIO()) as axes:
+        PLOTS[table.key](axes, table)
+        axes.set_title(table.title)
+    return content.getvalue()

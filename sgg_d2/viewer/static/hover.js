@@ -1,0 +1,17 @@
+// Pointing at a triplet lights up its boxes, and pointing at a box its triplets.
+function light(target) {
+  for (const x of document.querySelectorAll(".lit, .pointing")) x.classList.remove("lit", "pointing");
+  const source = target?.closest?.("[data-objects]");
+  if (!source) return;
+  const panel = source.closest(".panel");
+  const own = source.dataset.objects.split(" ");
+  panel.classList.add("pointing");
+  for (const x of panel.querySelectorAll("[data-objects]")) {
+    const ends = x.dataset.objects.split(" ");
+    const bothPairs = ends.length > 1 && own.length > 1;
+    const fits = bothPairs ? ends.join() === own.join() : ends.some((end) => own.includes(end));
+    x.classList.toggle("lit", fits);
+  }
+}
+document.addEventListener("mouseover", (event) => light(event.target));
+document.addEventListener("focusin", (event) => light(event.target));
