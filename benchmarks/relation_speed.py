@@ -1,4 +1,4 @@
-"""Rebuilds the table of the relation stage's cost in docs/results.md.
+"""Rebuilds the tables of the relation stage's cost in docs/results.md and pair-transformer.md.
 
     python benchmarks/relation_speed.py [--methods imp ...] [--repeats 7]
 
@@ -99,6 +99,23 @@ def measure(method: str, repeats: int) -> list[Any]:
 
 
 @torch.no_grad()
+def pair_transformer(repeats: int) -> list[list[str]]:
+    """It scores all 4,032 pairs, and RelDN only those that overlap."""
+    blind = "MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.APPEARANCE", False
+    heads = {
+        "RelDN": build("reldn"),
+        "PairTransformer": build("pair_transformer"),
+        "the same, without appearance": build("pair_transformer", *blind),
+    }
+    runs = [partial(head, maps, [detections(64)]) for head, maps in heads.values()]
+    times = list(map(min, zip(*([seconds(run) for run in runs] for _ in range(repeats)))))
+    return [
+        [name, f"{gigaflops(run):.1f}", f"{1000 * took:.1f}", f"{times[0] / took:.1f}"]
+        for name, run, took in zip(heads, runs, times)
+    ]
+
+
+@torch.no_grad()
 def at_300_boxes(method: str) -> list[str]:
     """All 89,700 pairs, except where the relation proposal network picks 512 of them."""
     head, maps = build(method, "MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER", False)
@@ -108,7 +125,7 @@ def at_300_boxes(method: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the relation stage against a baseline.")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--skip-300", action="store_true", help="leave out the slow last column")
     args = parser.parse_args()
@@ -119,6 +136,8 @@ def main() -> None:
     rows = [measure(method, args.repeats) + last for method, last in zip(args.methods, large)]
     headers = ["Head", "Pairs → unions", "GFLOP", "Seconds", "Times faster", "Largest gap"]
     print(tabulate(rows, [*headers, "300 boxes"], "github", disable_numparse=True))
+    headers = ["Head", "GFLOP", "Milliseconds", "Times faster"]
+    print(tabulate(pair_transformer(args.repeats), headers, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .config import add_sgg_config as add_sgg_config
     from .data import register_scene_graphs as register_scene_graphs
     from .engine.extractor import FeatureExtractor as FeatureExtractor
+    from .engine.predictor import SceneGraphPredictor as SceneGraphPredictor
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ __all__ = [
 # These need Detectron2, so they are imported on first use.
 _MODEL_LAYER = {
     "FeatureExtractor": ".engine.extractor",
+    "SceneGraphPredictor": ".engine.predictor",
     "add_sgg_config": ".config",
     "register_scene_graphs": ".data",
 }

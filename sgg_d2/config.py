@@ -31,8 +31,21 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.RELATION_MODES = ("sgdet",)
     # A protocol of docs/protocols.md. With "", each test set's format picks it.
     cfg.TEST.PROTOCOL = ""
+    # Divide each predicate's probability by its training frequency to this power.
+    cfg.TEST.LOGIT_ADJUSTMENT = 0.0
     # 0 keeps every pair, whatever its score.
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
+    _add_predict(cfg)
+
+
+def _add_predict(cfg: CfgNode) -> None:
+    # What `sgg-d2 predict` does unless it is told otherwise.
+    node = cfg.PREDICT = CfgNode()
+    # For a model without a detector of its own.
+    node.DETECTOR = "facebook/detr-resnet-50"
+    node.BOX_THRESHOLD = 0.5
+    node.THRESHOLD = 0.1
+    node.TOP_K = 10
 
 
 def _add_detection_filter(cfg: CfgNode) -> None:
@@ -59,6 +72,8 @@ def _add_relation_backbone(cfg: CfgNode) -> None:
     node.WEIGHTS = ""
     # "RGB" or "BGR", if not INPUT.FORMAT.
     node.FORMAT = ""
+    # The memory that the build_cached_* backbones may fill in training.
+    node.CACHE_MB = 4096
 
 
 def _add_attribute_head(cfg: CfgNode) -> None:
@@ -141,6 +156,18 @@ def _add_predictors(node: CfgNode) -> None:
     node.MOTIFS.BOXES_TRAIN = 64
     # A GloVe text file that the class embeddings start from. With "", they start at random.
     node.MOTIFS.WORD_VECTORS = ""
+
+    node.PAIR_TRANSFORMER = CfgNode()
+    node.PAIR_TRANSFORMER.DIM = 192
+    node.PAIR_TRANSFORMER.LAYERS = 1
+    node.PAIR_TRANSFORMER.DROPOUT = 0.1
+    # Read each box's pixels. With False no relation backbone is built.
+    node.PAIR_TRANSFORMER.APPEARANCE = True
+    # A Hugging Face text model that embeds the classes' names. With "", each class is learned.
+    node.PAIR_TRANSFORMER.TEXT_ENCODER = ""
+    node.PAIR_TRANSFORMER.TEXT_DIM = 384
+    # Pairs without a triplet that count as unrelated: "all", or those of related "subjects".
+    node.PAIR_TRANSFORMER.UNRELATED = "all"
 
     node.RELDN = CfgNode()
     # The classification sample.

@@ -44,12 +44,19 @@ class Relations:
         return len(self.predicates)
 
 
+def best_first(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """(n,) scores in descending order, and their positions. Ties keep their order."""
+    if torch.jit.is_tracing():  # ONNX's sort is always stable, and the flag does not export
+        return scores.sort(descending=True)
+    return scores.sort(descending=True, stable=True)
+
+
 def first_occurrences(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The position of each distinct key of (n,), in order, and every key's number among those."""
     distinct, inverse = keys.unique(return_inverse=True)
-    positions = torch.arange(len(keys), device=keys.device)
-    first = positions.new_zeros(len(distinct))
-    first, order = first.scatter_reduce(0, inverse, positions, "amin", include_self=False).sort()
+    positions = torch.arange(keys.shape[0], device=keys.device)
+    first = torch.full_like(distinct, 2**62).scatter_reduce(0, inverse, positions, "amin")
+    first, order = first.sort()
     return first, order.argsort()[inverse]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..model_zoo.bundle import is_bundle
+from ..model_zoo.download import download_bundle, is_repo_id
 from .base import Detector, DetectorOptions
 from .huggingface import HuggingFaceDetector
 from .own import OwnDetector
@@ -19,7 +20,14 @@ def load_detector(model: str, options: DetectorOptions) -> Detector:
         return StockDetector(model, options)
     if options.weights or options.names:
         raise InputError(f"{model} has its own weights and names; those flags are for a config")
-    is_name = not path.exists() and model.count("/") == 1 and model[0].isalnum()
-    if (is_name and path.suffix not in (".pth", ".pkl")) or (path / "config.json").is_file():
+    if (path / "config.json").is_file():
         return HuggingFaceDetector(model, options)
+    if is_repo_id(model):
+        try:
+            return HuggingFaceDetector(model, options)
+        except InputError as error:
+            try:
+                model = str(download_bundle(model))
+            except InputError:
+                raise error from None
     return OwnDetector(model, options)

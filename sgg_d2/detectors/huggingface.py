@@ -10,6 +10,7 @@ from PIL import Image
 from ..engine.image_model import digest
 from ..errors import InputError
 from ..graph import SceneGraph
+from ..hub import SAFELY, from_hugging_face
 from ..vocabulary import Vocabulary
 from .base import Detector, DetectorOptions
 
@@ -68,23 +69,11 @@ class HuggingFaceDetector(Detector):
 
 
 def _load(name: str) -> tuple[Any, Any]:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError(f'to run {name}, run: pip install "sgg_d2[detectors]"') from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        model, report = transformers.AutoModelForObjectDetection.from_pretrained(
-            name, trust_remote_code=False, weights_only=True, output_loading_info=True
+    with from_hugging_face(name, "object detector", "give a folder with its files") as library:
+        model, report = library.AutoModelForObjectDetection.from_pretrained(
+            name, weights_only=True, output_loading_info=True, **SAFELY
         )
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # its failures span several libraries
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        raise InputError(
-            f"cannot load {name} as a Hugging Face object detector ({cause}); check the name and "
-            "the connection to huggingface.co, or give a folder with its files"
-        ) from None
+        processor = library.AutoImageProcessor.from_pretrained(name, **SAFELY)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} is not a trained detector: its weights lack {missing[0]}")
     return processor, model

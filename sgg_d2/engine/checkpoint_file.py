@@ -12,8 +12,9 @@ import yaml
 from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
+from ..arrays import floats
 from ..errors import InputError, brief, located
-from ..files import read_text
+from ..files import read_json, read_text
 from ..model_zoo import bundle
 from ..vocabulary import Vocabulary
 
@@ -71,8 +72,11 @@ def _read(path: str) -> Any:
 def read_checkpoint(path: str) -> dict[str, Any]:
     """A .pth, .safetensors or .pkl file, or a bundle, as a dict with tensors under "model"."""
     if (folder := Path(path)).is_dir():
-        names = bundle.read_bundle_names(folder).to_dict()
-        about = {"vocabulary": names, "config": read_text(folder / bundle.CONFIG)}
+        about = {
+            "vocabulary": bundle.read_bundle_names(folder).to_dict(),
+            "config": read_text(folder / bundle.CONFIG),
+            "predicate_counts": read_json(folder / bundle.NAMES).get("predicate_counts"),
+        }
         return {**read_checkpoint(str(folder / bundle.WEIGHTS)), METADATA_KEY: about}
     with located(path):
         try:
@@ -111,6 +115,14 @@ def _tensors(state: Any) -> dict[str, torch.Tensor]:
 def stored_vocabulary(checkpoint: dict[str, Any]) -> Vocabulary:
     """The names that a checkpoint of ours carries. Those of other checkpoints are empty."""
     return Vocabulary.from_dict(checkpoint.get(METADATA_KEY, {}).get("vocabulary", {}))
+
+
+def stored_predicate_counts(checkpoint: dict[str, Any]) -> list[int] | None:
+    """How often the training set had each predicate, if the checkpoint says."""
+    counts = checkpoint.get(METADATA_KEY, {}).get("predicate_counts")
+    if counts is not None:
+        floats("predicate_counts", counts, (len(stored_vocabulary(checkpoint).predicates),))
+    return counts
 
 
 def stored_config(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -27,10 +27,15 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
     def save(self, name: str, **kwargs: Any) -> None:
         if not self.save_dir or not self.save_to_disk:
             return
-        names = self.model.vocabulary.to_dict()
+        head = self.model.roi_heads.relation_head
         content = {
             "model": self.model.state_dict(),
-            METADATA_KEY: {"version": VERSION, "vocabulary": names, "config": self._cfg.dump()},
+            METADATA_KEY: {
+                "version": VERSION,
+                "vocabulary": self.model.vocabulary.to_dict(),
+                "config": self._cfg.dump(),
+                "predicate_counts": None if head is None else head.predicate_counts,
+            },
             **{key: part.state_dict() for key, part in self.checkpointables.items()},
             **kwargs,
         }

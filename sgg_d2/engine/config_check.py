@@ -27,6 +27,7 @@ _POSITIVE = (
             *("GRCNN.DIM", "GRCNN.FEATURE_STEPS", "GRCNN.SCORE_STEPS"),
             *("GRCNN.PAIRS_TRAIN", "GRCNN.PAIRS_TEST", "MOTIFS.DIM", "MOTIFS.EDGE_LAYERS"),
             *("MOTIFS.EMBED_DIM", "MOTIFS.POSITION_DIM", "MOTIFS.BOXES_TRAIN"),
+            *("PAIR_TRANSFORMER.DIM", "PAIR_TRANSFORMER.TEXT_DIM"),
         )
     ),
 )
@@ -52,7 +53,8 @@ def check_config(cfg: CfgNode, eval_only: bool) -> None:
     """For a run that trains, or only tests."""
     check_model_config(cfg)
     own = cfg.MODEL.RELATION_BACKBONE
-    if not own.NAME and (own.WEIGHTS or own.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT"}):
+    laid_over = own.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT", "CACHE_MB"}
+    if not own.NAME and (own.WEIGHTS or laid_over):
         logger.warning("MODEL.RELATION_BACKBONE's settings are unused: it has no NAME.")
     if cfg.DATASETS.DETECTION_FILES_TEST and "sgdet" not in cfg.TEST.RELATION_MODES:
         logger.warning("DATASETS.DETECTION_FILES_TEST is unused: TEST.RELATION_MODES lacks sgdet.")

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -59,15 +58,19 @@ def config_from_flags(args: argparse.Namespace) -> CfgNode:
     return cfg
 
 
+def steps_for(cfg: CfgNode, images: int) -> int:
+    steps = math.ceil(_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH)
+    return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+
+
 def _default_model(train: str) -> tuple[Path, dict[str, Any]]:
-    """RelDN if there are pictures, and else Freq."""
+    """PairTransformer, with appearance if there are pictures."""
     dataset = load_dataset(train)
     if not dataset.vocabulary.predicates:
         raise InputError(f"{dataset.path} has no relations to learn")
-    if not any(x.image_loader or os.path.exists(x.image_path or "") for x in dataset):
+    path = config_path("Base-PairTransformer-R18.yaml")
+    if not any(x.has_picture for x in dataset):
         where = next((f" (such as {x.image_path})" for x in dataset[:1] if x.image_path), "")
-        logger.warning(f"No picture of {train} is there{where}, so the model is Freq, a table.")
-        return config_path("Base-Freq.yaml"), {"MODEL.LEGACY_BOX_ARITHMETIC": False}
-    path = config_path("Base-RelDN-R18-FPN.yaml")
-    steps = math.ceil(_EPOCHS * len(dataset) / load_config(path).SOLVER.IMS_PER_BATCH)
-    return path, {"SOLVER.MAX_ITER": min(max(steps, _FEWEST_STEPS), _MOST_STEPS)}
+        logger.warning(f"No picture of {train} is there{where}, so the model sees only boxes.")
+        path = config_path("Base-PairTransformer.yaml")
+    return path, {"SOLVER.MAX_ITER": steps_for(load_config(path), len(dataset))}

@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from tqdm import tqdm
@@ -56,12 +56,13 @@ class ImageJob:
     photos: Photos
     boxes: GivenBoxes | None = None
     keep_labels: bool = False
+    more: dict[str, Any] = field(default_factory=dict)  # whatever else decides the output
 
     def run(self, open_writer: Callable[..., Writer]) -> Report:
         """Go on with what an equal job left, or else start."""
         ids = self.photos.ids
         with ExitStack() as stack:
-            about = {"image_ids": ids, "vocabulary": self.model.vocabulary, "job": self._identity()}
+            about = {"image_ids": ids, "vocabulary": self.model.vocabulary, "job": self.identity}
             writer = open_writer(stack, **about)
             resumed, start = writer.done, time.perf_counter()
             tasks = (self._task(index) for index in range(resumed, len(ids)))
@@ -95,7 +96,8 @@ class ImageJob:
                 boxes = stored_boxes(given.boxes, 1, turned)
                 own = [boxes * (size * 2) if given.normalized else boxes]
                 own += [GivenBoxes.labels(given), given.scores] if self.keep_labels else []
-            orientation = orientation if photo.loose and not own else AS_STORED
+            if not photo.loose or (own and not self.model._turns_given_boxes):
+                orientation = AS_STORED
             with located(photo.place):
                 return {**self.model._prepare(pixels, orientation, *own), "file_name": photo.path}
         except StaleIndexError:
@@ -103,13 +105,15 @@ class ImageJob:
         except InputError as error:
             return str(error)
 
-    def _identity(self) -> dict[str, Any]:
+    @cached_property
+    def identity(self) -> dict[str, Any]:
         listed = ascii([self.photos.ids, self.photos.sizes()]).encode()
         return {
             **self.model._identity(),
             "names": digest([ascii(self.model.vocabulary).encode()]),
             "images": digest([listed, self._first_image()]),
             "boxes": self.boxes and self.boxes.digest,
+            **self.more,
         }
 
     def _first_image(self) -> bytes:

@@ -13,11 +13,12 @@ import numpy as np
 from detectron2.config import CfgNode
 from PIL import Image
 
+from ..arrays import floats
 from ..errors import InputError
 from ..files import StrPath
 from ..graph import SceneGraph
 from ..images import decode_photo, decoding, photo_pixels, read_file
-from ..orientation import AS_STORED, stored_boxes, stored_size, upright_pixels
+from ..orientation import AS_STORED, stored_boxes, stored_size, upright_boxes, upright_pixels
 from ..vocabulary import Vocabulary
 
 ImageLike = StrPath | np.ndarray | Image.Image
@@ -28,6 +29,7 @@ class ImageModel(ABC):
 
     vocabulary: Vocabulary
     _last_pixel = False  # x2 and y2 are the last pixel inside a box
+    _turns_given_boxes = False  # else an image with given boxes is shown to the model as stored
 
     @abstractmethod
     def _input(self, pixels: np.ndarray, *given: Any) -> dict[str, Any]:
@@ -45,6 +47,10 @@ class ImageModel(ABC):
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
             found = f"{pixels.shape} of {pixels.dtype}"
             raise InputError(f"an image must be (H, W, 3) uint8 RGB, not {found}")
+        if given and orientation != AS_STORED:
+            extent = np.subtract(pixels.shape[1::-1], int(self._last_pixel))
+            boxes = upright_boxes(floats("boxes", given[0], (None, 4)), extent, orientation)
+            given = boxes, *given[1:]
         return {**self._input(upright_pixels(pixels, orientation), *given), "turned": orientation}
 
     def _predict(self, prepared: dict[str, Any], image_id: str) -> SceneGraph:
@@ -59,7 +65,10 @@ class ImageModel(ABC):
         return replace(graph, boxes=boxes, width=width, height=height)
 
     def _run(self, image: ImageLike, *given: Any) -> SceneGraph:
-        """An image with `given` boxes is shown to the model as stored, and any other upright."""
+        prepared = self._prepare_any(image, *given)
+        return self._predict(prepared, prepared["image_id"])
+
+    def _prepare_any(self, image: ImageLike, *given: Any) -> dict[str, Any]:
         image_id, orientation = "", AS_STORED
         if isinstance(image, (str, os.PathLike)):
             image_id = Path(image).stem
@@ -68,9 +77,8 @@ class ImageModel(ABC):
             with decoding(getattr(image, "filename", "") or "the PIL image"):
                 pixels, orientation = photo_pixels(image)
             image = pixels
-        return self._predict(
-            self._prepare(image, AS_STORED if given else orientation, *given), image_id
-        )
+        turned = orientation if self._turns_given_boxes or not given else AS_STORED
+        return {**self._prepare(image, turned, *given), "image_id": image_id}
 
 
 def digest(parts: Iterable[bytes]) -> str:

@@ -38,6 +38,8 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
         theirs = getattr(stored, kind)
         if testing and theirs:  # the training set need not exist any more
             names[kind] = theirs
+            if kind == "objects" and model_layout(cfg).any_classes:
+                names[kind] = (*theirs, *_classes_only_tested(cfg, theirs))
             continue
         vocabularies = (load_dataset(name).vocabulary for name in sources)
         united = reduce(Vocabulary.union, vocabularies, Vocabulary())
@@ -59,10 +61,16 @@ def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
 
 
 def _classes_only_tested(cfg: CfgNode, known: Sequence[str]) -> list[str]:
-    """Those that a test will give the model, in a file that has no vocabulary of its own."""
-    if model_layout(cfg).detector or not {"predcls", "forced"} & {*cfg.TEST.RELATION_MODES}:
+    """Those that a test will give the model.
+
+    A model that learns each class takes them only from a file without a vocabulary of its own.
+    """
+    layout = model_layout(cfg)
+    gets_labels = not layout.detector and {"predcls", "forced"} & {*cfg.TEST.RELATION_MODES}
+    if not (layout.any_classes or gets_labels):
         return []
-    tests = [x for x in map(load_dataset, cfg.DATASETS.TEST) if not x.declares_vocabulary]
+    tests = list(map(load_dataset, cfg.DATASETS.TEST))
+    tests = [x for x in tests if layout.any_classes or not x.declares_vocabulary]
     return sorted({name for x in tests for name in x.vocabulary.objects} - {*known})
 
 

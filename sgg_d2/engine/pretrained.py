@@ -8,7 +8,8 @@ from detectron2.config import CfgNode
 
 from ..errors import InputError
 from ..files import StrPath
-from ..model_zoo import bundle
+from ..model_zoo import BUNDLED, bundle, bundled_path
+from ..model_zoo.download import download_bundle, is_repo_id
 from .checkpoint_file import read_checkpoint, stored_config
 from .checkpointer import last_checkpoint_in
 from .config_check import check_model_config
@@ -25,8 +26,15 @@ def refuse_overrides(overrides: Sequence[Any], *more: str) -> None:
 
 
 def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
-    """The config of a bundle, a checkpoint or a run's folder, with MODEL.WEIGHTS set to it."""
+    """The config of a bundle, a checkpoint or a run's folder, with MODEL.WEIGHTS set to it.
+
+    Text may also be the name of a bundle that ships, or a Hugging Face repo id.
+    """
     path = Path(source).expanduser()
+    if source in BUNDLED:
+        path = bundled_path(str(source))
+    elif isinstance(source, str) and is_repo_id(source):
+        path = download_bundle(source)
     if not path.exists():
         raise InputError(f"{path}: there is no such model bundle, checkpoint or run folder")
     refuse_overrides(overrides, "MODEL.WEIGHTS")
@@ -52,5 +60,6 @@ def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode
             "it with sgg-d2 import-checkpoint"
         )
     cfg.MODEL.WEIGHTS, cfg.OUTPUT_DIR = str(path), str(path if path.is_dir() else path.parent)
+    cfg.DATASETS.TEST = ()  # those of its training need not exist any more
     check_model_config(cfg)
     return cfg

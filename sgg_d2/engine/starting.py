@@ -28,6 +28,7 @@ from .weights import (
     prior_tables,
     refuse_partial_resnets,
     refuse_shapes,
+    training_counts,
     wanted_tensors,
 )
 
@@ -71,6 +72,8 @@ def start_from(model: SceneGraphRCNN, path: str, cfg: CfgNode) -> None:
             )
         logger.warning(f"These parts are frozen at random values: {name_parts(random, wanted)}.")
     apply_state(model, state, cfg)
+    if model.roi_heads.relation_head is not None and cfg.DATASETS.TRAIN:
+        model.roi_heads.relation_head.predicate_counts = training_counts(model, cfg)
     if file := cfg.MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS:
         _fill_word_vectors(model, fresh, find_file(file))
     # A prior that is not trained describes its own training set, so it is counted anew.

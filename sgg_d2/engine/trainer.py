@@ -125,6 +125,7 @@ class SceneGraphTrainer(DefaultTrainer):
             output_dir=Path(cfg.OUTPUT_DIR, "inference", _folder_name(cfg, dataset_name), mode),
             ranking=cfg.MODEL.ROI_RELATION_HEAD.RANKING if relations else None,
             triplets_per_image=limit if relations else None,
+            logit_adjustment=cfg.TEST.LOGIT_ADJUSTMENT or None,
         )
 
     @classmethod

@@ -9,14 +9,18 @@ from detectron2.config import CfgNode
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
+from ..analysis.adjustment import count_predicates
 from ..analysis.prior import count_prior, read_prior
 from ..data.build import training_graphs
+from ..data.catalog import load_dataset
 from ..errors import InputError, some
 from ..formats.built_in import find_file
 from ..modeling import SceneGraphRCNN
+from ..modeling.layout import model_layout
 from ..modeling.relation.prior import PriorTable
 from ..vocabulary import KINDS
-from .checkpoint_file import stored_config, stored_vocabulary
+from .checkpoint_file import stored_config, stored_predicate_counts, stored_vocabulary
+from .text_encoder import fill_name_vectors, vectors_by_name
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,11 @@ _MEANING = (
 
 def load_strictly(model: SceneGraphRCNN, checkpoint: dict[str, Any], cfg: CfgNode) -> None:
     """For resuming and testing. Only a prior that is not trained may be absent: it is counted."""
+    any_classes = model_layout(cfg).any_classes
     for kind, names in other_names(model, checkpoint):
+        if any_classes and kind == "objects":
+            checkpoint["model"].update(vectors_by_name(model, checkpoint))
+            continue
         differing = some([repr(name) for name in sorted(names)]) or "their order differs"
         raise InputError(f"its {kind} are not the model's: {differing}")
     state = checkpoint["model"]
@@ -44,6 +52,20 @@ def load_strictly(model: SceneGraphRCNN, checkpoint: dict[str, Any], cfg: CfgNod
         raise InputError(f"the configured model has no place for {name_parts(surplus, state)}")
     _warn_of_other_input(checkpoint, cfg)
     apply_state(model, state, cfg)
+    counts = stored_predicate_counts(checkpoint)
+    if head is not None and (counts or cfg.TEST.LOGIT_ADJUSTMENT):
+        head.predicate_counts = counts or training_counts(model, cfg)
+
+
+def training_counts(model: SceneGraphRCNN, cfg: CfgNode) -> list[int]:
+    """How often the training sets have each predicate."""
+    assert model.vocabulary is not None
+    if not cfg.DATASETS.TRAIN:
+        raise InputError(
+            "TEST.LOGIT_ADJUSTMENT needs the predicates' frequencies, which these weights lack; "
+            "name their training set in DATASETS.TRAIN"
+        )
+    return count_predicates(map(load_dataset, cfg.DATASETS.TRAIN), model.vocabulary).tolist()
 
 
 def load_whole(model: nn.Module, state: State) -> None:
@@ -125,6 +147,7 @@ def apply_state(model: SceneGraphRCNN, state: State, cfg: CfgNode) -> None:
     # The state_dict's version tags keep norm layers from treating the tensors as an old format.
     own.update({key: tensor for key, tensor in state.items() if key in own})
     model.load_state_dict(own)
+    fill_name_vectors(model, but=state)
     if empty := [table for key, table in prior_tables(model).items() if key not in state]:
         assert model.vocabulary is not None
         if file := cfg.MODEL.ROI_RELATION_HEAD.PRIOR_FILE:

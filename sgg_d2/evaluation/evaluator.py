@@ -37,6 +37,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         output_dir: StrPath | None = None,
         ranking: str | None = None,
         triplets_per_image: int | None = None,
+        logit_adjustment: float | None = None,
     ) -> None:
         """
         Args:
@@ -46,7 +47,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
             vocabulary: the model's, if it is not the dataset's.
             output_dir: gets predictions.jsonl, metrics.json and, on Open Images, submission.csv.
                 All processes must see it.
-            ranking, triplets_per_image: the model's settings, for the header of the first.
+            ranking, triplets_per_image, logit_adjustment: the model's settings, for the header.
         """
         self._truth = load_dataset(dataset_name)
         self._vocabulary = vocabulary or self._truth.vocabulary
@@ -54,7 +55,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         self._scorer = Scorer(self._truth, self._vocabulary, protocol, mode, train=seen)
         self._folder = None if output_dir is None else Path(output_dir)
         about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
-        self._header = header_line(self._vocabulary, **about)
+        self._header = header_line(self._vocabulary, **about, logit_adjustment=logit_adjustment)
 
     def _shard(self, rank: int) -> Path:
         assert self._folder is not None

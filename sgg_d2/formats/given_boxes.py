@@ -37,9 +37,19 @@ class GivenBoxes:
     whether its boxes are those of an earlier run.
     """
 
-    def __init__(self, path: Path, images: Sequence[ImageName], classes: Vocabulary | None) -> None:
-        """With `classes`, the file's labels are used, and must be among those."""
+    def __init__(
+        self,
+        path: Path,
+        images: Sequence[ImageName],
+        classes: Vocabulary | None,
+        labelled: bool = False,
+    ) -> None:
+        """The file's labels are used if `labelled`; or with `classes`, which must have them."""
         self._dataset = dataset = open_as_stored(path, Options(any_names=True))
+        self.names, classes = (
+            dataset.vocabulary.objects,
+            dataset.vocabulary if labelled else classes,
+        )
         self.upright = dataset.boxes_are_upright
         matches = match_images(images, image_names(dataset))
         self._rows = {x.id: dataset.positions[matches[x.id]] for x in images if x.id in matches}
@@ -57,8 +67,10 @@ class GivenBoxes:
                 digest.update(repr((key, graph.boxes.tolist())).encode())
                 if classes is not None:
                     check_scores(graph.scores)
-                    labels = classes.ids("objects", self.labels(graph))
-                    digest.update(labels.tobytes() + np.asarray(graph.scores, float).tobytes())
+                    classes.ids("objects", labels := self.labels(graph))
+                    digest.update(
+                        ascii(labels).encode() + np.asarray(graph.scores, float).tobytes()
+                    )
         self.digest = digest.hexdigest()
 
     def get(self, image_id: str) -> SceneGraph:

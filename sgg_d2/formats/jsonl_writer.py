@@ -47,10 +47,8 @@ class JsonLinesWriter:
         self._tables = JournaledTables(stack, journal, [path])
 
     def _check_job(self, path: Path, job: dict[str, Any]) -> None:
-        try:
-            theirs = dict(orjson.loads(_first_line(path))["job"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} exists; choose another --out, or add --overwrite") from None
+        if (theirs := _job_in(path)) is None:
+            raise InputError(f"{path} exists; choose another --out, or add --overwrite")
         if message := differences(path, job, theirs):
             raise InputError(message)
 
@@ -78,6 +76,19 @@ class JsonLinesWriter:
         self._journal.unlink(missing_ok=True)
         with open(self._path, "rb") as file:
             return sum(line.startswith(UNREADABLE) for line in file)
+
+
+def holds_another_job(path: Path, job: dict[str, Any]) -> bool:
+    """Whether the file, or the part of it that is written, is anything but this job's."""
+    files = [x for x in (path, partial_path(path)) if x.exists() and x.stat().st_size]
+    return any(_job_in(file) != job for file in files)
+
+
+def _job_in(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(orjson.loads(_first_line(path))["job"])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _first_line(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """The images that a command is given: files, folders, datasets and TSVs of images."""
 
+import glob
 import logging
 import os
 import re
@@ -113,7 +114,16 @@ def _as_id(name: str) -> str:
 def _entries(path: Path) -> list[_Entry]:
     file, named = split_off(path)[0], str(path) in BUILT_IN and not path.exists()
     if not (named or file.exists()):
-        raise InputError(f"{path}: there is no such file or folder")
+        # A pattern that the shell has left alone.
+        matches = map(Path, sorted(glob.glob(os.path.expanduser(path), recursive=True)))
+        if images := [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES and x.is_file()]:
+            return [entry for image in images for entry in _entries(image)]
+        lack = (
+            "no image matches"
+            if re.search("[*?]", str(path))
+            else "there is no such file or folder"
+        )
+        raise InputError(f"{path}: {lack}")
     if path.is_dir():
         found = [
             _Entry(_as_id(x.relative_to(path).with_suffix("").as_posix()), str(x))

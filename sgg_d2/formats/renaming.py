@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,10 @@ class ClassMapper:
         )
         self.unmapped.update(str(name) for name, label in zip(names, labels) if label < 0)
         return graph
+
+    def digest(self) -> str:
+        """Equal for two mappers that map alike."""
+        return blake2b(ascii(sorted(self._plain.items())).encode(), digest_size=16).hexdigest()
 
     def report(self) -> str:
         counts = [f"{name!r} ({count})" for name, count in self.unmapped.most_common()]

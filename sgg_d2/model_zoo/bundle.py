@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -76,6 +76,7 @@ def write_bundle(
     state: Mapping[str, Tensor],
     card: str,
     overwrite: bool = False,
+    predicate_counts: Sequence[int] | None = None,
 ) -> None:
     """The folder appears whole or not at all."""
     check_bundle_target(folder, overwrite)
@@ -85,7 +86,9 @@ def write_bundle(
     try:
         (partial / CONFIG).write_text(_portable(cfg).dump(), "utf-8")
         (partial / CARD).write_text(card, "utf-8")
-        write_json(partial / NAMES, {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()})
+        names = {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()}
+        counts = {"predicate_counts": predicate_counts} if predicate_counts else {}
+        write_json(partial / NAMES, names | counts)
         _write_tensors(partial / WEIGHTS, state)
         shutil.copymode(partial / CONFIG, partial / WEIGHTS)  # safetensors may keep it private
         old = partial.with_suffix(".old")

@@ -4,31 +4,42 @@ from collections.abc import Sequence
 
 from detectron2.config import CfgNode
 
+from ..modeling.layout import model_layout
+
 
 def describe(cfg: CfgNode) -> list[str]:
-    """A line for each part of an imported model."""
+    """A line for each part of a model."""
+    model, layout = cfg.MODEL, model_layout(cfg)
+    given = "Detector: none; it takes boxes of " + (
+        "any class, by name" if layout.any_classes else f"{model.ROI_HEADS.NUM_CLASSES} classes"
+    )
+    lines = _detector(cfg) if layout.detector else [given]
+    if model.ATTRIBUTE_ON:
+        lines.append(f"Attributes: {model.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES}")
+    if model.RELATION_ON:
+        head = model.ROI_RELATION_HEAD
+        pixels = "decoupled" if model.RELATION_BACKBONE.NAME else "coupled"
+        lines.append(
+            f"Relations: {head.NAME}, {head.NUM_PREDICATES} predicates, "
+            f"{pixels if layout.reads_pixels else 'no pixels'}, "
+            f"{'with' if head.USE_BIAS else 'without'} the frequency bias, "
+            f"{'overlapping' if head.OVERLAP_FILTER else 'all'} pairs, {head.RANKING} ranking"
+        )
+    return lines
+
+
+def _detector(cfg: CfgNode) -> list[str]:
     model, resnet = cfg.MODEL, cfg.MODEL.RESNETS
     family = "ResNet" if resnet.NUM_GROUPS == 1 else "ResNeXt"
     neck = "FPN" if "fpn" in model.BACKBONE.NAME else "C4"
     own = model.DETECTION_FILTER
-    lines = [
+    return [
         f"Detector: {family}-{resnet.DEPTH}-{neck}, {model.ROI_HEADS.NUM_CLASSES} classes",
         f"Input: short side {cfg.INPUT.MIN_SIZE_TEST}, long side up to {cfg.INPUT.MAX_SIZE_TEST}",
         f"Detections: {own.MIN_DETECTIONS} to {cfg.TEST.DETECTIONS_PER_IMAGE}, filter {own.NAME}, "
         f"threshold {model.ROI_HEADS.SCORE_THRESH_TEST}, "
         f"box regression {'ignored' if own.IGNORE_REGRESSION else 'applied'}",
     ]
-    if model.ATTRIBUTE_ON:
-        lines.append(f"Attributes: {model.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES}")
-    if model.RELATION_ON:
-        head = model.ROI_RELATION_HEAD
-        lines.append(
-            f"Relations: {head.NAME}, {head.NUM_PREDICATES} predicates, "
-            f"{'decoupled' if model.RELATION_BACKBONE.NAME else 'coupled'}, "
-            f"{'with' if head.USE_BIAS else 'without'} the frequency bias, "
-            f"{'overlapping' if head.OVERLAP_FILTER else 'all'} pairs, {head.RANKING} ranking"
-        )
-    return lines
 
 
 def _literal(lines: Sequence[str]) -> str:
@@ -47,4 +58,14 @@ def imported_card(file_name: str, config_name: str, cfg: CfgNode, unused: Sequen
     ]
     if unused:
         parts += ["These tensors of the checkpoint were not used:\n", _literal(unused)]
+    return "\n".join(parts)
+
+
+def trained_card(cfg: CfgNode, training_sets: Sequence[str], results: Sequence[str] = ()) -> str:
+    """`results` are lines of text."""
+    parts = ["# A model for sgg_d2\n", "".join(f"- {line}\n" for line in describe(cfg))]
+    if training_sets:
+        parts += ["Trained on these sets, whose terms may apply:\n", _literal(training_sets)]
+    if results:
+        parts += ["The last test of its training run, in per cent:\n", _literal(results)]
     return "\n".join(parts)

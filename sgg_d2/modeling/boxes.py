@@ -1,7 +1,7 @@
 """Box geometry, on (n, 4) x1, y1, x2, y2. With `legacy`, x2 and y2 are the last pixel inside."""
 
 import torch
-from detectron2.structures import Boxes, pairwise_iou
+from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import Tensor
 from torchvision.ops import batched_nms
 
@@ -14,6 +14,12 @@ def move_ends(boxes: Tensor, by: int) -> Tensor:
 def exclusive(boxes: Tensor, legacy: bool) -> Tensor:
     """Boxes on which Detectron2's arithmetic gives the right widths."""
     return move_ends(boxes, int(legacy))
+
+
+def image_extent(objects: Instances) -> Tensor:
+    """(2,) width and height. In an export, `image_size` is a tensor, so that it can vary."""
+    boxes, size = objects.pred_boxes.tensor, objects.image_size
+    return size.flip(0).to(boxes) if isinstance(size, Tensor) else boxes.new_tensor(size[::-1])
 
 
 def clipped(boxes: Tensor, image_size: tuple[int, int], legacy: bool) -> Tensor:

@@ -13,7 +13,7 @@ def in_chunks(function: Callable[..., Tensor], *tensors: Tensor, size: int = 102
     them it sees all, since the graph would keep the temporaries anyway.
     """
     count = len(tensors[0])
-    if count <= size or torch.is_grad_enabled():
+    if count <= size or torch.is_grad_enabled() or torch.jit.is_tracing():
         return function(*tensors)
     step = -(-count // -(-count // size))  # equal chunks, so that the last is not a small one
     result = None

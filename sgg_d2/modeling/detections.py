@@ -21,7 +21,7 @@ def complete_detections(given: Instances, num_classes: int) -> Instances:
     if not result.has("scores"):
         result.scores = boxes.new_ones(len(boxes))
     if not result.has("pred_class_probs"):
-        probs = boxes.new_zeros(len(boxes), num_classes + 1)
+        probs = boxes.new_zeros(boxes.shape[0], num_classes + 1)
         probs[:, -1] = 1 - result.scores
         result.pred_class_probs = probs.scatter(
             1, result.pred_classes[:, None], result.scores[:, None].to(probs.dtype)

@@ -19,6 +19,7 @@ class Layout:
     frozen_detector: bool
     backbone: bool
     relation_backbone: bool
+    any_classes: bool  # no learned tensor depends on the list of object classes
 
     @property
     def reads_pixels(self) -> bool:
@@ -35,11 +36,13 @@ def model_layout(cfg: CfgNode) -> Layout:
         raise InputError("the model has no detector, attribute head or relation head")
     relation_pixels = model.RELATION_ON and predictor_class(cfg).reads_pixels(cfg)
     decoupled = relation_pixels and bool(model.RELATION_BACKBONE.NAME)
+    per_class = detector or model.ATTRIBUTE_ON or model.ROI_RELATION_HEAD.USE_BIAS
     return Layout(
         detector=detector,
         frozen_detector=detector and model.RELATION_ON and model.ROI_RELATION_HEAD.FREEZE_DETECTOR,
         backbone=detector or model.ATTRIBUTE_ON or (relation_pixels and not decoupled),
         relation_backbone=decoupled,
+        any_classes=not per_class and predictor_class(cfg).reads_names(cfg),
     )
 
 
@@ -50,6 +53,7 @@ def relation_backbone_config(cfg: CfgNode) -> CfgNode:
     own = cfg.MODEL.RELATION_BACKBONE.clone()
     lookup(BACKBONE_REGISTRY, own.NAME, "MODEL.RELATION_BACKBONE.NAME")
     cfg.MODEL.BACKBONE.NAME, cfg.MODEL.BACKBONE.FREEZE_AT = own.pop("NAME"), own.pop("FREEZE_AT")
+    own.pop("CACHE_MB")
     if own_format := own.pop("FORMAT"):
         for key, value in (("INPUT", cfg.INPUT.FORMAT), ("MODEL.RELATION_BACKBONE", own_format)):
             check_choice(f"{key}.FORMAT", value, ("RGB", "BGR"))

@@ -45,7 +45,7 @@ class BoxPooler(ROIPooler):
         if len(maps) == 1:
             return self._align(0, maps[0], rois)
         levels = self.levels(rois[:, 1:])
-        output = maps[0].new_empty((len(rois), maps[0].shape[1], *self.output_size))
+        output = maps[0].new_empty((rois.shape[0], maps[0].shape[1], *self.output_size))
         for level, one_map in enumerate(maps):
             rows = torch.nonzero(levels == level)[:, 0]
             output[rows] = self._align(level, one_map, rois[rows]).to(output.dtype)

@@ -1,6 +1,6 @@
 """What a predictor can ask about the boxes and pairs of a batch. Nothing is computed unasked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -9,6 +9,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..boxes import image_extent
 from ..chunks import in_chunks
 
 
@@ -65,12 +66,12 @@ class PairBatch:
     @cached_property
     def pair_rows(self) -> Tensor:
         """(P,): 0, 1, 2 and so on."""
-        return torch.arange(len(self.pairs), device=self.pairs.device)
+        return torch.arange(self.pairs.shape[0], device=self.pairs.device)
 
     @cached_property
     def image_sizes(self) -> Tensor:
         """(N, 2): width and height, before padding, of each box's image."""
-        return self.boxes.new_tensor([x.image_size[::-1] for x in self.objects])[self.image_index]
+        return torch.stack([image_extent(x) for x in self.objects])[self.image_index]
 
     @cached_property
     def pooled_boxes(self) -> Tensor:
@@ -99,20 +100,22 @@ class PairBatch:
         low, high = self.pairs.sort(dim=1).values.T
         outwards = self.boxes * self.boxes.new_tensor([-1, -1, 1, 1])
         owners = torch.where(outwards[low] >= outwards[high], low[:, None], high[:, None])
-        n = len(self.boxes)
+        n = self.boxes.shape[0]
         corners = [
             (owners[:, k] * n + owners[:, k + 1]).unique(return_inverse=True) for k in (0, 2)
         ]
-        keys = corners[0][1] * len(corners[1][0]) + corners[1][1]
+        keys = corners[0][1] * corners[1][0].shape[0] + corners[1][1]
         distinct, rows = keys.unique(return_inverse=True)
-        owners = owners.new_zeros(len(distinct), 4).index_put((rows,), owners)
+        owners = owners.new_zeros(distinct.shape[0], 4).index_put((rows,), owners)
         # The keys sort by the first owner, so the unions are already in order of image.
         return self.boxes.gather(0, owners), self.image_index[owners[:, 0]], rows
 
     def _pool(self, boxes: Tensor, images: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
-        counts = images.bincount(minlength=len(self.objects)).tolist()
-        return self._pooler(self._maps, [Boxes(x) for x in boxes.split(counts)]).contiguous()
+        parts: Sequence[Tensor] = [boxes]
+        if len(self.objects) > 1:
+            parts = boxes.split(images.bincount(minlength=len(self.objects)).tolist())
+        return self._pooler(self._maps, [Boxes(x) for x in parts]).contiguous()
 
 
 class BoxFeatures(nn.Module):

@@ -12,6 +12,7 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ...analysis.adjustment import adjusted, adjustment_factors, check_strength
 from ...errors import InputError, check_choice
 from ...structures import Relations
 from ..detections import copy_instances
@@ -29,6 +30,8 @@ from .sampling import Sample, Sampler
 class RelationHead(nn.Module):
     """Relates labelled boxes. It never moves them, and relabels them only with `refine_labels`."""
 
+    predicate_counts: list[int] | None = None  # in training; set by whoever loads the weights
+
     @configurable
     def __init__(
         self,
@@ -42,9 +45,10 @@ class RelationHead(nn.Module):
         pooler: ROIPooler | None = None,
         frequency_bias: PriorTable | None = None,
         refine_labels: bool = False,
+        logit_adjustment: float = 0.0,
     ) -> None:
         super().__init__()
-        self.refine_labels = refine_labels
+        self.refine_labels, self.logit_adjustment = refine_labels, logit_adjustment
         self.predictor, self.proposer, self.ranking = predictor, proposer, ranking
         self.sampler, self.loss = sampler, loss
         self.in_features, self.pooler = in_features, pooler
@@ -76,6 +80,7 @@ class RelationHead(nn.Module):
         return {
             "predictor": predictor,
             "refine_labels": node.REFINE_LABELS,
+            "logit_adjustment": check_strength(cfg.TEST.LOGIT_ADJUSTMENT),
             "proposer": method.build_proposer(cfg),
             "sampler": method.build_sampler(cfg),
             "ranking": Ranking(node.RANKING, cfg.TEST.TRIPLETS_PER_IMAGE),
@@ -140,20 +145,38 @@ class RelationHead(nn.Module):
         """Each image's "instances" and ranked "relations". `given_pairs` are all answered."""
         given_pairs = given_pairs or [None] * len(objects)
         pairs = [self.proposer(x) if p is None else p for x, p in zip(objects, given_pairs)]
-        output = self.predict(features, objects, pairs, mode)
-        counts = [len(x) for x in pairs]
-        probs = self.predictor.probabilities(output.logits).split(counts)
-        results = []
-        for i, instances in enumerate(_as_the_head_sees(objects, output)):
+        seen, all_probs, output = self.score(features, objects, pairs, mode)
+        counts, results = [len(x) for x in pairs], []
+        for i, (instances, probs) in enumerate(zip(seen, all_probs.split(counts))):
             relations = self.ranking(
                 pairs[i],
-                probs[i],
+                probs,
                 instances.scores,
                 features=partial(_features_from, output, sum(counts[:i])),
                 keep_all=given_pairs[i] is not None,
             )
             results.append({"instances": instances, "relations": relations})
         return results
+
+    def score(
+        self,
+        features: dict[str, Tensor],
+        objects: list[Instances],
+        pairs: list[Tensor],
+        mode: str = "sgdet",
+    ) -> tuple[list[Instances], Tensor, PredictorOutput]:
+        """The objects as the head sees them, all pairs' (P, K + 1) probabilities, and the rest."""
+        output = self.predict(features, objects, pairs, mode)
+        probs = self._adjusted(self.predictor.probabilities(output.logits))
+        return _as_the_head_sees(objects, output), probs, output
+
+    def _adjusted(self, probs: Tensor) -> Tensor:
+        if not self.logit_adjustment:
+            return probs
+        if self.predicate_counts is None:
+            raise InputError("TEST.LOGIT_ADJUSTMENT needs the relation head's predicate_counts")
+        factors = adjustment_factors(self.predicate_counts, self.logit_adjustment)
+        return adjusted(probs, probs.new_tensor(factors))
 
     def losses(
         self,
@@ -201,6 +224,8 @@ def _as_the_head_sees(objects: list[Instances], output: PredictorOutput) -> list
         fields.update(pred_classes=labels, scores=scores, pred_class_probs=probs)
     results = [copy_instances(x) for x in objects]
     for name, values in fields.items():
-        for result, own in zip(results, values.split([len(x) for x in objects])):
+        # A single image is not split, so that an exported graph does not fix its count.
+        parts = values.split([len(x) for x in objects]) if objects[1:] else [values]
+        for result, own in zip(results, parts):
             result.set(name, own)
     return results

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -31,7 +32,18 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
     return values.index_select(0, rows)
 
 
+def sum_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
+    """(count, dim): the sum of each group's rows."""
+    if torch.jit.is_tracing():  # exported, index_add keeps only one row of each group
+        return (torch.arange(count)[:, None] == groups).to(values.dtype) @ values
+    return values.new_zeros(count, values.shape[1]).index_add(0, groups, values)
+
+
+def group_sizes(groups: Tensor, count: int) -> Tensor:
+    """(count, 1). Unlike bincount, it exports, and does not wait for a GPU."""
+    return sum_by(groups, torch.ones_like(groups, dtype=torch.float32)[:, None], count)
+
+
 def mean_by(groups: Tensor, values: Tensor, count: int, eps: float = 0.0) -> Tensor:
     """(count, dim): the sum of each group's rows over (its size + eps); 0 for an empty group."""
-    totals = values.new_zeros(count, values.shape[1]).index_add(0, groups, values)
-    return totals / (groups.bincount(minlength=count) + eps).clamp(min=1)[:, None]
+    return sum_by(groups, values, count) / (group_sizes(groups, count) + eps).clamp(min=1)

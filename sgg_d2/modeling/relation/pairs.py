@@ -14,7 +14,12 @@ def check_related_boxes(count: int) -> None:
 
 def all_pairs(count: int, device: torch.device) -> Tensor:
     """(count * (count - 1), 2): every two different indices, in row-major order."""
-    return torch.nonzero(~torch.eye(count, dtype=torch.bool, device=device))
+    return torch.nonzero(_off_diagonal(count, device))
+
+
+def _off_diagonal(count: int, device: torch.device) -> Tensor:
+    indices = torch.arange(count, device=device)
+    return indices[:, None] != indices
 
 
 class PairProposer(nn.Module):
@@ -28,6 +33,7 @@ class PairProposer(nn.Module):
         """(P, 2) subject and object indices, in row-major order."""
         boxes = objects.pred_boxes.tensor
         check_related_boxes(len(boxes))
-        if not self.overlap_filter:
-            return all_pairs(len(boxes), boxes.device)
-        return torch.nonzero((iou_matrix(boxes, boxes, self.legacy) > 0).fill_diagonal_(False))
+        wanted = _off_diagonal(boxes.shape[0], boxes.device)
+        if self.overlap_filter:
+            wanted = wanted & (iou_matrix(boxes, boxes, self.legacy) > 0)
+        return torch.nonzero(wanted)

@@ -25,7 +25,7 @@ class RelationPooler(BoxPooler):
     def _by_pixel(self, one_map: Tensor) -> bool:
         fixed_taps = self.level_poolers[0].sampling_ratio > 0
         plain = one_map.is_cpu and one_map.dtype == torch.float32 and not one_map.requires_grad
-        return fixed_taps and plain
+        return fixed_taps and plain and not torch.jit.is_tracing()
 
     def _align(self, level: int, one_map: Tensor, rois: Tensor) -> Tensor:
         stock = self.level_poolers[level]

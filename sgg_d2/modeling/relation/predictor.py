@@ -52,11 +52,17 @@ class RelationPredictor(nn.Module):
 
     classifies_objects = False  # it gives `object_logits`, so REFINE_LABELS works with it
     shares_box_features = False  # it reads the batch's `box_features`
+    exports_to_onnx = True  # it can be traced: it counts with `x.shape[0]`, and has no loop on data
 
     @classmethod
     def reads_pixels(cls, cfg: CfgNode) -> bool:
         """If not, no relation backbone is built, and on given boxes no image is opened."""
         return True
+
+    @classmethod
+    def reads_names(cls, cfg: CfgNode) -> bool:
+        """If so, it knows classes through `NameVectors` alone, and takes any vocabulary."""
+        return False
 
     @classmethod
     def build_proposer(cls, cfg: CfgNode) -> PairProposer:

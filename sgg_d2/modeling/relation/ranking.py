@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError, check_choice
-from ...structures import Relations, distinct_pairs
+from ...structures import Relations, best_first, distinct_pairs
 
 PREDICATES_PER_PAIR = {"constrained": 1, "top2": 2}
 MIN_SCORE = 1e-5
@@ -34,6 +34,20 @@ class Ranking:
         if self.limit < 0:
             raise InputError(f"TEST.TRIPLETS_PER_IMAGE is {self.limit}; use 0 to keep every pair")
 
+    def triplets(
+        self, pairs: Tensor, probs: Tensor, box_scores: Tensor, keep_all: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """(R,) each: the triplets' rows in `pairs`, their predicates and their scores."""
+        per_pair = min(PREDICATES_PER_PAIR[self.kind], int(probs.shape[1]) - 1)
+        best, predicates = _best_columns(probs[:, :-1], per_pair)
+        # In float64, as evaluators rank, so that their order cannot differ from this one.
+        ends = box_scores.double()[pairs]
+        scores, order = best_first((ends[:, :1] * ends[:, 1:] * best).flatten())
+        if self.limit and not keep_all:
+            order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
+        rows = torch.div(order, per_pair, rounding_mode="floor")
+        return rows, predicates.flatten()[order], scores[: order.shape[0]].float()
+
     def __call__(
         self,
         pairs: Tensor,
@@ -49,21 +63,14 @@ class Ranking:
             probs: (P, K + 1). box_scores: (N,).
             features: gives the vectors of some rows of `pairs`.
         """
-        per_pair = min(PREDICATES_PER_PAIR[self.kind], probs.shape[1] - 1)
-        best, predicates = _best_columns(probs[:, :-1], per_pair)
-        # In float64, as evaluators rank, so that their order cannot differ from this one.
-        scores = box_scores.double()[pairs].prod(dim=1, keepdim=True) * best
-        scores, order = scores.flatten().sort(descending=True, stable=True)
-        if self.limit and not keep_all:
-            order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
-        rows = torch.div(order, per_pair, rounding_mode="floor")
+        rows, predicates, scores = self.triplets(pairs, probs, box_scores, keep_all)
         first, triplet_pairs = distinct_pairs(pairs[rows])
         kept = rows[first]
         return Relations(
             pairs=pairs[kept],
             triplet_pairs=triplet_pairs,
-            predicates=predicates[rows, order % per_pair],
-            scores=scores[: len(order)].float(),
+            predicates=predicates,
+            scores=scores,
             probs=probs[kept],
             features=features(kept),
         )

@@ -1,11 +1,26 @@
-"""Class embeddings that can start from word vectors."""
+"""Class embeddings that come from the classes' names."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+
+class NameVectors(nn.Module):
+    """A text model's fixed vector for each object class. Loading fills those that weights lack."""
+
+    vectors: Tensor
+
+    def __init__(self, num_classes: int, dim: int, encoder: str) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.register_buffer("vectors", torch.zeros(num_classes, dim))
+
+    def forward(self, labels: Tensor) -> Tensor:
+        """(N,) to (N, dim), with values of about 1."""
+        return self.vectors[labels] * self.vectors.shape[1] ** 0.5
 
 
 class ClassEmbedding(nn.Embedding):

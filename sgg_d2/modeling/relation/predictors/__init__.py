@@ -5,6 +5,7 @@ from .grcnn import GRCNN
 from .imp import IMP
 from .motifs import Motifs
 from .msdn import MSDN
+from .pair_transformer import PairTransformer
 from .reldn import RelDN
 
-__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "RelDN"]
+__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "PairTransformer", "RelDN"]

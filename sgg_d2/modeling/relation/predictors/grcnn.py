@@ -9,7 +9,7 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
 from ..features import PairBatch
-from ..layers import mean_by, normal_linear, take
+from ..layers import group_sizes, mean_by, normal_linear, sum_by, take
 from ..losses import Loss
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from .base import MessagePassingPredictor
@@ -48,7 +48,7 @@ class GraphConvolution(nn.Module):
             for layer, said, end in zip(self.to_objects, firsts, batch.pairs.T):
                 if terms is not None:
                     said = said + of_ends(F.linear(terms, layer.get_parameter("weight")))
-                heard = heard + mean_by(end, F.relu(said), len(objects), EPS)
+                heard = heard + mean_by(end, F.relu(said), objects.shape[0], EPS)
             more = torch.stack([F.relu(layer(objects)) for layer in self.to_pairs]) / 2
             objects, terms = objects + heard / 3, more if terms is None else terms + more
         assert terms is not None
@@ -56,8 +56,9 @@ class GraphConvolution(nn.Module):
 
     def _from_other_objects(self, objects: Tensor, batch: PairBatch) -> Tensor:
         said, images = F.relu(self.among_objects(objects)), batch.image_index
-        totals = said.new_zeros(len(batch.objects), said.shape[1]).index_add(0, images, said)
-        return (take(totals, images) - said) / (images.bincount()[images, None] - 1).clamp(min=1)
+        count = len(batch.objects)
+        others = take(group_sizes(images, count), images) - 1
+        return (take(sum_by(images, said, count), images) - said) / others.clamp(min=1)
 
 
 @RELATION_PREDICTOR_REGISTRY.register()

@@ -50,7 +50,8 @@ class IMP(MessagePassingPredictor):
 
     def _update_objects(self, objects: Tensor, pairs: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
         gates, own = _gates(self.object_gates, objects, pairs, rows, ends), take(pairs, rows)
-        heard = [mean_by(end, gate * own, len(objects), 1e-5) for end, gate in zip(ends.T, gates)]
+        count = objects.shape[0]
+        heard = [mean_by(end, gate * own, count, 1e-5) for end, gate in zip(ends.T, gates)]
         return self.object_gru((heard[0] + heard[1]) / 2, objects)
 
     def _update_pairs(self, objects: Tensor, pairs: Tensor, rows: Tensor, ends: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ class _BoxNorm(nn.BatchNorm1d):
 class Motifs(ContextPredictor):
     """Labels the objects, runs an LSTM over them, and multiplies its outputs into each union."""
 
+    exports_to_onnx = False  # it sorts and packs each image's objects for its LSTMs
+
     @configurable
     def __init__(
         self,

@@ -82,7 +82,7 @@ class MSDN(MessagePassingPredictor):
             sources = take(pairs, rows[chosen])
             of_objects, of_pairs = in_parts(gate, F.relu(objects), F.relu(sources))
             share = (take(of_objects, end[chosen]) + of_pairs).sigmoid().mean(dim=1, keepdim=True)
-            heard.append(mean_by(end[chosen], share * sources, len(objects)))
+            heard.append(mean_by(end[chosen], share * sources, objects.shape[0]))
         update = self.object_update
         return update.without_message(objects) + update.of_message(F.relu(heard[0] + heard[1]) / 2)
 

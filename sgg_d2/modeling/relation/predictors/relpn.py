@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from detectron2.structures import Instances
 from torch import Tensor
 
-from ....structures import Relations
-from ...boxes import sizes
+from ....structures import Relations, best_first
+from ...boxes import image_extent, sizes
 from ..layers import mlp
 from ..losses import balanced_loss
 from ..pairs import PairProposer
@@ -21,7 +21,7 @@ DIM = 64
 
 def _best(logits: Tensor, count: int) -> Tensor:
     # By probability, as in the paper's code: large logits tie there, and keep their order.
-    return logits.sigmoid().argsort(descending=True, stable=True)[:count]
+    return best_first(logits.sigmoid())[1][:count]
 
 
 class RelationProposalNetwork(PairProposer):
@@ -36,9 +36,10 @@ class RelationProposalNetwork(PairProposer):
     def relatedness(self, objects: Instances) -> Tensor:
         """(N, N) logits, by subject and object."""
         boxes, probs = objects.pred_boxes.tensor, objects.pred_class_probs
-        image, sides = boxes.new_tensor(objects.image_size[::-1]), boxes[:, 2:] - boxes[:, :2]
+        image, sides = image_extent(objects), boxes[:, 2:] - boxes[:, :2]
         slope = sides[:, 1] / sizes(boxes, self.legacy)[:, 0]
-        places = torch.column_stack([boxes / image.repeat(2), (sides / image).prod(dim=1), slope])
+        shape = torch.stack([(sides / image).prod(dim=1), slope], dim=1)
+        places = torch.cat([boxes / image.repeat(2), shape], dim=1)
         by_class = self.subject_class(probs) @ self.object_class(probs).T
         return (by_class + self.subject_place(places) @ self.object_place(places).T).float()
 

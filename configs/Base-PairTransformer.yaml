@@ -1,0 +1,30 @@
+# PairTransformer on given boxes and their classes' names. It opens no image.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: SceneGraphRCNN
+  RELATION_ON: True
+  ROI_HEADS:
+    NAME: GivenBoxesROIHeads
+  ROI_RELATION_HEAD:
+    NAME: PairTransformer
+    TRAIN_BOXES: truth
+    PAIR_TRANSFORMER:
+      APPEARANCE: False
+      TEXT_ENCODER: sentence-transformers/all-MiniLM-L6-v2
+DATALOADER:
+  NUM_WORKERS: 0
+  FILTER_EMPTY_ANNOTATIONS: False
+  ASPECT_RATIO_GROUPING: False
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 16
+  BASE_LR: 0.004
+  WEIGHT_DECAY: 0.2
+  WEIGHT_DECAY_BIAS: 0.2
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 50
+  MAX_ITER: 2400
+  CHECKPOINT_PERIOD: 1000
+TEST:
+  RELATION_MODES: ("predcls",)
+SEED: 1

@@ -1,0 +1,14 @@
+# The model of `sgg-d2 predict`. `sgg-d2 train-default` merges the predicates first, and sets the
+# data and the number of steps.
+_BASE_: ../Base-PairTransformer.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    PAIR_TRANSFORMER:
+      UNRELATED: subjects
+DATASETS:
+  TRAIN: ("vrd_train", "vcoco_train")
+PREDICT:
+  BOX_THRESHOLD: 0.8
+  THRESHOLD: 0.2
+  TOP_K: 5
+OUTPUT_DIR: output/default/pair_transformer

@@ -1,0 +1,51 @@
+"""sgg-d2 export."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..engine import SceneGraphTrainer
+from ..engine.names import with_class_counts
+from ..engine.pretrained import pretrained_config
+from ..errors import InputError
+from ..files import refuse_existing
+from ..model_zoo.bundle import check_bundle_target
+from ..model_zoo.card import describe
+from ..model_zoo.exporting import card_of, export_bundle
+from ..model_zoo.onnx_export import check_exportable, export_onnx
+from .options import add_overrides
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = argparse.ArgumentParser(
+        prog, description="Turn a training run into a model bundle, or into ONNX."
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run's folder, a checkpoint or a bundle")
+    add("--out", metavar="PATH", type=Path, required=True, help="a folder, or an .onnx file")
+    add("--format", choices=("bundle", "onnx"), help="default: onnx if PATH ends so, else bundle")
+    add("--whole", action="store_true", help="ONNX: include the detector")
+    add_overrides(parser, "change one of the model's settings")
+    add("--overwrite", action="store_true", help="replace an earlier export")
+    args = parser.parse_args(argv)
+    as_onnx = args.format == "onnx" if args.format else args.out.suffix.lower() == ".onnx"
+    cfg = pretrained_config(args.model, args.overrides)
+    cfg.MODEL.DEVICE = "cpu"
+    if as_onnx:
+        if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
+            raise InputError(f"{args.out}: name an .onnx file")
+        refuse_existing([args.out], args.overwrite)
+        check_exportable(cfg, args.whole)
+    elif args.whole:
+        raise InputError("--whole is for --format onnx; a bundle is always whole")
+    else:
+        check_bundle_target(args.out, args.overwrite)
+
+    model = SceneGraphTrainer.load_model(cfg)
+    assert model.vocabulary is not None
+    cfg = with_class_counts(cfg, model.vocabulary)
+    if as_onnx:
+        export_onnx(model, cfg, args.out, args.whole)
+    else:
+        export_bundle(model, cfg, args.out, card_of(cfg, not args.overrides), args.overwrite)
+    print("\n".join([*describe(cfg), f"Wrote {args.out}."]))

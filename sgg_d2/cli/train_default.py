@@ -1,0 +1,76 @@
+"""sgg-d2 train-default."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..detectors import DetectorOptions, load_detector
+from ..engine import SceneGraphTrainer, load_config
+from ..engine.defaults import steps_for
+from ..engine.pretrained import pretrained_config
+from ..engine.quiet import run_quietly
+from ..engine.text_encoder import add_classes
+from ..errors import InputError
+from ..formats import open_dataset, write_jsonl
+from ..formats.merging import read_merges, with_merged_predicates
+from ..formats.renaming import ClassMapper
+from ..model_zoo import BUNDLED, config_path
+from ..model_zoo.exporting import card_of, export_bundle, set_names
+from ..modeling.layout import model_layout
+from .options import add_overrides
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog, description="Train a small model for any detector, like the one that ships."
+    )
+    add = parser.add_argument
+    add("sets", metavar="DATASET", nargs="+", help="training sets; they need no pictures")
+    add("--test", metavar="DATASET", nargs="+", default=[], help="sets to score it on")
+    add("--out", metavar="DIR", type=Path, required=True, help="gets the run, and bundle/")
+    add(
+        "--predicates",
+        metavar="FILE",
+        type=Path,
+        default=config_path("Default/predicates.txt"),
+        help="lines of a predicate's new name and its old ones; default: ours",
+    )
+    add_overrides(parser, "change a key of the config")
+    return parser
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    args = _parser(prog).parse_args(argv)
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        raise InputError(f"{args.out} exists; choose a new or an empty folder")
+    cfg = load_config(config_path(BUNDLED["default"]), args.overrides)
+    if model_layout(cfg).reads_pixels or not model_layout(cfg).any_classes:
+        raise InputError("such a model reads names and no pixels; for any other, use sgg-d2 train")
+    merges, sources = read_merges(args.predicates), [*args.sets, *args.test]
+    datasets = [open_dataset(source) for source in sources]
+    # Its names go into the bundle, so that predicting does not need the text model.
+    detector = load_detector(cfg.PREDICT.DETECTOR, DetectorOptions()).vocabulary.objects
+
+    files: list[str] = []
+    for name, dataset in zip(set_names(sources), datasets):
+        name = re.sub(r"\W+", "_", name)
+        name += f"_{len(files)}" if (args.out / f"data/{name}.jsonl").exists() else ""
+        files.append(str(args.out / f"data/{name}.jsonl"))
+        names, graphs = with_merged_predicates(dataset, merges)
+        write_jsonl(files[-1], graphs, vocabulary=names)
+    count = len(args.sets)
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = tuple(files[:count]), tuple(files[count:])
+    cfg.OUTPUT_DIR = str(args.out)
+    if "SOLVER.MAX_ITER" not in args.overrides:
+        cfg.SOLVER.MAX_ITER = steps_for(cfg, sum(map(len, datasets[:count])))
+    print(f"Training for {cfg.SOLVER.MAX_ITER:,} steps; the log is in {args.out}.", flush=True)
+    run_quietly(cfg)
+
+    cfg = pretrained_config(args.out)
+    model = SceneGraphTrainer.load_model(cfg)
+    assert model.vocabulary is not None
+    known = ClassMapper(model.vocabulary).ids(detector)
+    add_classes(model, [name for name, found in zip(detector, known) if found < 0])
+    export_bundle(model, cfg, args.out / "bundle", card := card_of(cfg, as_tested=True))
+    print(f"{card}\nTry it: sgg-d2 predict PHOTO --model {args.out / 'bundle'}")
