@@ -34,5 +34,6 @@ dependencies:
   - pytest
   - pytest-xdist
   - hypothesis
+  - selenium
   - ruff
   - mypy

@@ -46,6 +46,10 @@ def _add_predict(cfg: CfgNode) -> None:
     node.BOX_THRESHOLD = 0.5
     node.THRESHOLD = 0.1
     node.TOP_K = 10
+    # Relate only boxes that overlap, whatever the head was trained and tested on.
+    node.OVERLAP_FILTER = False
+    # Leave out triplets within one class, and those that relate two classes once more.
+    node.VARIED = False
 
 
 def _add_detection_filter(cfg: CfgNode) -> None:

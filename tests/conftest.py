@@ -14,3 +14,26 @@ def shapes(tmp_path_factory):
     write_shapes(folder / "train.jsonl", 16, seed=1)
     write_shapes(folder / "test.jsonl", 4, seed=2)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_detr(tmp_path_factory):
+    """A folder with a narrow, untrained Hugging Face detector."""
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("detr")
+    backbone = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 12}
+    labels = dict(enumerate(["N/A", "square", "N/A", "Circle"]))
+    torch.manual_seed(0)
+    config = transformers.DetrConfig(backbone_config=backbone, id2label=labels, **sizes)
+    model = transformers.DetrForObjectDetection(config)
+    model.class_labels_classifier.bias.data[1] = 1
+    model.save_pretrained(folder)
+    transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96}).save_pretrained(
+        folder
+    )
+    return folder

@@ -26,6 +26,7 @@ TINY = {
     f"{HEAD}.FC_DIM": 16,
     f"{HEAD}.FREEZE_DETECTOR": False,
     **{f"{HEAD}.{name}.DIM": 16 for name in ("IMP", "MSDN", "GRCNN", "MOTIFS")},
+    f"{HEAD}.PAIR_TRANSFORMER.DIM": 32,
 }
 GIVEN = {
     "MODEL.ROI_HEADS.NAME": "GivenBoxesROIHeads",
@@ -37,6 +38,7 @@ DECOUPLED = {
     "MODEL.RELATION_BACKBONE.NAME": "build_resnet_backbone",
     "MODEL.RELATION_BACKBONE.FREEZE_AT": 0,
 }
+BLIND = {**GIVEN, f"{HEAD}.NAME": "PairTransformer", f"{HEAD}.PAIR_TRANSFORMER.APPEARANCE": False}
 FREQ = {**GIVEN, f"{HEAD}.NAME": "Freq"}
 VARIANTS = {
     "coupled": {},
@@ -81,6 +83,11 @@ VARIANTS["legacy_c4"] = {
     f"{HEAD}.NAME": "Motifs",
 }
 CONFIG = str(config_path("Demo/reldn.yaml"))
+
+
+def named():
+    """The settings of a PairTransformer that reads names, which downloads its text model."""
+    return {f"{HEAD}.PAIR_TRANSFORMER.TEXT_ENCODER": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
 def overrides(*settings):

@@ -8,7 +8,10 @@ MODEL:
 DATASETS:
   TRAIN: ("vrd_train", "vcoco_train")
 PREDICT:
-  BOX_THRESHOLD: 0.8
-  THRESHOLD: 0.2
+  BOX_THRESHOLD: 0.6
+  THRESHOLD: 0.22
   TOP_K: 5
+  # Without pixels, a relation across a gap is mostly a guess.
+  OVERLAP_FILTER: True
+  VARIED: True
 OUTPUT_DIR: output/default/pair_transformer

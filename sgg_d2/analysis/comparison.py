@@ -8,7 +8,7 @@ import numpy as np
 from ..metrics.paired import Yardstick, paired_lead
 from ..metrics.statistics import bootstrap
 from .judged import judge_all
-from .runs import Run, check_shared_images
+from .runs import Run
 from .tables import Table
 
 _INTERVAL = ["95% from", "to"]
@@ -17,8 +17,6 @@ _INTERVAL = ["95% from", "to"]
 def compare(yardstick: Yardstick, runs: Sequence[Run], seed: int = 0) -> list[Table]:
     """Each model's figures; with several, their differences; on forced pairs, their agreement."""
     images, scores, leads = len(yardstick.truth.positions), [], []
-    for run in runs:
-        check_shared_images(yardstick.truth, run)
     figures = [yardstick.figures(run.predictions, run.mode) for run in runs]
     for run, own in zip(runs, figures):
         intervals = bootstrap(own, images, seed)

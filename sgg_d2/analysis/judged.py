@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import InputError
 from ..formats import SceneGraphDataset
 from .misses import judge
-from .runs import Run, check_shared_images, true_graphs
+from .runs import Run, true_graphs
 
 
 @dataclass
@@ -32,7 +32,6 @@ class Judged:
 
 
 def judge_all(truth: SceneGraphDataset, run: Run, k: int) -> Judged:
-    check_shared_images(truth, run)
     columns, start = [], 0
     for true in true_graphs(truth):
         if len(true.predicates):

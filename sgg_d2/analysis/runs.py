@@ -63,6 +63,7 @@ def open_runs(
     opened = [[open_predictions(file, truth) for file in files_in(x)] for x in sources]
     vocabulary = truth.vocabulary
     for file in (file for files in opened for file in files):
+        _check_shared_images(truth, file)
         vocabulary = vocabulary.union(file.vocabulary)
     result = []
     for name, source, files in zip(names or short_names(sources), sources, opened):
@@ -80,22 +81,26 @@ def one_mode(sources: list[list[Run]]) -> list[Run]:
     return [next(run for run in runs if run.mode in (shared[:1] or MODES)) for runs in sources]
 
 
-def check_shared_images(truth: SceneGraphDataset, run: Run) -> None:
-    if len(run.predictions) and truth.positions.keys().isdisjoint(run.predictions.positions):
-        raise InputError(f"{run.predictions.path} and {truth.path} share no image")
+def _check_shared_images(truth: SceneGraphDataset, predictions: SceneGraphDataset) -> None:
+    """It stops at the first, so that the viewer need not read all of the truth."""
+    ids = map(truth._read_id, range(len(truth)))
+    if len(predictions) and not any(image_id in predictions.positions for image_id in ids):
+        raise InputError(f"{predictions.path} and {truth.path} share no image")
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """The parts in which the paths differ, without those that every run's folder has."""
+    """A run's folder or a file's stem, with as many folders before it as tell them apart."""
     parts = []
     for path in (Path(os.path.abspath(x)) for x in paths):
-        while path.suffix.lower() in (*SUFFIXES, ".gz"):
+        while path.suffix.lower() in (*SUFFIXES, ".tsv", ".gz"):
             path = path.with_suffix("")
-        parts.append(list(path.parts[1:]))
-    own = [[x for x in one if not all(x in other for other in parts)] for one in parts]
-    plain = [one[: one.index("inference")] if "inference" in one else one for one in parts]
-    names = ["/".join(a or b[-1:]) for a, b in zip(own, plain)]
-    return [x if names.count(x) == 1 else f"{x} {i + 1}" for i, x in enumerate(names)]
+        tested = [x for x in (path, *path.parents)[:4] if x.name == "inference"]
+        parts.append((tested[0].parent if tested else path).parts[1:])
+    for depth in range(1, 4):
+        names = ["/".join(own[-depth:]) for own in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{'/'.join(own[-1:])} {number}" for number, own in enumerate(parts, start=1)]
 
 
 def true_graphs(truth: SceneGraphDataset) -> Iterator[SceneGraph]:

@@ -1,15 +1,19 @@
 """From all that a model scores to the few boxes and triplets that are worth showing."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..graph import SceneGraph
+from .adjustment import adjustment_factors
 
 # Two boxes are one object from this IoU, within a class and across classes.
 SAME_CLASS_IOU, ANY_CLASS_IOU = 0.5, 0.8
-# So is a box with this share of it inside another of its class, or of another inside it.
+# So is a box with this share of it inside a better one of its class.
 CONTAINED = 0.9
+# A rare predicate says more, so triplets are chosen by their score over its frequency to this power.
+RARITY = 0.4
 
 
 def distinct_boxes(
@@ -22,26 +26,42 @@ def distinct_boxes(
         low = np.maximum(boxes[kept, :2], boxes[row, :2])
         shared = (np.minimum(boxes[kept, 2:], boxes[row, 2:]) - low).clip(min=0).prod(axis=1)
         iou = shared / (areas[kept] + areas[row] - shared)
-        near = (iou >= SAME_CLASS_IOU) | (shared >= CONTAINED * areas[kept].clip(max=areas[row]))
+        near = (iou >= SAME_CLASS_IOU) | (shared >= CONTAINED * areas[row])
         if not ((iou >= ANY_CLASS_IOU) | (near & (labels[kept] == labels[row]))).any():
             kept.append(row)
     return np.array(kept, dtype=np.int64)
 
 
-def best_triplets(graph: SceneGraph, top_k: int, threshold: float) -> SceneGraph:
-    """Of triplets that are stored best first: one for each two objects, and each wording once.
+def best_triplets(
+    graph: SceneGraph,
+    top_k: int,
+    threshold: float,
+    counts: Sequence[int] | None = None,
+    varied: bool = False,
+) -> SceneGraph:
+    """Of the triplets that reach `threshold`, `top_k` with at most one for each two objects.
 
-    With a `top_k` of 0, every triplet that reaches `threshold` stays.
+    Args:
+        top_k: with 0, all stay. Either way their order is kept.
+        counts: of the predicates in training.
+        varied: leave out a triplet within one class, and one whose two classes are related
+            already, unless that was once and on two other objects.
     """
     assert graph.triplet_scores is not None
     rows: list[int] = np.flatnonzero(graph.triplet_scores >= threshold).tolist()
     if top_k:
-        candidates, rows, said = zip(rows, graph.relations[rows].tolist()), [], set[object]()
-        for row, (s, o, predicate) in candidates:
-            keys = {frozenset((s, o)), (graph.labels[s], predicate, graph.labels[o])}
-            if len(rows) < top_k and said.isdisjoint(keys):
+        worth, ends = graph.triplet_scores, graph.relations[:, :2]
+        worth = worth * adjustment_factors(counts, RARITY)[graph.predicates] if counts else worth
+        candidates, rows = sorted(rows, key=lambda row: -worth[row]), []
+        for row in candidates:
+            objects, classes = set(ends[row]), set(graph.labels[ends[row]])
+            alike = [set(ends[x]) for x in rows if set(graph.labels[ends[x]]) == classes]
+            dull = len(classes) == 1 or len(alike) > 1 or any(objects & x for x in alike)
+            if objects not in alike and not (varied and dull):
                 rows.append(row)
-                said |= keys
+            if len(rows) == top_k:
+                break
+        rows.sort()
     pairs, triplet_pairs = np.unique(graph.triplet_pairs[rows], return_inverse=True)
     probs, features = graph.predicate_probs, graph.pair_features
     return replace(

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from hashlib import blake2b
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -112,6 +112,14 @@ def in_words(graph: SceneGraph) -> str:
     return "\n".join(map(printable, [graph.image_path or graph.image_id, *lines]))
 
 
+def _say(text: str, file: TextIO) -> None:
+    """Above the progress bar of a terminal. Drawing that again would fill a log file."""
+    if sys.stderr.isatty():
+        tqdm.write(text, file)
+    else:
+        print(text, file=file, flush=True)
+
+
 class _Outputs(JsonLinesWriter):
     def __init__(
         self, stack: ExitStack, out: Path, photos: Photos, args: argparse.Namespace, **about: Any
@@ -122,7 +130,7 @@ class _Outputs(JsonLinesWriter):
     def add(self, result: SceneGraph | str) -> None:
         """The picture comes first, so that an image whose line is stored has one."""
         if isinstance(result, str):
-            tqdm.write(printable(result), sys.stderr)
+            _say(printable(result), sys.stderr)
         else:
             if self._args.pictures != "none":
                 photo, name = self._photos[self.done], self._args.pictures
@@ -131,5 +139,5 @@ class _Outputs(JsonLinesWriter):
                 draw_scene_graph(result, path, upright=photo.loose)
                 result.image_loader = None
             if not self._args.quiet:
-                tqdm.write(in_words(result))
+                _say(in_words(result), sys.stdout)
         super().add(result)

@@ -69,7 +69,8 @@ class HuggingFaceDetector(Detector):
 
 
 def _load(name: str) -> tuple[Any, Any]:
-    with from_hugging_face(name, "object detector", "give a folder with its files") as library:
+    instead = "give a folder with its files in place of the name (to predict, as --detector)"
+    with from_hugging_face(name, "object detector", instead) as library:
         model, report = library.AutoModelForObjectDetection.from_pretrained(
             name, weights_only=True, output_loading_info=True, **SAFELY
         )

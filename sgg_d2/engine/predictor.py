@@ -34,6 +34,7 @@ class _Limits:
     top_k: int
     threshold: float
     box_threshold: float
+    varied: bool
 
     def __post_init__(self) -> None:
         if self.top_k < 0:
@@ -66,7 +67,7 @@ class SceneGraphPredictor(ImageModel):
 
         Args:
             detector: any that `sgg-d2 detect` takes by name, in place of the model's.
-            top_k: at most so many triplets, none of which repeats another; 0 keeps all.
+            top_k: at most so many triplets, and one for each two objects; 0 keeps all.
             threshold, box_threshold: the lowest scores of a triplet and of a box.
             aliases: a file with one class's names on each line.
         """
@@ -77,8 +78,10 @@ class SceneGraphPredictor(ImageModel):
             own.TOP_K if top_k is None else top_k,
             own.THRESHOLD if threshold is None else threshold,
             own.BOX_THRESHOLD if box_threshold is None else box_threshold,
+            own.VARIED,
         )
         cfg.defrost()
+        cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER |= own.OVERLAP_FILTER
         cfg.TEST.TRIPLETS_PER_IMAGE = cfg.MODEL.DETECTION_FILTER.MIN_DETECTIONS = 0
         cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = float(self._limits.box_threshold)
         fields = ["relations", "attributes"] if cfg.MODEL.ATTRIBUTE_ON else ["relations"]
@@ -171,7 +174,10 @@ class SceneGraphPredictor(ImageModel):
             found = self._detector._graph(inputs["own"], image_id)
         own = inputs["own"] if found is None else self._on_boxes(inputs["pixels"], found)
         graph = self._extractor._graph(own, image_id)
-        return best_triplets(graph, self._limits.top_k, self._limits.threshold)
+        counts = self._extractor._model.roi_heads.relation_head.predicate_counts
+        return best_triplets(
+            graph, self._limits.top_k, self._limits.threshold, counts, self._limits.varied
+        )
 
     def _on_boxes(self, pixels: np.ndarray, found: SceneGraph) -> dict[str, Any]:
         self._expect(found.names.objects)

@@ -24,7 +24,7 @@ from ..graph import SceneGraph, Triplet
 from ..images import decode_photo
 from ..orientation import AS_STORED, upright_boxes, upright_pixels
 from .fonts import families_for
-from .layout import COLUMN_GAP, canvas_size, lay_out_graph, place_tags
+from .layout import COLUMN_GAP, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,13 @@ def make_figure(graph: SceneGraph, shown: Shown, upright: bool = True, warn: boo
     boxes = boxes[shown.objects]
 
     tags = _Labels(axes, names, colours, families, size=8, pad=2)
-    nodes = _Labels(axes, names, colours, families, size=10, pad=4)
+    position = {index: number for number, index in enumerate(shown.objects)}
+    own, ends = unfold(
+        len(names), [(position[x.subject_index], position[x.object_index]) for x in shown.triplets]
+    )
+    nodes = _Labels(
+        axes, [names[i] for i in own], [colours[i] for i in own], families, size=10, pad=4
+    )
     links = _Labels(axes, predicates, [None] * len(predicates), families, size=10, pad=2)
     # A very thin photo gets room beside it, and a crowded one is drawn larger.
     scale = max(_PHOTO_SIDE / size.max(), (4 * tags.sizes.prod(axis=1).sum()) ** 0.5 / size.max())
@@ -118,8 +124,6 @@ def make_figure(graph: SceneGraph, shown: Shown, upright: bool = True, warn: boo
         scale *= 1.25
     _draw_photo(axes, pixels, size * scale, boxes * scale, colours, tags, places)
 
-    position = {index: number for number, index in enumerate(shown.objects)}
-    ends = [(position[x.subject_index], position[x.object_index]) for x in shown.triplets]
     layout = lay_out_graph(nodes.sizes, links.sizes, ends)
     corner = np.array([area[0] + COLUMN_GAP, max(area[1] - layout.size[1], 0) / 2])
     nodes.move_to(layout.objects + corner)

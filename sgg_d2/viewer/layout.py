@@ -35,37 +35,53 @@ def canvas_size(graph: SceneGraph, *others: SceneGraph) -> np.ndarray:
     return corners.max(axis=0, initial=1)
 
 
-def _forest(count: int, ends: Sequence[tuple[int, int]]) -> tuple[list[int], dict[int, list[int]]]:
-    """Roots and children. Node `count + r` is predicate r; an object hangs from its first."""
+Ends = Sequence[tuple[int, int]]
+
+
+def _forest(count: int, ends: Ends) -> tuple[list[int], dict[int, list[int]], dict[int, int]]:
+    """Roots, children, and each node's depth, parents first.
+
+    Node `count + r` is predicate r. An object hangs from the first predicate that reaches it.
+    """
     children: dict[int, list[int]] = defaultdict(list)
     for row, (subject, _) in enumerate(ends):
         children[subject].append(count + row)
-    targets, roots, seen = {o for s, o in ends if s != o}, [], set()
+    targets, roots, depths = {o for s, o in ends if s != o}, [], dict[int, int]()
     for root in sorted(children, key=targets.__contains__):
-        if root in seen:
+        if root in depths:
             continue
         roots.append(root)
-        seen.add(root)
+        depths[root] = 0
         for node in (queue := [root]):
             for predicate in children[node]:
-                if (target := ends[predicate - count][1]) not in seen:
-                    seen.add(target)
+                depths[predicate] = depths[node] + 1
+                if (target := ends[predicate - count][1]) not in depths:
+                    depths[target] = depths[node] + 2
                     children[predicate].append(target)
                     queue.append(target)
-    return roots, children
+    return roots, children, depths
 
 
-def lay_out_graph(
-    object_sizes: np.ndarray, predicate_sizes: np.ndarray, ends: Sequence[tuple[int, int]]
-) -> GraphLayout:
-    """Trees that read from left to right, and under them the objects without a relation."""
+def unfold(count: int, ends: Ends) -> tuple[list[int], Ends]:
+    """Each node's object, and the ends as nodes.
+
+    An arrow that would run back, or across other labels, gets a copy of its object instead.
+    """
+    depths, objects, unfolded = _forest(count, ends)[2], list(range(count)), []
+    for subject, target in ends:
+        if depths[target] != depths[subject] + 2:
+            objects.append(target)
+            target = len(objects) - 1
+        unfolded.append((subject, target))
+    return objects, unfolded
+
+
+def lay_out_graph(object_sizes: np.ndarray, predicate_sizes: np.ndarray, ends: Ends) -> GraphLayout:
+    """Trees of `unfold`'s nodes, from left to right, and under them those without a relation."""
     count, sizes = len(object_sizes), np.concatenate([object_sizes, predicate_sizes])
-    roots, children = _forest(count, ends)
-    centres, depths = np.zeros_like(sizes), np.full(len(sizes), -1)
-    depths[roots] = 0
-    for node in (order := list(roots)):
-        depths[children[node]] = depths[node] + 1
-        order += children[node]
+    roots, children, depth_of = _forest(count, ends)
+    centres, depths, order = np.zeros_like(sizes), np.full(len(sizes), -1), list(depth_of)
+    depths[order] = list(depth_of.values())
     heights = sizes[:, 1] + ROW_GAP  # of the band that a node and its descendants have alone
     for node in reversed(order):
         heights[node] = max(heights[node], heights[children[node]].sum())
@@ -81,7 +97,8 @@ def lay_out_graph(
     for depth in range(depths.max(initial=-1) + 1):
         width = sizes[depths == depth, 0].max()
         centres[depths == depth, 0] = right + width / 2
-        right += width + COLUMN_GAP
+        joining = depth % 2 and not all(children[x] for x in np.flatnonzero(depths == depth))
+        right += width + COLUMN_GAP * (2.5 if joining else 1)  # room for arrows to a shared object
 
     alone = np.flatnonzero(depths < 0)
     padded = sizes[alone] + ROW_GAP
@@ -95,12 +112,10 @@ def lay_out_graph(
             x, bottom = x + width, max(bottom, y + height)
 
     def curve(start: int, end: int) -> np.ndarray:
-        """It leaves on the right. It arrives on the left, unless it has to turn back."""
-        side = -1 if centres[end, 0] > centres[start, 0] else 1
         a = centres[start] + np.array([sizes[start, 0] / 2, 0])
-        b = centres[end] + np.array([side * sizes[end, 0] / 2, 0])
-        reach = np.array([COLUMN_GAP * (0.6 if side < 0 else 1.1), 0])
-        return np.array([a, a + reach, b + side * reach, b])
+        b = centres[end] + np.array([-sizes[end, 0] / 2, 0])
+        reach = (b - a) * (0.6, 0)
+        return np.array([a, a + reach, b - reach, b])
 
     curves = [(curve(s, count + r), curve(count + r, o)) for r, (s, o) in enumerate(ends)]
     size = np.array([right, bottom])

@@ -13,7 +13,7 @@ from ..analysis.misses import CAUSES, HIT, judge
 from ..analysis.runs import Run
 from ..errors import printable
 from ..graph import SceneGraph
-from .layout import COLUMN_GAP, canvas_size, lay_out_graph, place_tags
+from .layout import Ends, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
 
 SIDE = 480
@@ -118,11 +118,13 @@ class Panel:
 
     def _graph(self, lines: list[Line]) -> None:
         objects = list(dict.fromkeys(end for x in lines for end in (x.subject, x.object)))
-        ends = [(objects.index(x.subject), objects.index(x.object)) for x in lines]
+        ends: Ends = [(objects.index(x.subject), objects.index(x.object)) for x in lines]
+        own, ends = unfold(len(objects), ends)
+        objects = [objects[i] for i in own]
         names, node_sizes = _labels([self.names[i] for i in objects])
         words, link_sizes = _labels([x.predicate for x in lines])
         layout = lay_out_graph(node_sizes, link_sizes, ends)
-        self.graph_size = np.add(layout.size, (COLUMN_GAP / 2, 0)).round(1)
+        self.graph_size = layout.size.round(1)
         self.nodes = [
             _placed(*x[1:], index=x[0]) for x in zip(objects, names, layout.objects, node_sizes)
         ]

@@ -15,7 +15,17 @@ MODEL_LAYER = {
     "model_zoo",
     "detectors",
 }
-MODEL_COMMANDS = {"cli.demo", "cli.train", "cli.detect", "cli.extract", "cli.import_checkpoint"}
+COMMANDS = [
+    "demo",
+    "train",
+    "train-default",
+    "predict",
+    "detect",
+    "extract",
+    "export",
+    "import-checkpoint",
+]
+MODEL_COMMANDS = {f"cli.{name.replace('-', '_')}" for name in COMMANDS}
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, detectron2=None, fvcore=None)\n"
 
 
@@ -39,7 +49,7 @@ def test_commands_without_torch():
 
     scored = command("evaluate", TSV_SAMPLE / "train.yaml", TSV_SAMPLE / "predictions.tsv")
     assert scored.returncode == 0 and "R@20" in scored.stdout
-    for name in ("demo", "train", "detect", "extract", "import-checkpoint"):
+    for name in COMMANDS:
         refused = command(name)
         assert refused.returncode == 1 and refused.stderr.count("\n") == 1
         assert "conda install -c conda-forge detectron2" in refused.stderr

@@ -34,25 +34,6 @@ def run(*arguments):
     return main(list(map(str, arguments)))
 
 
-@pytest.fixture(scope="module")
-def tiny_detr(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("detr")
-    backbone = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, out_features=["stage4"]
-    )
-    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 12}
-    labels = dict(enumerate(["N/A", "square", "N/A", "Circle"]))
-    torch.manual_seed(0)
-    config = transformers.DetrConfig(backbone_config=backbone, id2label=labels, **sizes)
-    model = transformers.DetrForObjectDetection(config)
-    model.class_labels_classifier.bias.data[1] = 1
-    model.save_pretrained(folder)
-    transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96}).save_pretrained(
-        folder
-    )
-    return folder
-
-
 def test_our_own_detector(shapes, tmp_path):
     assert (
         run("detect", shapes / "test.jsonl", "--model", BUNDLE, "--out", tmp_path / "a.jsonl") == 0
@@ -266,7 +247,7 @@ def test_each_format_trains_and_tests_directly(name, pictures, tmp_path):
     (metrics,) = tmp_path.glob("run/inference/*/predcls/metrics.json")
     assert read_json(metrics)["images"] == (1 if name == "vg150" else 2)
     assert re.search(
-        f"NAME: {'RelDN' if pictures else 'Freq'}", (tmp_path / "run/config.yaml").read_text()
+        f"APPEARANCE: {str(pictures).lower()}", (tmp_path / "run/config.yaml").read_text()
     )
 
 
@@ -284,6 +265,9 @@ def test_a_class_that_only_the_validation_csv_has(tmp_path):
             samples.triplet_csv(tmp_path, [header, *rest]),
             "--out",
             tmp_path,
+            *QUICK,
+            f"{HEAD}.PAIR_TRANSFORMER.TEXT_ENCODER",
+            '""',
         )
         == 0
     )

@@ -10,14 +10,13 @@ import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from helpers import ROOT
-from tiny_models import DECOUPLED, GIVEN, HEAD, VARIANTS, tiny_config, tiny_model
+from tiny_models import BLIND, DECOUPLED, GIVEN, HEAD, VARIANTS, tiny_config, tiny_model
 
 from sgg_d2 import InputError
 from sgg_d2.model_zoo.onnx_export import export_onnx
 from sgg_d2.modeling.relation.predictors import PairTransformer
 
 OURS = {f"{HEAD}.NAME": "PairTransformer"}
-BLIND = {**GIVEN, **OURS, f"{HEAD}.PAIR_TRANSFORMER.APPEARANCE": False}
 PAPER = {**VARIANTS["legacy_fpn"], f"{HEAD}.OVERLAP_FILTER": True, f"{HEAD}.USE_BIAS": True}
 CASES = {
     **{x: {**GIVEN, f"{HEAD}.NAME": x} for x in ("Freq", "IMP", "MSDN", "GRCNN", "RelDN")},

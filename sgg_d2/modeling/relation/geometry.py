@@ -19,6 +19,12 @@ def _signed_log(x: Tensor) -> Tensor:
     return x.sign() * (1 + x.abs()).log()
 
 
+def unit_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
+    """(N, 4) in 0..1, by (N, 2) widths and heights. One that ends before it starts is a line."""
+    low = boxes[:, :2] / image_sizes
+    return torch.cat([low, torch.maximum(low, boxes[:, 2:] / image_sizes)], dim=1)
+
+
 def box_geometry(boxes: Tensor, image_sizes: Tensor) -> Tensor:
     """(N, BOX_VALUES) from (N, 4) boxes in 0..1, and (N, 2) their images' widths and heights."""
     low, high = boxes[:, :2], boxes[:, 2:]

@@ -2,7 +2,7 @@
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   const control = event.target.closest("input, select");
-  if (control && (control.type !== "range" || event.key.startsWith("Arrow"))) {
+  if (control) {
     if (event.key === "Escape") control.blur();
     return;
   }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ....errors import InputError
 from ...chunks import in_chunks
 from ..features import PairBatch
-from ..geometry import BOX_VALUES, PAIR_VALUES, box_geometry, pair_geometry
+from ..geometry import BOX_VALUES, PAIR_VALUES, box_geometry, pair_geometry, unit_boxes
 from ..layers import mlp, take
 from ..losses import Loss
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
@@ -123,7 +123,7 @@ class PairTransformer(RelationPredictor):
         return every_predicate_loss
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        boxes = batch.boxes / batch.image_sizes.repeat(1, 2)
+        boxes = unit_boxes(batch.boxes, batch.image_sizes)
         objects = self._objects(batch, boxes)
         subject_terms, object_terms = (
             [x.contiguous() for x in layer(objects).chunk(2, dim=1)]
