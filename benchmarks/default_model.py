@@ -37,7 +37,7 @@ def photos() -> list[str]:
     about = read_json(folder / "image_info.json")
     vrd = [x.image_path or "" for x in open_dataset(folder / "annotations_test.json")]
     vrd = [path for path in vrd if str(about[Path(path).name]["coco_id"]) not in trained]
-    return [*(x.image_path or "" for x in open_dataset("vcoco_test")[::13]), *vrd[::2][:10]]
+    return [*(x.image_path or "" for x in open_dataset("vcoco_test")[6::13]), *vrd[1::2][:10]]
 
 
 def main() -> None:

@@ -34,7 +34,6 @@ ABLATIONS: dict[str, list[Any]] = {
     "as shipped": [],
     "no attention": [f"{HEAD}.PAIR_TRANSFORMER.LAYERS", 0],
     "learned classes, no text": [f"{HEAD}.PAIR_TRANSFORMER.TEXT_ENCODER", "''"],
-    "no flips": ["INPUT.RANDOM_FLIP", "none"],
     "with the prior as a bias": [f"{HEAD}.USE_BIAS", True],
     "no appearance": [f"{HEAD}.PAIR_TRANSFORMER.APPEARANCE", False],
 }
@@ -78,7 +77,7 @@ def main_table(name: str, out: Path) -> None:
     freq = f"{name.upper()}/freq"
     runs = {"Freq": [train(freq, out / name / "freq_seed1", 1, *modes)]}
     if name == "vcoco":
-        runs["RelDN"] = [vcoco_methods.run("reldn_R18_FPN", out / name, seed) for seed in SEEDS]
+        runs["RelDN"] = [vcoco_methods.run("reldn_R18_FPN", out / name, 1)]
     ours = [train(CONFIGS[name], out / name / f"pair_transformer_seed{x}", x) for x in SEEDS]
     figures = {
         method: [[figure(truth, x, column) for x in folders] for column in columns(name).values()]

@@ -43,6 +43,8 @@ def _add_predict(cfg: CfgNode) -> None:
     node = cfg.PREDICT = CfgNode()
     # For a model without a detector of its own.
     node.DETECTOR = "facebook/detr-resnet-50"
+    # The short side of the images that it, or one in its place, sees. 0 is the detector's own.
+    node.DETECTOR_SIZE = 0
     node.BOX_THRESHOLD = 0.5
     node.THRESHOLD = 0.1
     node.TOP_K = 10

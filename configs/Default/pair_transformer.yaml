@@ -8,6 +8,8 @@ MODEL:
 DATASETS:
   TRAIN: ("vrd_train", "vcoco_train")
 PREDICT:
+  # The thresholds were chosen at this size. A larger one adds small, doubtful boxes.
+  DETECTOR_SIZE: 480
   BOX_THRESHOLD: 0.6
   THRESHOLD: 0.22
   TOP_K: 5

@@ -3,7 +3,7 @@ DATASETS:
   TRAIN: ("vcoco_train",)
   TEST: ("vcoco_test",)
 SOLVER:
-  MAX_ITER: 1000
+  MAX_ITER: 850
 TEST:
   RELATION_MODES: ("predcls", "forced")
   # Every pair, so that `sgg-d2 tradeoff` and `sgg-d2 analyze` are exact.

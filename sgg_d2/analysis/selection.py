@@ -12,7 +12,7 @@ from .adjustment import adjustment_factors
 SAME_CLASS_IOU, ANY_CLASS_IOU = 0.5, 0.8
 # So is a box with this share of it inside a better one of its class.
 CONTAINED = 0.9
-# A rare predicate says more, so triplets are chosen by their score over its frequency to this power.
+# A rare predicate says more, so a triplet is worth its score over its frequency to this power.
 RARITY = 0.4
 
 

@@ -141,7 +141,8 @@ class SceneGraphPredictor(ImageModel):
     def _load_detector(self) -> None:
         """Not before it is needed: a user with boxes need not download one."""
         if self._detector is None and self._detector_name:
-            options = DetectorOptions(self._limits.box_threshold)
+            size = self._extractor.cfg.PREDICT.DETECTOR_SIZE or None
+            options = DetectorOptions(self._limits.box_threshold, size=size)
             self._detector = load_detector(self._detector_name, options)
             self._expect(self._detector.vocabulary.objects)
 
