@@ -37,6 +37,7 @@ ABLATIONS: dict[str, list[Any]] = {
     "with the prior as a bias": [f"{HEAD}.USE_BIAS", True],
     "no appearance": [f"{HEAD}.PAIR_TRANSFORMER.APPEARANCE", False],
 }
+ABLATED = {"vrd": list(ABLATIONS)[:-1], "vcoco": ["as shipped", "no attention", "no appearance"]}
 LEAST_RECALL = 52  # the adjustment is the strongest that keeps this R@50 on validation data
 
 
@@ -107,7 +108,7 @@ def ablations(out: Path, seeds: Sequence[int]) -> None:
     rows = {ablation: [ablation] for ablation in ABLATIONS}
     for name in CONFIGS:
         for ablation, row in rows.items():
-            if (name, ablation) == ("vrd", "no appearance"):  # VRD has no photos here
+            if ablation not in ABLATED[name]:
                 row.append("")
                 continue
             runs = [tuning_run(name, out, ablation, seed) for seed in seeds]

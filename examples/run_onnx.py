@@ -50,6 +50,8 @@ def main() -> None:
     if args.detections:
         found = json.loads(args.detections.read_text("utf-8"))
         objects = found["objects"]
+        if unknown := {x["label"] for x in objects} - {*about["objects"]}:
+            parser.error(f"the model has no class {min(unknown)!r}")
         values["boxes"] = np.array([x["box"] for x in objects], np.float32).reshape(-1, 4) * scale
         values["labels"] = np.array([about["objects"].index(x["label"]) for x in objects], np.int64)
         values["scores"] = np.array([x.get("score", 1) for x in objects], np.float32)

@@ -5,17 +5,21 @@ from itertools import combinations, product
 
 import numpy as np
 
+from ..errors import InputError
 from ..metrics.paired import Yardstick, paired_lead
 from ..metrics.statistics import bootstrap
 from .judged import judge_all
-from .runs import Run
+from .runs import Run, gaps, one_mode
 from .tables import Table
 
 _INTERVAL = ["95% from", "to"]
 
 
-def compare(yardstick: Yardstick, runs: Sequence[Run], seed: int = 0) -> list[Table]:
+def compare(yardstick: Yardstick, models: list[list[Run]], seed: int = 0) -> list[Table]:
     """Each model's figures; with several, their differences; on forced pairs, their agreement."""
+    if not any(len(graph.predicates) for graph in yardstick.truth):
+        raise InputError(f"{yardstick.truth.path} has no relation to recall")
+    runs = one_mode(models)
     images, scores, leads = len(yardstick.truth.positions), [], []
     figures = [yardstick.figures(run.predictions, run.mode) for run in runs]
     for run, own in zip(runs, figures):
@@ -38,8 +42,11 @@ def compare(yardstick: Yardstick, runs: Sequence[Run], seed: int = 0) -> list[Ta
         tables.append(
             Table("differences", "Differences, by paired bootstrap", columns, leads, notes)
         )
-    if all(run.mode == "forced" for run in runs):
-        tables += _agreement(yardstick, runs)
+    for table in tables:
+        table.notes += gaps(yardstick.truth, runs)
+    forced = [run for own in models for run in own if run.mode == "forced"]
+    if len(forced) == len(models):
+        tables += _agreement(yardstick, forced)
     return tables
 
 
@@ -56,7 +63,8 @@ def _agreement(yardstick: Yardstick, runs: Sequence[Run]) -> list[Table]:
         for name, a in zip(names, triplets)
     ]
     either = "the diagonal has each model alone; elsewhere a triplet is right if either model is"
+    notes = [either, *gaps(yardstick.truth, runs)]
     return [
-        Table("ensembles", "Predicate accuracy on true pairs", ["", *names], ensembles, [either]),
+        Table("ensembles", "Predicate accuracy on true pairs", ["", *names], ensembles, notes),
         Table("similarity", "Shared triplets, of all distinct ones", ["", *names], shared),
     ]

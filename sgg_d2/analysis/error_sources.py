@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
 from ..formats import SceneGraphDataset
 from ..metrics.paired import Yardstick
 from .adjustment import count_predicates
@@ -14,7 +15,7 @@ from .baseline import freq_overlap
 from .judged import Judged, judge_all
 from .misses import CAUSES, HIT, NOT_FOUND, NOT_IN_FILE, WRONG_CLASS, WRONG_PREDICATE
 from .prior import count_prior
-from .runs import Run
+from .runs import Run, gaps
 from .tables import Table
 
 _GIVEN = {"sgdet": "Predicted objects", "predcls": "True objects", "forced": "True pairs too"}
@@ -29,7 +30,11 @@ def analyze(
     truth, k = yardstick.truth, yardstick.k
     judged = [judge_all(truth, run, k) for run in runs]
     counts = count_predicates(train or [truth.distinct()], runs[0].names)
+    if not counts[: len(truth.vocabulary.predicates)].any():
+        raise InputError(f"{train[0].path} has none of the predicates of {truth.path}")
     tables = [_sources(yardstick, runs, train), _causes(judged, k)]
+    for table in tables:
+        table.notes += gaps(truth, runs)
     if detected := [x for x in judged if x.run.mode in ("sgdet", "sgcls")]:
         tables.append(_box_pairs(detected))
     basis = "training" if train else "test"

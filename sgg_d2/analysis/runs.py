@@ -1,7 +1,7 @@
 """Prediction files under short names, read beside their ground truth."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,17 @@ class Run:
             return graph.with_vocabulary(self.names).in_units_of(truth)
 
 
+def gaps(truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
+    """A note for each file that lacks images of the truth."""
+    counts = ((run, len(truth.positions.keys() - run.predictions.positions.keys())) for run in runs)
+    return [
+        f"{run.name} has no {run.mode} prediction for {count:,} of the {len(truth.positions):,} "
+        "images"
+        for run, count in counts
+        if count
+    ]
+
+
 def files_in(source: Path) -> list[Path]:
     """A file itself, or the files of each mode in a run's folder or in one of its tests'."""
     if not source.is_dir():
@@ -48,6 +59,8 @@ def files_in(source: Path) -> list[Path]:
     found = next(filter(None, (sorted(source.glob(pattern)) for pattern in patterns)), [])
     if len(tests := {file.parent.parent for file in found}) > 1:
         raise InputError(f"{source} has several tests; name one of {some(sorted(tests))}")
+    if not found and any((source / name).exists() for name in ("config.yaml", "inference")):
+        raise InputError(f"{source}: this run has no predictions yet")
     return found or [source]
 
 

@@ -34,6 +34,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     given += [(file, mode) for mode in MODES if (file := getattr(args, mode))]
     if not given:
         parser.error("name the predictions")
+    if args.figure and args.figure[1:]:
+        parser.error("the error sources are of one --figure")
 
     truth = open_dataset(args.truth)
     runs = [run for file, mode in given for run in open_runs(truth, [file], mode)[0]]

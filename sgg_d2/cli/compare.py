@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.comparison import compare
-from ..analysis.runs import one_mode, open_runs
+from ..analysis.runs import open_runs
 from ..formats import open_dataset
 from .options import seed
 from .reporting import add_output_flags, add_scoring_flags, put_out, yardstick_of
@@ -24,5 +24,5 @@ def main(argv: Sequence[str], prog: str) -> None:
     add_output_flags(parser)
     args = parser.parse_args(argv)
     truth = open_dataset(args.truth)
-    runs = one_mode(open_runs(truth, args.models, args.mode, args.names))
-    put_out(compare(yardstick_of(truth, args), runs, args.seed), args)
+    models = open_runs(truth, args.models, args.mode, args.names)
+    put_out(compare(yardstick_of(truth, args), models, args.seed), args)

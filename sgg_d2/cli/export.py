@@ -48,4 +48,5 @@ def main(argv: Sequence[str], prog: str) -> None:
         export_onnx(model, cfg, args.out, args.whole)
     else:
         export_bundle(model, cfg, args.out, card_of(cfg, not args.overrides), args.overwrite)
-    print("\n".join([*describe(cfg), f"Wrote {args.out}."]))
+    notes = ["The settings under PREDICT are not part of an ONNX file."] if as_onnx else []
+    print("\n".join([*describe(cfg), *notes, f"Wrote {args.out}."]))

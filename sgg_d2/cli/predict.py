@@ -16,16 +16,17 @@ from tqdm import tqdm
 from ..engine.image_job import ImageJob
 from ..engine.predictor import SceneGraphPredictor
 from ..errors import printable
-from ..files import refuse_replacing
+from ..files import refuse_existing, refuse_replacing
 from ..formats import open_dataset
 from ..formats.given_boxes import GivenBoxes
+from ..formats.journal import partial_path
 from ..formats.jsonl_writer import JsonLinesWriter, holds_another_job
 from ..formats.photos import Photos
 from ..graph import SceneGraph
 from ..viewer.draw import FORMATS, draw_scene_graph
 from .options import add_overrides
 
-_FILE = "predictions.jsonl"
+_FILE, _DEFAULT_OUT = "predictions.jsonl", Path("output/predict")
 _PRINTED_AGAIN = 20
 
 
@@ -43,7 +44,12 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     boxes("--detector", metavar="NAME", help="a Hugging Face detector, or one of our bundles")
     boxes("--detections", metavar="FILE", type=Path, help="your own boxes, with their classes")
     add("--aliases", metavar="FILE", type=Path, help="other names of the model's classes")
-    add("--top-k", metavar="N", type=int, help="the most triplets an image; 0 keeps all")
+    add(
+        "--top-k",
+        metavar="N",
+        type=int,
+        help="the most triplets an image; 0 keeps every pair, overlapping or not",
+    )
     add("--threshold", type=float, help="a triplet's lowest score; default: the model's")
     add("--box-threshold", type=float, help="a box's lowest score; default: the model's")
     add("--pictures", choices=(*FORMATS, "none"), default="png", help="default: %(default)s")
@@ -55,7 +61,9 @@ def _parser(prog: str) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
-    photos = Photos(args.images)
+    # An earlier run's drawings are no photos, unless they are named as such.
+    drawn = [_DEFAULT_OUT, *([args.out / "pictures"] if args.out else [])]
+    photos = Photos(args.images, skipped=drawn)
     boxes = args.detections and GivenBoxes(args.detections, photos.names, None, labelled=True)
     keys = ("detector", "top_k", "threshold", "box_threshold", "aliases")
     options = {key: getattr(args, key) for key in keys}
@@ -68,6 +76,11 @@ def main(argv: Sequence[str], prog: str) -> None:
     job = ImageJob(predictor, photos, boxes, keep_labels=True, more={"pictures": args.pictures})
     out = args.out or _free_folder(args.images[0], job.identity)
     refuse_replacing([out / _FILE], [*photos.source_files(), *filter(None, [args.detections])])
+    if args.pictures != "none":
+        pictures = [out / "pictures" / _picture_name(key, args.pictures) for key in photos.ids]
+        refuse_replacing(pictures, [Path(x.path) for x in photos.names if x.path])
+        if not any(x.exists() for x in (out / _FILE, partial_path(out / _FILE))):
+            refuse_existing(pictures, args.overwrite)
     report = job.run(lambda stack, **about: _Outputs(stack, out, photos, args, **about))
     if report.resumed == report.images and not args.quiet:
         for graph in islice(open_dataset(out / _FILE), _PRINTED_AGAIN):
@@ -85,7 +98,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 def _free_folder(first: Path, job: dict[str, Any]) -> Path:
     """Named after the first input. Another job's results are left alone."""
     stem = re.sub(r"[^\w-]+", "_", first.absolute().stem).strip("_")[:80] or "images"
-    folders = (Path("output/predict", stem if n == 1 else f"{stem}-{n}") for n in count(1))
+    folders = (_DEFAULT_OUT / (stem if n == 1 else f"{stem}-{n}") for n in count(1))
     return next(x for x in folders if not holds_another_job(x / _FILE, job))
 
 
@@ -108,7 +121,7 @@ def in_words(graph: SceneGraph) -> str:
     ]
     if not lines:
         found = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
-        lines = [f"  No relation is certain enough. Objects: {found or 'none'}."]
+        lines = [f"  No relation to show with confidence. Objects: {found or 'none'}."]
     return "\n".join(map(printable, [graph.image_path or graph.image_id, *lines]))
 
 

@@ -39,12 +39,13 @@ def put_out(tables: Sequence[Table], args: argparse.Namespace) -> None:
         return
     from ..viewer.plots import PLOTS, plot_table  # Matplotlib is slow to import
 
+    # The prefix keeps them apart from a dataset's files, such as VRD's predicates.json.
     files = {
-        args.out / f"{table.key}.{suffix}": f"{format_tables([table], form)}\n".encode()
+        args.out / f"table-{table.key}.{suffix}": f"{format_tables([table], form)}\n".encode()
         for table in tables
         for form, suffix in SUFFIXES.items()
     }
-    files.update({args.out / f"{x.key}.png": plot_table(x) for x in tables if x.key in PLOTS})
+    files.update({args.out / f"table-{x.key}.png": plot_table(x) for x in tables if x.key in PLOTS})
     refuse_existing(files, args.overwrite)
     for path, content in files.items():
         with writing(path) as file:

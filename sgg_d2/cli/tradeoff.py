@@ -16,8 +16,9 @@ from ..analysis.adjustment import (
     check_strength,
     count_predicates,
 )
+from ..analysis.runs import gaps, open_runs
 from ..errors import InputError, located
-from ..formats import SceneGraphDataset, open_dataset, open_predictions
+from ..formats import SceneGraphDataset, open_dataset
 from ..graph import MODES, SceneGraph
 from ..metrics import evaluate
 from ..viewer.plots import check_plot_path, plot_tradeoff
@@ -32,11 +33,16 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("truth", metavar="GT", help="the ground truth; to choose a strength, a validation set")
-    add("predictions", metavar="PREDICTIONS", help="unadjusted, with each pair's probabilities")
+    add(
+        "predictions",
+        metavar="PREDICTIONS",
+        type=Path,
+        help="a file or a run, with each pair's probabilities",
+    )
     add("--train", action="append", required=True, metavar="FILE", help="gives the frequencies")
     add("--k", type=positive, default=50, help="the cut-off; default: %(default)s")
     add("--strengths", type=float, nargs="+", default=_STRENGTHS, help="default: 0, 0.1, ... 1")
-    add("--mode", choices=MODES, help="what the model was given, if the file does not say")
+    add("--mode", choices=MODES, help="picks a run's file, or says what a file does not")
     add("--out", type=Path, metavar="FILE", help="the plot: a .png, .svg or .pdf")
     add("--overwrite", action="store_true", help="replace an earlier plot")
     add("--json", action="store_true", help="print JSON, alone")
@@ -49,13 +55,16 @@ def main(argv: Sequence[str], prog: str) -> None:
     if args.out:
         check_plot_path(args.out, args.overwrite)
     truth = open_dataset(args.truth)
-    predictions = open_predictions(args.predictions, truth)
+    run = open_runs(truth, [args.predictions], args.mode)[0][0]
+    predictions = run.predictions
+    for note in gaps(truth, [run]):
+        print(f"{prog}: warning: {note}; `tang` skips those", file=sys.stderr)
     counts = count_predicates(map(open_dataset, args.train), predictions.vocabulary)
     if not counts.any():
         raise InputError(f"{args.train[0]} has none of the predicates of {predictions.path}")
     if made := (predictions.made_with or {}).get("logit_adjustment"):
         raise InputError(f"{predictions.path} is adjusted already, by {made}")
-    if limit := (predictions.made_with or {}).get("triplets_per_image"):
+    if limit := run.limit:
         cut = (
             f"the file keeps {limit} triplets an image, so pairs that would move up may be missing"
         )
@@ -64,8 +73,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     keys, rows = [f"R@{args.k}", f"mR@{args.k}"], []
     for strength in tqdm(strengths, leave=False, disable=None):
         graphs = _adjusted(predictions, adjustment_factors(counts, strength))
-        mode = args.mode or predictions.mode
-        metrics = evaluate(truth, graphs, protocol="tang", mode=mode, k=[args.k])["metrics"]
+        metrics = evaluate(truth, graphs, protocol="tang", mode=run.mode, k=[args.k])["metrics"]
         if metrics[keys[0]] is None:
             raise InputError(f"{truth.path} has no relation to recall")
         rows.append([strength, *(metrics[key] for key in keys)])

@@ -44,20 +44,25 @@ def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         raise InputError(f"{args.out} exists; choose a new or an empty folder")
+    for key in {"OUTPUT_DIR", "DATASETS.TRAIN", "DATASETS.TEST"} & {*args.overrides[::2]}:
+        raise InputError(f"cannot set {key}: the command's own arguments decide it")
     cfg = load_config(config_path(BUNDLED["default"]), args.overrides)
     if model_layout(cfg).reads_pixels or not model_layout(cfg).any_classes:
         raise InputError("such a model reads names and no pixels; for any other, use sgg-d2 train")
     merges, sources = read_merges(args.predicates), [*args.sets, *args.test]
     datasets = [open_dataset(source) for source in sources]
+    merged = [with_merged_predicates(dataset, merges) for dataset in datasets]
+    for dataset, (names, _) in zip(datasets, merged):
+        if not names.predicates:
+            raise InputError(f"{dataset.path} has no relations, or only those that are dropped")
     # Its names go into the bundle, so that predicting does not need the text model.
     detector = load_detector(cfg.PREDICT.DETECTOR, DetectorOptions()).vocabulary.objects
 
     files: list[str] = []
-    for name, dataset in zip(set_names(sources), datasets):
-        name = re.sub(r"\W+", "_", name)
+    for name, (names, graphs) in zip(set_names(sources), merged):
+        name = re.sub(r"\W+", "_", re.sub(r"\.[^#]*", "", name))
         name += f"_{len(files)}" if (args.out / f"data/{name}.jsonl").exists() else ""
         files.append(str(args.out / f"data/{name}.jsonl"))
-        names, graphs = with_merged_predicates(dataset, merges)
         write_jsonl(files[-1], graphs, vocabulary=names)
     count = len(args.sets)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = tuple(files[:count]), tuple(files[count:])

@@ -51,6 +51,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
+    if (args.port is not None or args.allow_host) if args.out else args.example:
+        raise InputError("--example is for a report, with --out; --port and --allow-host are not")
     if args.out:
         if args.out.suffix.lower() not in (".html", ".htm") or args.out.is_dir():
             raise InputError(f"{args.out}: name an .html file")

@@ -28,6 +28,12 @@ from .image_model import ImageLike, ImageModel
 from .pretrained import pretrained_config
 from .text_encoder import add_classes
 
+_DECIDED = {
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": "PREDICT.BOX_THRESHOLD",
+    "MODEL.DETECTION_FILTER.MIN_DETECTIONS": "PREDICT.BOX_THRESHOLD",
+    "TEST.TRIPLETS_PER_IMAGE": "PREDICT.TOP_K",
+}
+
 
 @dataclass(frozen=True)
 class _Limits:
@@ -81,7 +87,7 @@ class SceneGraphPredictor(ImageModel):
             own.VARIED,
         )
         cfg.defrost()
-        cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER |= own.OVERLAP_FILTER
+        cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER |= own.OVERLAP_FILTER and self._limits.top_k > 0
         cfg.TEST.TRIPLETS_PER_IMAGE = cfg.MODEL.DETECTION_FILTER.MIN_DETECTIONS = 0
         cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = float(self._limits.box_threshold)
         fields = ["relations", "attributes"] if cfg.MODEL.ATTRIBUTE_ON else ["relations"]
@@ -97,6 +103,9 @@ class SceneGraphPredictor(ImageModel):
         cls, model: StrPath = "default", overrides: Sequence[Any] = (), **options: Any
     ) -> "SceneGraphPredictor":
         """`model` is "default", a bundle, its Hugging Face repo id, a checkpoint or a run."""
+        for key, instead in _DECIDED.items():
+            if key in list(overrides)[::2]:
+                raise InputError(f"{key} has no effect on predicting; set {instead}")
         return cls(pretrained_config(model, overrides), **options)
 
     @overload

@@ -31,7 +31,7 @@ def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode
     Text may also be the name of a bundle that ships, or a Hugging Face repo id.
     """
     path = Path(source).expanduser()
-    if source in BUNDLED:
+    if source in BUNDLED and not bundle.is_bundle(path):
         path = bundled_path(str(source))
     elif isinstance(source, str) and is_repo_id(source):
         path = download_bundle(source)

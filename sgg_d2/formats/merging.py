@@ -18,7 +18,8 @@ DROPPED = "-"
 def read_merges(path: Path) -> dict[str, str]:
     """Each line has a predicate's new name, or "-" to drop it, and then its old ones."""
     merges: dict[str, str] = {}
-    for new, *old in read_aliases(path):
+    for first, *old in read_aliases(path):
+        new = " ".join(first.split())  # a no-break space too
         for name in filter(None, map(plain_name, [new, *old])):
             if merges.setdefault(name, new) != new:
                 raise InputError(f"{path}: {name!r} is listed under {merges[name]!r} and {new!r}")

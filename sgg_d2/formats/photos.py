@@ -55,8 +55,10 @@ class Photos:
     A file's id is its name without the extension; in a folder, with the subfolders before it.
     """
 
-    def __init__(self, sources: Sequence[Path]) -> None:
-        self._entries = list(_distinct([x for path in sources for x in _entries(path)]))
+    def __init__(self, sources: Sequence[Path], skipped: Sequence[Path] = ()) -> None:
+        """The `skipped` folders are not entered on the way down from a source."""
+        left_out = frozenset(path.resolve() for path in skipped)
+        self._entries = list(_distinct([x for path in sources for x in _entries(path, left_out)]))
         self.ids = [entry.image_id for entry in self._entries]
         if repeated := [repr(key) for key, count in Counter(self.ids).items() if count > 1]:
             raise InputError(
@@ -111,13 +113,13 @@ def _as_id(name: str) -> str:
     return re.sub("^\\s|\\s$|[\t\r\n\ud800-\udfff]", lambda x: quote(os.fsencode(x[0])), name)
 
 
-def _entries(path: Path) -> list[_Entry]:
+def _entries(path: Path, skipped: frozenset[Path]) -> list[_Entry]:
     file, named = split_off(path)[0], str(path) in BUILT_IN and not path.exists()
     if not (named or file.exists()):
         # A pattern that the shell has left alone.
         matches = map(Path, sorted(glob.glob(os.path.expanduser(path), recursive=True)))
         if images := [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES and x.is_file()]:
-            return [entry for image in images for entry in _entries(image)]
+            return [entry for image in images for entry in _entries(image, skipped)]
         lack = (
             "no image matches"
             if re.search("[*?]", str(path))
@@ -127,7 +129,7 @@ def _entries(path: Path) -> list[_Entry]:
     if path.is_dir():
         found = [
             _Entry(_as_id(x.relative_to(path).with_suffix("").as_posix()), str(x))
-            for x in _walk(path)
+            for x in _walk(path, skipped)
         ]
     elif plain_suffix(path) == ".tsv":
         table = Table(path)
@@ -146,7 +148,7 @@ def _entries(path: Path) -> list[_Entry]:
     return found
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Hidden files are left out, such as the ._ files of macOS. Links are followed, but once."""
     above |= {folder.resolve()}
     for name in sorted(os.listdir(folder)):

@@ -25,10 +25,12 @@ def export_bundle(
 
 
 def card_of(cfg: CfgNode, as_tested: bool) -> str:
-    """A bundle keeps its card. A run's results go in if the model is exported `as_tested`."""
+    """A bundle keeps its card, and a run's results go in. Those hold only `as_tested`."""
     weights = Path(cfg.MODEL.WEIGHTS)
     if (weights / bundle.CARD).is_file():
-        return (weights / bundle.CARD).read_text("utf-8", errors="replace")
+        card = (weights / bundle.CARD).read_text("utf-8", errors="replace")
+        warning = "**Settings were changed on export; this card describes the model before.**\n\n"
+        return card if as_tested or card.startswith(warning) else warning + card
     tested = as_tested and weights.name == "model_final.pth"
     return trained_card(cfg, set_names(cfg.DATASETS.TRAIN), [*_results(weights)] if tested else [])
 

@@ -48,7 +48,8 @@ class CachedResNet(ResNet):
         super()._load_from_state_dict(*args)
 
     def forward(self, x: Tensor) -> Maps:
-        if not self.training:  # a test sees each image once
+        # A run tests its images in each mode. A process that only predicts sees each once.
+        if not (self.training or _STORE.maps):
             return super().forward(x)
         if not self._identity:
             self._identity = _digest(list(self.state_dict().values()), self, self._out_features)

@@ -45,11 +45,7 @@ class Subject:
     def analyses(self) -> list[Section]:
         if not self.models:
             return []
-        tables = compare(self.yardstick, self.runs)
-        forced = [run for runs in self.models for run in runs if run.mode == "forced"]
-        if len(forced) == len(self.models) > 1 and self.runs[0].mode != "forced":
-            tables += compare(self.yardstick, forced)[-2:]
-        sections = [("Scores", tables)]
+        sections = [("Scores", compare(self.yardstick, self.models))]
         sections += [(x[0].name, analyze(self.yardstick, x, self.train)) for x in self.models]
         return [(title, list(map(_with_plot, own))) for title, own in sections]
 

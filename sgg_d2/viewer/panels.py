@@ -168,6 +168,7 @@ def panels(truth: SceneGraph, runs: Sequence[Run], k: int, min_score: float) -> 
             )
         ]
         hits = f"{(causes == HIT).sum()} of {len(true)} true triplets"
+        hits = hits if truth.image_id in run.predictions.positions else "the file lacks this image"
         boxes = [] if len(found.rows) else _reaching(prediction, min_score)
         result.append(Panel(run.name, f"{run.mode}: {hits}", prediction, size, lines, boxes))
     if truth.triplet_scores is not None:  # the dataset is itself a model's output

@@ -99,9 +99,16 @@ def test_analyze(run, capsys):
     assert found["confusions"]["rows"] == [["ride", "near", 1, pytest.approx(1 / 3)]]
     assert found["predicates"]["rows"][1][:3] == ["wear", "body", 3]
     files = {file.name for file in (run / "out").iterdir()}
-    assert {f"sources.{x}" for x in SUFFIXES.values()} | {"causes.png", "predicates.png"} <= files
+    assert {f"table-sources.{x}" for x in SUFFIXES.values()} | {"table-causes.png"} <= files
     assert main(["analyze", str(truth), str(run / "model"), "--out", str(run / "out")]) == 1
     assert "add --overwrite" in capsys.readouterr().err
+
+
+def test_images_without_a_prediction_are_reported(run, capsys):
+    write_jsonl(truth := run / "more.jsonl", [TRUTH, graph([[0, 1, 0]], "b")])
+    for command, key in (("analyze", "causes"), ("compare", "scores"), ("compare", "ensembles")):
+        notes = tables(capsys, command, truth, run / "model")[key]["notes"]
+        assert "prediction for 1 of the 2 images" in notes[-1]
 
 
 def test_groups():
@@ -139,14 +146,17 @@ def test_compare(tmp_path, capsys):
         ("compare truth.jsonl model --mode sgcls", "not sgcls"),
         ("compare truth.jsonl model --names a b", "2 names for 1 predictions"),
         ("analyze other.jsonl other.jsonl", "no relation to recall"),
+        ("compare other.jsonl other.jsonl", "no relation to recall"),
+        ("analyze truth.jsonl model --train other.jsonl", "has none of the predicates"),
+        ("tradeoff truth.jsonl model --train truth.jsonl", "needs each pair's probabilities"),
     ],
 )
 def test_bad_requests(command, message, run, monkeypatch, capsys):
     monkeypatch.chdir(run)
     write_jsonl("other.jsonl", [graph([], "b")])
     assert main(command.split()) == 1
-    error = capsys.readouterr().err
-    assert message in error and error.count("\n") == 1
+    errors = [x for x in capsys.readouterr().err.splitlines() if ": warning: " not in x]
+    assert len(errors) == 1 and message in errors[0]
 
 
 def test_names_stay_text_in_every_format():

@@ -13,7 +13,7 @@ from sgg_d2 import add_sgg_config, open_dataset
 from sgg_d2.cli import main
 from sgg_d2.engine.quiet import run_quietly
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):

@@ -1,5 +1,6 @@
 """sgg-d2 predict, SceneGraphPredictor, sgg-d2 export and the model zoo."""
 
+import filecmp
 import json
 import shutil
 import subprocess
@@ -119,7 +120,7 @@ def test_folders_globs_and_default_folders(trained, shapes, tmp_path, monkeypatc
     assert run(*command, *EVERYTHING) == 0  # nothing is left to do, and it says the same
     assert capsys.readouterr().out.splitlines()[:-2] == first.splitlines()[:-2]
     assert run(*command, "--threshold", 1) == 0
-    assert "No relation is certain enough" in capsys.readouterr().out
+    assert "No relation to show" in capsys.readouterr().out
     pictures = sorted(
         str(x.relative_to("output/predict"))
         for x in tmp_path.relative_to(tmp_path).glob("output/predict/*/*/*")
@@ -151,6 +152,20 @@ def test_an_interrupted_job_goes_on(trained, shapes, tmp_path, monkeypatch, caps
         for name in ("whole", "parts")
     )
     assert whole == parts and len(whole) == 4
+
+
+def test_no_photo_is_drawn_over_and_no_drawing_is_taken_for_one(
+    trained, shapes, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pictures").mkdir()
+    photo = shutil.copy(shapes / "test/0000.png", tmp_path / "pictures")
+    assert run("predict", "pictures", "--model", trained, "--out", ".", "--overwrite") == 1
+    assert run("predict", shapes / "test/0000.png", "--model", trained, "--out", ".") == 1
+    assert filecmp.cmp(photo, shapes / "test/0000.png", shallow=False)
+    for _ in range(2):
+        assert run("predict", ".", "--model", trained) == 0
+    assert "1 image (1 done before)" in capsys.readouterr().out
 
 
 def test_an_id_cannot_lead_a_picture_out_of_its_folder():
