@@ -6,13 +6,13 @@ import numpy as np
 
 from ..errors import InputError
 from ..formats import SceneGraphDataset
-from .misses import judge
+from .misses import has_phrases, judge
 from .runs import Run, true_graphs
 
 
 @dataclass
 class Judged:
-    """Each array has an entry for each true triplet. See `Verdicts`.
+    """Each array has an entry for each true triplet. See `Verdicts` and `has_phrases`.
 
     Attributes:
         pairs: a number that triplets share if they are on the same pair of the same image.
@@ -35,8 +35,9 @@ def judge_all(truth: SceneGraphDataset, run: Run, k: int) -> Judged:
     columns, start = [], 0
     for true in true_graphs(truth):
         if len(true.predicates):
-            found, pairs = judge(true, run.of(true), run.limit), true.triplet_pairs + start
-            columns.append((true.predicates, pairs, found.causes(k), found.said, found.phrases))
+            found = judge(true, prediction := run.of(true), run.limit)
+            pairs, phrases = true.triplet_pairs + start, has_phrases(true, prediction)
+            columns.append((true.predicates, pairs, found.causes(k), found.said, phrases))
             start += len(true.pairs)
     if not columns:
         raise InputError(f"{truth.path} has no relation to recall")

@@ -30,14 +30,12 @@ class Verdicts:
         hits: (T, R) bool.
         ranks: (T,) the first row that hits, or NEVER.
         said: (T,) the predicate of the row that lies best on the true pair, or -1.
-        phrases: (T,) whether two boxes of the right classes have the right union.
     """
 
     rows: Rows
     hits: np.ndarray
     ranks: np.ndarray
     said: np.ndarray
-    phrases: np.ndarray
     _causes: np.ndarray
 
     def causes(self, k: int) -> np.ndarray:
@@ -57,8 +55,7 @@ def ranked_rows(prediction: SceneGraph) -> Rows:
 
 def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> Verdicts:
     """Hits are those of the graph-constrained recalls. `limit` is `Run.limit`."""
-    extra, boxes = int(not truth.normalized), truth.boxes
-    boxes = boxes if truth.normalized else Graphs([truth]).clipped_boxes
+    boxes, extra = _true_boxes(truth)
     overlap = overlaps(boxes, prediction.boxes, extra)
     same_class = truth.labels[:, None] == prediction.labels
     right = overlap * same_class
@@ -82,11 +79,20 @@ def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> Verdi
     if len(rows):
         ranks = np.where(tests[0], hits.argmax(axis=1), ranks)
         said = np.where(tests[1], rows.predicates[fit.argmax(axis=1)], said)
-    phrases = [
-        _has_phrase(boxes[[a, b]], prediction.boxes, same_class[[a, b]], extra)
-        for a, b in zip(s, o)
-    ]
-    return Verdicts(rows, hits, ranks, said, np.array(phrases, dtype=bool), causes)
+    return Verdicts(rows, hits, ranks, said, causes)
+
+
+def has_phrases(truth: SceneGraph, prediction: SceneGraph) -> np.ndarray:
+    """(T,): whether two boxes of the right classes have each true triplet's union."""
+    (boxes, extra), same_class = _true_boxes(truth), truth.labels[:, None] == prediction.labels
+    ends = truth.relations[:, :2]
+    found = [_has_phrase(boxes[x], prediction.boxes, same_class[x], extra) for x in ends]
+    return np.array(found, dtype=bool)
+
+
+def _true_boxes(truth: SceneGraph) -> tuple[np.ndarray, int]:
+    """As the protocols see them, and what those add to each side."""
+    return (truth.boxes, 0) if truth.normalized else (Graphs([truth]).clipped_boxes, 1)
 
 
 def _has_phrase(ends: np.ndarray, boxes: np.ndarray, fitting: np.ndarray, extra: int) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.onnx.operators import shape_as_tensor
@@ -84,10 +85,15 @@ class WholeModel(RelationStage):
         proposals = self.model._propose(inputs, images, features)[0]
         # Detectron2's own inference is what our per_class filter does, and it can be traced.
         vectors = heads.box_features(features, [proposals[0].proposal_boxes])
-        predictions = heads.box_predictor(vectors)
-        (found,), (rows,) = heads.box_predictor.inference(predictions, proposals)
+        (logits, deltas), own = heads.box_predictor(vectors), heads.detection_filter
+        sources, probs = proposals[0].proposal_boxes.tensor, logits.softmax(dim=1)
+        boxes = heads.box_predictor.box2box_transform.apply_deltas(deltas, sources)
+        found, rows = fast_rcnn_inference_single_image(
+            boxes, probs, proposals[0].image_size, own.score_thresh, own.nms_thresh, own.max_count
+        )
         kept = torch.nonzero(found.pred_boxes.nonempty())[:, 0]
-        own = [x[kept] for x in (found.pred_boxes.tensor, found.pred_classes, found.scores)]
-        probs = predictions[0].softmax(dim=1)[rows[kept]]
+        fields = found.pred_boxes.tensor, found.pred_classes, found.scores
+        boxes, labels, scores = (x[kept] for x in fields)
         size = shape_as_tensor(image)[:2]
-        return *own, *self._relate(inputs, features, size, own[0], own[1], own[2], probs)
+        triplets = self._relate(inputs, features, size, boxes, labels, scores, probs[rows[kept]])
+        return boxes, labels, scores, *triplets

@@ -76,7 +76,10 @@ def test_the_relation_stage(name, tmp_path):
             assert found["refined_labels"].tolist() == wanted["instances"].pred_classes.tolist()
 
 
-@pytest.mark.parametrize("changes, count", [({}, 5), ({"TEST.DETECTIONS_PER_IMAGE": 1}, 1)])
+UNCAPPED = {"MODEL.RPN.POST_NMS_TOPK_TEST": 1000}  # so that the number of proposals varies
+
+
+@pytest.mark.parametrize("changes, count", [(UNCAPPED, 5), ({"TEST.DETECTIONS_PER_IMAGE": 1}, 1)])
 def test_the_whole_model(changes, count, tmp_path):
     model, session = exported(tmp_path / "a.onnx", VARIANTS["fpn"], OURS, changes, whole=True)
     for size in ((70, 100), (150, 64)):
