@@ -97,7 +97,7 @@ def lay_out_graph(object_sizes: np.ndarray, predicate_sizes: np.ndarray, ends: E
     for depth in range(depths.max(initial=-1) + 1):
         width = sizes[depths == depth, 0].max()
         centres[depths == depth, 0] = right + width / 2
-        joining = depth % 2 and not all(children[x] for x in np.flatnonzero(depths == depth))
+        joining = depth % 2 and not all(children[x] for x in order if depth_of[x] == depth)
         right += width + COLUMN_GAP * (2.5 if joining else 1)  # room for arrows to a shared object
 
     alone = np.flatnonzero(depths < 0)
