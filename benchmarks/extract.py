@@ -33,7 +33,7 @@ from sgg_d2.images import decode_image
 KEYS = Path(__file__).resolve().parent.parent / "tests/fixtures/keys/detector"
 COMMAND = [sys.executable, "-m", "sgg_d2"]
 # Each model's object classes and attributes, and how many photos it is timed on.
-MODELS = {"vinvl_x152c4": (1594, 524, 2), "vg_r50fpn": (150, 0, 8)}
+MODELS = {"vinvl_x152c4": (1594, 524, 1), "vg_r50fpn": (150, 0, 4)}
 # The factor on a weight of unit gain, so that activations stay near 1 and some scores are high.
 GAINS = {"stem.conv1": 0.02, "conv3": 0.1, "bbox_pred": 0.1, "cls_score": 8.0, "attr_score": 4.0}
 
@@ -128,9 +128,9 @@ def main() -> None:
         bundle = make_bundle(name, args.out)
         rows.append([name, *rates(bundle, folder_of(photos, count, folder), out)])
     headers = ["Model", "First photo's features", "Bare forward pass", "`extract`", "Share"]
-    memory = [[str(n), peak_memory(bundle, folder_of(photos, n, folder), out)] for n in (150, 1500)]
     print(f"Images a second, on {torch.get_num_threads()} of {os.cpu_count()} cores")
-    print(tabulate(rows, headers, "github", disable_numparse=True))
+    print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
+    memory = [[str(n), peak_memory(bundle, folder_of(photos, n, folder), out)] for n in (100, 1000)]
     print(tabulate(memory, ["Images", "Peak memory"], "github"))
 
 
