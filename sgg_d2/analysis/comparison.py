@@ -42,8 +42,9 @@ def compare(yardstick: Yardstick, models: list[list[Run]], seed: int = 0) -> lis
         tables.append(
             Table("differences", "Differences, by paired bootstrap", columns, leads, notes)
         )
+    missing = gaps(yardstick.truth, runs)
     for table in tables:
-        table.notes += gaps(yardstick.truth, runs)
+        table.notes += missing
     forced = [run for own in models for run in own if run.mode == "forced"]
     if len(forced) == len(models):
         tables += _agreement(yardstick, forced)

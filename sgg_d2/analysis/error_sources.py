@@ -33,8 +33,9 @@ def analyze(
     if not counts[: len(truth.vocabulary.predicates)].any():
         raise InputError(f"{train[0].path} has none of the predicates of {truth.path}")
     tables = [_sources(yardstick, runs, train), _causes(judged, k)]
+    missing = gaps(truth, runs)
     for table in tables:
-        table.notes += gaps(truth, runs)
+        table.notes += missing
     if detected := [x for x in judged if x.run.mode in ("sgdet", "sgcls")]:
         tables.append(_box_pairs(detected))
     basis = "training" if train else "test"

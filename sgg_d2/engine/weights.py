@@ -72,6 +72,12 @@ def load_whole(model: nn.Module, state: State) -> None:
     """The same for a model that is not ours."""
     # Weights from Caffe2 have no statistics, and then the fresh ones are right.
     _refuse_gaps(model, state, [key for key in model.state_dict() if ".norm.running_" in key])
+    _put_in(model, state)
+
+
+def _put_in(model: nn.Module, state: State) -> None:
+    """Those of the tensors that the model has a place for."""
+    # The state_dict's version tags keep norm layers from treating the tensors as an old format.
     own = model.state_dict()
     own.update({key: tensor for key, tensor in state.items() if key in own})
     model.load_state_dict(own)
@@ -144,9 +150,7 @@ def apply_state(model: SceneGraphRCNN, state: State, cfg: CfgNode) -> None:
     own = model.state_dict()
     if unused := [key for key in state if key not in own]:
         logger.info(f"These weights are not used: {name_parts(unused, state)}.")
-    # The state_dict's version tags keep norm layers from treating the tensors as an old format.
-    own.update({key: tensor for key, tensor in state.items() if key in own})
-    model.load_state_dict(own)
+    _put_in(model, state)
     fill_name_vectors(model, but=state)
     if empty := [table for key, table in prior_tables(model).items() if key not in state]:
         assert model.vocabulary is not None
