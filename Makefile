@@ -4,12 +4,18 @@ BIN := .conda/bin
 # The environment must not see packages from the caller's own Python set-up.
 RUN := env -u PYTHONPATH -u PYTHONHOME PYTHONNOUSERSITE=1
 
-.PHONY: demo test lint env
+.PHONY: demo test test-cuda lint pytest env
 
 demo: env  ## Train, score and draw on generated pictures.
 	$(RUN) $(BIN)/sgg-d2 demo
 
-test: lint  ## Lint, check types and run every test.
+test: env  ## Lint, check types and run every test that needs no GPU.
+	@$(MAKE) --no-print-directory --jobs 2 --assume-old env lint pytest
+
+test-cuda: env  ## Run those that need one.
+	$(RUN) $(BIN)/python -m pytest -m cuda
+
+pytest: env
 	$(RUN) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: env
@@ -17,5 +23,5 @@ lint: env
 	$(RUN) $(BIN)/ruff format --check .
 	$(RUN) $(BIN)/python -m mypy
 
-env:  ## Build .conda/ from environment.yml, unless it is up to date.
+env:  ## Build .conda/ unless it is up to date. CUDA=no passes a GPU over.
 	@"$(PYTHON)" tools/build_env.py

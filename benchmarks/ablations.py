@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from sgg_d2.data.shapes import write_shapes
 from sgg_d2.engine import load_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.files import read_json
 from sgg_d2.model_zoo import config_path
 

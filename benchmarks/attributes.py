@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.engine import load_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.formats.built_in import datasets_root
 from sgg_d2.model_zoo import config_path
 

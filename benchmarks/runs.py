@@ -7,7 +7,7 @@ import numpy as np
 
 from sgg_d2 import SceneGraphDataset, open_dataset
 from sgg_d2.engine import load_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.metrics.paired import Yardstick
 from sgg_d2.metrics.statistics import Metric, bootstrap
 from sgg_d2.model_zoo import config_path

@@ -15,7 +15,7 @@ from vcoco_detr import detections
 
 from sgg_d2.cli import main as command
 from sgg_d2.engine.pretrained import pretrained_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 
 
 def main() -> None:

@@ -35,6 +35,8 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.LOGIT_ADJUSTMENT = 0.0
     # 0 keeps every pair, whatever its score.
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
+    # Of the arithmetic in testing and predicting: "float32", "float16" or "bfloat16".
+    cfg.TEST.PRECISION = "float32"
     _add_predict(cfg)
 
 

@@ -78,6 +78,22 @@ class skippable:
         return True
 
 
+def message_of(error: InputError | OSError) -> str:
+    """The line that a command prints."""
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    # A data loader's worker puts its traceback in front of the message.
+    return str(error).rpartition(f"{__name__}.{type(error).__name__}: ")[2].strip()
+
+
+def check_version(what: str, found: Any, known: int) -> None:
+    if found != known:
+        raise InputError(
+            f"{what} version {brief(found)} is unknown to this release, which reads version "
+            f"{known}; upgrade sgg_d2"
+        )
+
+
 def brief(value: Any, limit: int = 60) -> str:
     """A value as it can be quoted in a one-line message."""
     text = repr(value)

@@ -1,12 +1,15 @@
 """Reading text files as people save them, and writing files whole or not at all."""
 
+import errno
 import gzip
 import os
 import secrets
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +28,12 @@ def is_gzipped(path: Path) -> bool:
 def plain_suffix(path: Path) -> str:
     """ ".json" for both a.json and A.JSON.gz."""
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def path_from(folder: Path, file: StrPath) -> str:
+    """For a file in `folder` to name `file`: relative where the two can move together."""
+    path, folder = Path(os.path.abspath(file)), Path(os.path.abspath(folder))
+    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
 
 
 @contextmanager
@@ -88,12 +97,23 @@ def read_yaml(path: Path) -> Any:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system does not say which file found the disk full, so the error gets `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with open(partial, "wb") as file:
+        with naming(path), open(draft, "wb") as file:
             if is_gzipped(path):
                 zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
                 with zipped:
@@ -102,9 +122,33 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
                 yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(draft, path)
+    except OSError as error:
+        if error.filename == str(draft):
+            error.filename = str(path)
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remove_partial_files(folder: Path, patterns: Iterable[str]) -> None:
+    """What a kill leaves of `writing`, for the names that match."""
+    for pattern in patterns:
+        for path in folder.glob(f".{pattern}.????????.partial"):
+            path.unlink()
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    result = blake2b(digest_size=16)
+    for part in parts:
+        result.update(part)
+    return result.hexdigest()
+
+
+def file_digest(path: StrPath) -> str:
+    with open(path, "rb") as file:
+        return digest(iter(partial(file.read, 1 << 20), b""))
 
 
 def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -189,6 +189,12 @@ class SceneGraph:
             for i, (s, o, p) in enumerate(self.relations.tolist())
         ]
 
+    def _implied_scores(self, pairs: np.ndarray, predicates: np.ndarray) -> np.ndarray:
+        """(n,) for triplets that state none: both boxes' scores, times any probability."""
+        boxes = np.ones(len(self.boxes)) if self.scores is None else self.scores
+        scores, probs = boxes[self.pairs[pairs]].prod(axis=1), self.predicate_probs
+        return scores if probs is None else scores * probs[pairs, predicates]
+
     def ids_by_kind(self) -> dict[str, np.ndarray]:
         """The id behind each use of a name."""
         attributes = self.attributes[:, 1]

@@ -1,12 +1,29 @@
-"""Loading models of the transformers library, by name or from a folder."""
+"""Models and files from Hugging Face."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from .errors import InputError
 
 SAFELY: dict[str, Any] = {"trust_remote_code": False}
+
+
+def download(repo_id: str, name: str, instead: str, **options: Any) -> Path:
+    """A file of a repo, in Hugging Face's cache. A failure ends in what to do `instead`."""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(f"to download {repo_id}, run: pip install huggingface_hub") from None
+    try:
+        return Path(hf_hub_download(repo_id, name, **options))
+    except Exception as error:  # its failures span several HTTP libraries
+        raise InputError(
+            f"{repo_id}: there is no such folder, and its {name} cannot be downloaded from "
+            f"huggingface.co ({type(error).__name__}); check the name and the connection, or "
+            f"{instead}"
+        ) from None
 
 
 @contextmanager

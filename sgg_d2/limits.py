@@ -1,4 +1,4 @@
-"""The largest input that is taken. docs/formats.md states these."""
+"""The largest input that is taken. docs/limits.md states these."""
 
 from .errors import InputError
 

@@ -1,8 +1,24 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Only `-m cuda` sees a GPU. The other tests hold exact figures, and start CPU processes."""
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU; run make test-cuda")
 
 
 @pytest.fixture(scope="session")

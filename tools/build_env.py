@@ -18,13 +18,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = ROOT / ".conda"
-SPEC = ROOT / "environment.yml"
+CPU, CUDA = ROOT / "environment.yml", ROOT / "environment-cuda.yml"
 
 
-def listed(section: str) -> list[str]:
-    """The entries of one of environment.yml's flat lists. PyYAML may not be installed yet."""
+def listed(spec: Path, section: str) -> list[str]:
+    """The entries of one of an environment's flat lists. PyYAML may not be installed yet."""
     entries, current = [], ""
-    for line in SPEC.read_text("utf-8").splitlines():
+    for line in spec.read_text("utf-8").splitlines():
         line = line.partition("#")[0].strip()
         if line.startswith("- "):
             if current == section:
@@ -34,7 +34,7 @@ def listed(section: str) -> list[str]:
     return entries
 
 
-def create_with_rattler() -> None:
+def create_with_rattler(spec: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
         if subprocess.run([*pip, "--help"], capture_output=True).returncode:
@@ -42,35 +42,56 @@ def create_with_rattler() -> None:
         subprocess.run([*pip, "--target", folder, "py-rattler>=0.20,<1"], check=True)
         # In a process of its own, so that a failure is an exit code like any other tool's.
         environment = {**os.environ, "PYTHONPATH": folder}
-        subprocess.run([sys.executable, __file__, "--rattler"], check=True, env=environment)
+        subprocess.run([sys.executable, __file__, "--rattler", spec], check=True, env=environment)
 
 
-async def solve_and_install() -> None:
+async def solve_and_install(spec: Path) -> None:
     from rattler import VirtualPackage, install, solve
 
-    channels = [name for name in listed("channels") if name != "nodefaults"]
+    channels = [name for name in listed(spec, "channels") if name != "nodefaults"]
     system = VirtualPackage.detect()
-    records = await solve(channels, listed("dependencies"), virtual_packages=system)
+    records = await solve(channels, listed(spec, "dependencies"), virtual_packages=system)
     await install(records, target_prefix=PREFIX, show_progress=sys.stderr.isatty())
 
 
-def create_environment() -> None:
+def create_from(spec: Path) -> None:
     # A half-linked prefix cannot be trusted. Downloads are cached elsewhere, so little is lost.
     if PREFIX.is_symlink():
         PREFIX.unlink()
     elif PREFIX.exists():
         shutil.rmtree(PREFIX)
     tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-    print(f"Building {PREFIX} with {tool or 'py-rattler'}: about 3 GB, once.", flush=True)
+    print(f"Building {PREFIX} from {spec.name} with {tool or 'py-rattler'}, once.", flush=True)
     if tool is None:
-        create_with_rattler()
+        create_with_rattler(spec)
         return
     create = ["create", "--yes"] if tool == "micromamba" else ["env", "create"]
     subprocess.run(
-        [tool, *create, "--quiet", "--prefix", str(PREFIX), "--file", str(SPEC)],
+        [tool, *create, "--quiet", "--prefix", str(PREFIX), "--file", str(spec)],
         check=True,
         env={**os.environ, "CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true"},
     )
+
+
+def wants_cuda() -> bool:
+    """Where there is an NVIDIA driver, unless `make CUDA=no`."""
+    if os.environ.get("CUDA") == "no" or not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True).returncode == 0
+
+
+def create_environment() -> None:
+    if wants_cuda():
+        try:
+            return create_from(CUDA)
+        except subprocess.CalledProcessError:
+            print(
+                f"{CUDA.name} could not be built, so this environment will use only the CPU. To "
+                "try again, delete .conda/; docs/install.md has another way to use a GPU.",
+                file=sys.stderr,
+                flush=True,
+            )
+    create_from(CPU)
 
 
 def install_project() -> None:
@@ -81,19 +102,23 @@ def install_project() -> None:
 
 
 def build() -> None:
-    for step, source in ((create_environment, SPEC), (install_project, ROOT / "setup.py")):
+    specs = [CPU, CUDA] if wants_cuda() else [CPU]
+    for step, sources in ((create_environment, specs), (install_project, [ROOT / "setup.py"])):
         stamp = PREFIX / f".{step.__name__}.done"
+        content = b"".join(source.read_bytes() for source in sources)
         # The path is part of the stamp because a conda environment does not survive a move.
-        wanted = hashlib.sha256(os.fsencode(PREFIX) + source.read_bytes()).hexdigest()
+        wanted = hashlib.sha256(os.fsencode(PREFIX) + content).hexdigest()
         if not (stamp.exists() and stamp.read_text() == wanted):
             step()
             stamp.write_text(wanted)
 
 
 def main() -> None:
-    if sys.argv[1:] == ["--rattler"]:
-        asyncio.run(solve_and_install())
-        return
+    if sys.argv[1:2] == ["--rattler"]:
+        try:
+            return asyncio.run(solve_and_install(Path(sys.argv[2])))
+        except Exception as error:  # its errors have no common class
+            sys.exit(str(error))
     try:
         with open(ROOT / ".conda.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

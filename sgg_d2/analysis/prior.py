@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError
 from ..files import StrPath, writing
 from ..graph import SceneGraph
-from ..reference import kept_relations
+from ..reference import not_discarded
 from ..vocabulary import Vocabulary
 
 
@@ -28,7 +28,8 @@ def count_prior(
     counts = np.zeros((classes, classes, len(vocabulary.predicates) + 1), dtype=np.int32)
     counts[:, :, -1] = 1
     for graph in graphs:
-        relations = kept_relations(graph) if legacy else graph.relations
+        relations = graph.relations
+        relations = relations[not_discarded(graph.predicates, graph.names)] if legacy else relations
         if len(relations):
             subjects, objects, predicates = relations.T
             np.add.at(counts, (graph.labels[subjects], graph.labels[objects], predicates), 1)

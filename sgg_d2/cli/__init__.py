@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..errors import InputError
+from ..errors import InputError, message_of
 
 _COMMANDS = {
     "demo": "train, score and draw on generated pictures",
@@ -27,7 +27,9 @@ _COMMANDS = {
     "import-checkpoint": "turn a checkpoint of the paper's code, or VinVL's, into a model bundle",
 }
 _MODEL_LAYER = {"detectron2", "torch", "torchvision", "fvcore", "iopath", "safetensors"}
-_INSTALL = "conda install -c conda-forge detectron2 torchvision safetensors tensorboard"
+_INSTALL = (
+    "conda install -c conda-forge detectron2 torchvision safetensors tensorboard transformers timm"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,18 +52,14 @@ def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
     try:
         import_module(f".{command.replace('-', '_')}", __name__).main(arguments, prog)
         return 0
-    except InputError as error:
-        # A data loader's worker puts its traceback in front of the message.
-        origin = f"{InputError.__module__}.{type(error).__name__}: "
-        message = str(error).rpartition(origin)[2].strip()
+    except (InputError, OSError) as error:
+        message = message_of(error)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _MODEL_LAYER:
             raise
         message = f"this command needs Detectron2 ({error.name} is missing). Run: {_INSTALL}"
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except KeyboardInterrupt:
-        print(f"{prog}: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as error:
+        print("; ".join([f"{prog}: interrupted", *error.args]), file=sys.stderr)
         return 130
     print(f"{prog}: error: {message}", file=sys.stderr)
     return 1

@@ -1,7 +1,6 @@
 """sgg-d2 demo."""
 
 import argparse
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,8 @@ from tabulate import tabulate
 
 from ..data.shapes import write_shapes
 from ..engine import load_config
-from ..engine.quiet import run_quietly
+from ..engine.run import run_quietly
+from ..engine.run_folder import move_aside
 from ..errors import InputError
 from ..files import read_json
 from ..formats import open_dataset
@@ -55,14 +55,14 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _clear(out: Path) -> None:
-    """Remove an earlier demo's results, and never anything else."""
+    """Move an earlier demo's results aside, and never anything else."""
     found = [out / part for part in _PARTS if (out / part).exists()]
     if found and not (out / _MARKER).exists():
         raise InputError(f"{found[0]} exists and is not the demo's; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
-    for part in found:
-        shutil.rmtree(part)
+    if keep := move_aside(out, found):
+        print(f"The last demo's results have moved to {keep}.")
 
 
 def _run(out: Path, name: str, weights: str = "", eval_only: bool = False) -> None:

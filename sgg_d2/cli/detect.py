@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..detectors import DetectorOptions, load_detector
 from ..engine.image_job import ImageJob
+from ..engine.launching import add_launch_flags, launch
 from ..errors import InputError
 from ..files import refuse_replacing
 from ..formats.jsonl_writer import JsonLinesWriter
@@ -36,6 +37,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--size", metavar="N", type=int, help="the images' short side; default: the model's")
     add_overrides(parser, "change a key of the model's config")
     add("--overwrite", action="store_true", help="replace an earlier file")
+    add_launch_flags(parser)
     return parser
 
 
@@ -45,12 +47,16 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError(
             f"{args.out}: name a .jsonl file; sgg-d2 convert makes other formats of it"
         )
+    launch(partial(_work, args), args)
+
+
+def _work(args: argparse.Namespace) -> None:
     photos = Photos(args.images)
     refuse_replacing([args.out], photos.source_files())
     options = DetectorOptions(
         args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
     )
     job = ImageJob(load_detector(args.model, options), photos)
-    report = job.run(partial(JsonLinesWriter, path=args.out, overwrite=args.overwrite))
-    print(f"{args.out}: detections of {report}.")
-    report.raise_if_unreadable(f'their lines in {args.out} say why, under "unreadable"')
+    if report := job.run(partial(JsonLinesWriter, path=args.out, overwrite=args.overwrite)):
+        print(f"{args.out}: detections of {report}.")
+        report.raise_if_unreadable(f'their lines in {args.out} say why, under "unreadable"')

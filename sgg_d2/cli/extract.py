@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..engine.extractor import PRECISIONS, FeatureExtractor
+from ..engine.extractor import FeatureExtractor
 from ..engine.image_job import ImageJob
+from ..engine.launching import add_launch_flags, launch
+from ..engine.precision import PRECISIONS
 from ..errors import InputError
 from ..evaluation.outputs import FIELDS
 from ..formats.extracted import FORMATS, FeatureFiles
@@ -39,9 +41,10 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add("--boxes", metavar="FILE", type=Path, help="your own boxes, in any supported format")
     add("--keep-labels", action="store_true", help="take their labels and scores from FILE too")
-    add("--precision", choices=PRECISIONS, default="float32", help="of the arithmetic")
+    add("--precision", choices=PRECISIONS, help="of the arithmetic; default: TEST.PRECISION")
     add_overrides(parser, "change one of the model's settings, such as a threshold")
     add("--overwrite", action="store_true", help="replace a finished or different extraction")
+    add_launch_flags(parser)
     return parser
 
 
@@ -50,6 +53,10 @@ def main(argv: Sequence[str], prog: str) -> None:
     files = FeatureFiles(args.out)
     formats = [name for name in FORMATS if name in (args.format or ["tsv"])]
     _check_request(args, files, formats)
+    launch(partial(_work, args, files, formats), args)
+
+
+def _work(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
     extractor = FeatureExtractor.from_pretrained(
         args.model, args.overrides, fields=args.fields, precision=args.precision
     )
@@ -64,6 +71,8 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
     report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)
+    if report is None:
+        return
     written = [name for name in extractor.fields if formats != ["oscar"] or name in _IN_OSCAR]
     print(f"{args.out}: {', '.join(('boxes', 'tags', *written))} of {report}.")
     report.raise_if_unreadable(f"{files.path('unreadable.tsv')} lists them")

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from functools import partial
 from hashlib import blake2b
 from itertools import count, islice
 from pathlib import Path
@@ -81,7 +81,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         refuse_replacing(pictures, [Path(x.path) for x in photos.names if x.path])
         if not any(x.exists() for x in (out / _FILE, partial_path(out / _FILE))):
             refuse_existing(pictures, args.overwrite)
-    report = job.run(lambda stack, **about: _Outputs(stack, out, photos, args, **about))
+    report = job.run(partial(_Outputs, out, photos, args))
+    assert report is not None
     if report.resumed == report.images and not args.quiet:
         for graph in islice(open_dataset(out / _FILE), _PRINTED_AGAIN):
             print(in_words(graph))
@@ -134,23 +135,21 @@ def _say(text: str, file: TextIO) -> None:
 
 
 class _Outputs(JsonLinesWriter):
-    def __init__(
-        self, stack: ExitStack, out: Path, photos: Photos, args: argparse.Namespace, **about: Any
-    ) -> None:
-        super().__init__(stack, out / _FILE, overwrite=args.overwrite, **about)
+    def __init__(self, out: Path, photos: Photos, args: argparse.Namespace, **about: Any) -> None:
+        super().__init__(out / _FILE, overwrite=args.overwrite, **about)
         self._out, self._photos, self._args = out, photos, args
 
-    def add(self, result: SceneGraph | str) -> None:
+    def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
         """The picture comes first, so that an image whose line is stored has one."""
         if isinstance(result, str):
             _say(printable(result), sys.stderr)
         else:
             if self._args.pictures != "none":
-                photo, name = self._photos[self.done], self._args.pictures
+                photo, name = self._photos[index], self._args.pictures
                 path = self._out / "pictures" / _picture_name(result.image_id, name)
                 result.image_loader = photo.read
                 draw_scene_graph(result, path, upright=photo.loose)
                 result.image_loader = None
             if not self._args.quiet:
                 _say(in_words(result), sys.stdout)
-        super().add(result)
+        return super().rows(index, result)

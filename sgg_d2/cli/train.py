@@ -1,5 +1,33 @@
 """sgg-d2 train, and train_net.py."""
 
-from ..engine.run import main
+import argparse
+from collections.abc import Sequence
+from functools import partial
 
-__all__ = ["main"]
+from detectron2.engine import default_argument_parser
+
+from ..engine.launching import launch
+from ..engine.planning import plan_run
+from ..engine.run import run
+from .train_config import add_data_flags, config_from_flags
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    parser = default_argument_parser(epilog="docs/training.md has examples.")
+    parser.prog = prog
+    parser.set_defaults(dist_url=None)
+    parser.add_argument("--overwrite", action="store_true", help="keep no earlier results")
+    add_data_flags(parser)
+    args = parser.parse_args(argv)
+    if not (args.config_file or args.train):
+        parser.error("give --train and --val, or --config-file")
+    try:
+        launch(partial(_work, args), args)
+    except KeyboardInterrupt:
+        hints = [] if args.eval_only else ["--resume goes on from the last checkpoint"]
+        raise KeyboardInterrupt(*hints) from None
+
+
+def _work(args: argparse.Namespace) -> None:
+    flags = {name: getattr(args, name) for name in ("eval_only", "resume", "overwrite")}
+    run(plan_run(config_from_flags(args), weights_given="MODEL.WEIGHTS" in args.opts[::2], **flags))

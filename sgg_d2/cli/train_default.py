@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..detectors import DetectorOptions, load_detector
 from ..engine import SceneGraphTrainer, load_config
-from ..engine.defaults import steps_for
 from ..engine.pretrained import pretrained_config
-from ..engine.quiet import run_quietly
+from ..engine.run import run_quietly
 from ..engine.text_encoder import add_classes
 from ..errors import InputError
 from ..formats import open_dataset, write_jsonl
@@ -19,6 +18,7 @@ from ..model_zoo import BUNDLED, config_path
 from ..model_zoo.exporting import card_of, export_bundle, set_names
 from ..modeling.layout import model_layout
 from .options import add_overrides
+from .train_config import steps_for
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -75,7 +75,6 @@ def main(argv: Sequence[str], prog: str) -> None:
     cfg = pretrained_config(args.out)
     model = SceneGraphTrainer.load_model(cfg)
     assert model.vocabulary is not None
-    known = ClassMapper(model.vocabulary).ids(detector)
-    add_classes(model, [name for name, found in zip(detector, known) if found < 0])
+    add_classes(model, ClassMapper(model.vocabulary)._lacking(detector))
     export_bundle(model, cfg, args.out / "bundle", card := card_of(cfg, as_tested=True))
     print(f"{card}\nTry it: sgg-d2 predict PHOTO --model {args.out / 'bundle'}")

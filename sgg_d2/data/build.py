@@ -1,7 +1,6 @@
 """Data loaders from a config. Labels are read once here, so that bad ones stop a run at once."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -98,7 +97,7 @@ def _check_pixels(
                 f"{dataset.place(index)}: its boxes are normalised, and the overlap filter of "
                 "MODEL.LEGACY_BOX_ARITHMETIC needs pixels; add the photos, or turn that off"
             )
-        has_picture = graph.image_loader or (path and ("://" in path or os.path.isfile(path)))
+        has_picture = graph.has_picture or "://" in (path or "")  # PathManager opens URLs
         if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
             inverted.append(dataset.place(index))
         if reads_pixels and path and not graph.image_loader and (header := read_header(path)):

@@ -15,7 +15,7 @@ from ..errors import InputError, check_choice, located
 from ..graph import MODES, SceneGraph
 from ..images import check_size, decode_image
 from ..modeling.layout import model_layout
-from ..reference import DISCARDED_PREDICATES
+from ..reference import not_discarded
 from ..structures import Relations
 from ..vocabulary import KINDS, Vocabulary
 from .augmentation import build_augmentations, mirrored_ids
@@ -59,9 +59,6 @@ class SceneGraphMapper:
         self.augmentations = T.AugmentationList(list(augmentations))
         self.score_thresh, self.max_detections = score_thresh, max_detections
         self._mirrored = {kind: mirrored_ids(vocabulary, kind) for kind in KINDS}
-        self._discarded = [
-            i for i, name in enumerate(vocabulary.predicates) if name in DISCARDED_PREDICATES
-        ]
 
     @classmethod
     def from_config(
@@ -140,7 +137,7 @@ class SceneGraphMapper:
         return torch.from_numpy(self._mirrored[kind][ids] if view.flipped else ids)
 
     def _kept(self, triplets: np.ndarray) -> np.ndarray:
-        return triplets[~np.isin(triplets[:, 2], self._discarded)] if self.legacy else triplets
+        return triplets[not_discarded(triplets[:, 2], self.vocabulary)] if self.legacy else triplets
 
     def _truth(
         self,

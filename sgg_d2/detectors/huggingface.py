@@ -7,8 +7,8 @@ import torch
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
-from ..engine.image_model import digest
 from ..errors import InputError
+from ..files import digest
 from ..graph import SceneGraph
 from ..hub import SAFELY, from_hugging_face
 from ..vocabulary import Vocabulary

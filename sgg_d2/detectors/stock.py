@@ -17,6 +17,7 @@ from ..data.view import View
 from ..engine.checkpoint_file import read_checkpoint
 from ..engine.config_file import load_config
 from ..engine.image_model import identity_of
+from ..engine.precision import in_precision
 from ..engine.trainer import build_configured
 from ..engine.weights import load_whole
 from ..errors import InputError, check_choice, located
@@ -50,7 +51,6 @@ class StockDetector(Detector):
         if not self._weights or "ImageNetPretrained" in self._weights:
             raise InputError(f"{config} names no trained weights; give them with --weights")
         state = read_checkpoint(self._weights)["model"]
-        warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
         self._model = build_configured(cfg).eval()
         with located(self._weights):
             load_whole(self._model, state)
@@ -63,7 +63,8 @@ class StockDetector(Detector):
 
     @torch.no_grad()
     def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph:
-        return self._detections(self._model([inputs])[0]["instances"], image_id)
+        with in_precision(self._cfg.TEST.PRECISION, self._cfg.MODEL.DEVICE):
+            return self._detections(self._model([inputs])[0]["instances"], image_id)
 
     def _identity(self) -> dict[str, Any]:
         return identity_of(self._cfg, PathManager.get_local_path(self._weights))

@@ -13,8 +13,8 @@ from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
 from ..arrays import floats
-from ..errors import InputError, brief, located
-from ..files import read_json, read_text
+from ..errors import InputError, brief, check_version, located
+from ..files import file_digest, read_json, read_text
 from ..model_zoo import bundle
 from ..vocabulary import Vocabulary
 
@@ -91,11 +91,8 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         checkpoint = content if isinstance(content, dict) and "model" in content else None
         checkpoint = checkpoint or {"model": content}
         checkpoint["model"] = _tensors(checkpoint["model"])
-        if (version := checkpoint.get(METADATA_KEY, {}).get("version", VERSION)) != VERSION:
-            raise InputError(
-                f"checkpoint version {brief(version)} is unknown to this release, which reads "
-                f"version {VERSION}; upgrade sgg_d2"
-            )
+        version = checkpoint.get(METADATA_KEY, {}).get("version", VERSION)
+        check_version("checkpoint", version, VERSION)
         return checkpoint
 
 
@@ -123,6 +120,15 @@ def stored_predicate_counts(checkpoint: dict[str, Any]) -> list[int] | None:
     if counts is not None:
         floats("predicate_counts", counts, (len(stored_vocabulary(checkpoint).predicates),))
     return counts
+
+
+def stored_origins(checkpoint: dict[str, Any]) -> list[str] | None:
+    """The `weights_digest` of each file that its run started or went on from, if it says."""
+    return checkpoint.get(METADATA_KEY, {}).get("started_from")
+
+
+def weights_digest(path: str) -> str:
+    return file_digest(Path(path, bundle.WEIGHTS) if Path(path).is_dir() else path)
 
 
 def stored_config(checkpoint: dict[str, Any]) -> dict[str, Any]:

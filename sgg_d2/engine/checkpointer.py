@@ -1,8 +1,10 @@
 """Checkpoints that are written whole, describe themselves and are loaded strictly."""
 
 import logging
+import os
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
@@ -11,7 +13,9 @@ from torch import nn
 
 from ..errors import InputError, located
 from ..files import writing
-from .checkpoint_file import METADATA_KEY, VERSION, read_checkpoint
+from ..model_zoo.timm_resnet import is_timm_name
+from .checkpoint_file import METADATA_KEY, VERSION, read_checkpoint, stored_origins, weights_digest
+from .run_folder import TAG, checkpoints_in, last_checkpoint_in
 from .weights import load_strictly
 
 logger = logging.getLogger(__name__)
@@ -23,10 +27,18 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
     def __init__(self, model: nn.Module, cfg: CfgNode, **checkpointables: Any) -> None:
         super().__init__(model, cfg.OUTPUT_DIR, **checkpointables)
         self._cfg = cfg
+        self._origins: list[str] | None = []
+
+    def note_origin(self, weights: str) -> None:
+        """The run starts from these. --resume can then tell them from others."""
+        if self._origins is not None and os.path.exists(weights) and not is_timm_name(weights):
+            self._origins = [*self._origins, weights_digest(weights)]
 
     def save(self, name: str, **kwargs: Any) -> None:
         if not self.save_dir or not self.save_to_disk:
             return
+        if not all(x.isfinite().all() for x in self.model.parameters()):
+            raise FloatingPointError("the weights are not finite")  # no run could go on from them
         head = self.model.roi_heads.relation_head
         content = {
             "model": self.model.state_dict(),
@@ -35,6 +47,7 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
                 "vocabulary": self.model.vocabulary.to_dict(),
                 "config": self._cfg.dump(),
                 "predicate_counts": None if head is None else head.predicate_counts,
+                "started_from": self._origins,
             },
             **{key: part.state_dict() for key, part in self.checkpointables.items()},
             **kwargs,
@@ -42,14 +55,15 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         path = Path(self.save_dir) / f"{name}.pth"
         logger.info(f"Saving checkpoint to {path}")
         with writing(path) as file:
-            torch.save(content, file)
-        with writing(path.with_name("last_checkpoint")) as file:
+            _save(content, file)
+        with writing(path.with_name(TAG)) as file:
             file.write(path.name.encode())
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
         """Load every tensor of the model, and the named `checkpointables` (by default, all)."""
         logger.info(f"Loading {path}")
         checkpoint = read_checkpoint(path)
+        self._origins = stored_origins(checkpoint)
         with located(path):
             load_strictly(self.model, checkpoint, self._cfg)
             for key in self.checkpointables if checkpointables is None else checkpointables:
@@ -62,11 +76,27 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         return checkpoint
 
 
-def last_checkpoint(cfg: CfgNode) -> str | None:
-    """The newest checkpoint in OUTPUT_DIR, if it has one."""
-    return last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+def _save(content: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:  # closing the archive fails too, and hides the cause
+        if isinstance(error.__context__, (OSError, KeyboardInterrupt)):
+            raise error.__context__ from None
+        raise
 
 
-def last_checkpoint_in(folder: Path) -> str | None:
-    tag = folder / "last_checkpoint"
-    return str(tag.with_name(Path(tag.read_text("utf-8").strip()).name)) if tag.exists() else None
+def last_whole_checkpoint(cfg: CfgNode) -> Path | None:
+    """The one that the tag in OUTPUT_DIR names or, if that is gone or cut short, the newest."""
+    folder = Path(cfg.OUTPUT_DIR)
+    tagged, others = last_checkpoint_in(folder), checkpoints_in(folder)
+    if tagged is None:  # a kill came before the first tag; or this is only where weights are kept
+        others = [path for path in others if path.resolve() != Path(cfg.MODEL.WEIGHTS).resolve()]
+    elif zipfile.is_zipfile(tagged):
+        return tagged
+    found = next(filter(zipfile.is_zipfile, others), None)
+    if tagged is None:
+        return found
+    if found is None and tagged.exists():
+        return tagged  # reading it says what is wrong
+    logger.warning(f"{tagged} is gone or cut short; going on from {found or 'the start'}.")
+    return found

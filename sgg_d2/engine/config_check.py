@@ -11,6 +11,7 @@ from detectron2.modeling import BACKBONE_REGISTRY
 from ..errors import InputError, check_choice
 from ..modeling.layout import model_layout
 from ..modeling.registries import lookup
+from .precision import PRECISIONS
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def check_model_config(cfg: CfgNode) -> None:
     except (RuntimeError, AssertionError, ImportError):
         device = f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, which this machine lacks"
         raise InputError(f"{device}; use cpu or cuda") from None
+    check_choice("TEST.PRECISION", cfg.TEST.PRECISION, PRECISIONS)
     if cfg.INPUT.MIN_SIZE_TEST < 0:
         raise InputError(f"INPUT.MIN_SIZE_TEST is {cfg.INPUT.MIN_SIZE_TEST}; 0 keeps each size")
     if model_layout(cfg).backbone:

@@ -1,8 +1,6 @@
 """Region and relation features of one image."""
 
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,12 @@ from ..evaluation.outputs import FIELDS, to_scene_graph
 from ..files import StrPath
 from ..formats.given_boxes import check_corners, check_scores
 from ..graph import SceneGraph
-from ..model_zoo.bundle import WEIGHTS
 from ..vocabulary import Vocabulary
 from .image_model import ImageLike, ImageModel, identity_of
+from .precision import PRECISIONS, in_precision
 from .pretrained import pretrained_config
 from .trainer import SceneGraphTrainer
 
-PRECISIONS = ("float32", "float16", "bfloat16")
 _LACKING = {
     "features": "vectors for objects",
     "attributes": "attribute head",
@@ -42,19 +39,19 @@ class FeatureExtractor(ImageModel):
     """
 
     def __init__(
-        self, cfg: CfgNode, *, fields: Sequence[str] | None = None, precision: str = "float32"
+        self, cfg: CfgNode, *, fields: Sequence[str] | None = None, precision: str | None = None
     ) -> None:
         """
         Args:
             fields: any of "features", "attributes", "relations", "relation_features" and
                 "class_probs". By default, all that the model has, but the last.
-            precision: of the arithmetic. The vectors are float32 with each.
+            precision: of the arithmetic, if not TEST.PRECISION. The vectors are always float32.
         """
+        precision = precision or cfg.TEST.PRECISION
         check_choice("the precision", precision, PRECISIONS)
         fields = [fields] if isinstance(fields, str) else fields
         for name in fields or ():
             check_choice("a field", name, FIELDS)
-        warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
         self.cfg, self.precision = cfg, precision
         self._last_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC
         self._model = SceneGraphTrainer.load_model(cfg)
@@ -120,9 +117,8 @@ class FeatureExtractor(ImageModel):
         return self._run(image) if boxes is None else self._run(image, boxes, labels, scores)
 
     def _identity(self) -> dict[str, Any]:
-        weights = Path(self.cfg.MODEL.WEIGHTS)
         own = {"precision": self.precision, "fields": list(self.fields)}
-        return identity_of(self.cfg, weights / WEIGHTS if weights.is_dir() else weights) | own
+        return identity_of(self.cfg, self.cfg.MODEL.WEIGHTS) | own
 
     def _input(self, pixels: np.ndarray, *given_values: Any) -> dict[str, Any]:
         boxes, labels, scores = (*given_values, None, None, None)[:3]
@@ -145,9 +141,7 @@ class FeatureExtractor(ImageModel):
         return result
 
     def _infer(self, inputs: dict[str, Any], with_features: bool) -> dict[str, Any]:
-        device, reduced = self._model.device.type, self.precision != "float32"
-        dtype = getattr(torch, self.precision) if reduced else None
-        with torch.no_grad(), torch.autocast(device, dtype, enabled=reduced):
+        with torch.no_grad(), in_precision(self.precision, self._model.device):
             return self._model.inference([inputs], with_features=with_features)[0]
 
     def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph:

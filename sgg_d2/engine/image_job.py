@@ -1,32 +1,30 @@
-"""Running a model over many images into files."""
+"""Running a model over many images into files, in one process or in several."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any
 
+import torch.distributed as dist
+from detectron2.utils import comm
 from tqdm import tqdm
 
 from ..errors import InputError, StaleIndexError, located
+from ..files import digest, naming
 from ..formats.given_boxes import GivenBoxes
+from ..formats.journal import JobWriter
 from ..formats.photos import Photo, Photos
+from ..formats.shards import Shards, share_of
 from ..graph import SceneGraph
 from ..images import check_size, decode_photo
 from ..orientation import AS_STORED, stored_boxes
 from ..system import in_threads
-from .image_model import ImageModel, digest
-
-
-class Writer(Protocol):
-    @property
-    def done(self) -> int: ...
-
-    def add(self, result: SceneGraph | str) -> None: ...
-
-    def finish(self) -> int: ...
+from .image_model import ImageModel
+from .launching import require_shared
 
 
 @dataclass
@@ -58,26 +56,48 @@ class ImageJob:
     keep_labels: bool = False
     more: dict[str, Any] = field(default_factory=dict)  # whatever else decides the output
 
-    def run(self, open_writer: Callable[..., Writer]) -> Report:
-        """Go on with what an equal job left, or else start."""
-        ids = self.photos.ids
-        with ExitStack() as stack:
-            about = {"image_ids": ids, "vocabulary": self.model.vocabulary, "job": self.identity}
-            writer = open_writer(stack, **about)
-            resumed, start = writer.done, time.perf_counter()
-            tasks = (self._task(index) for index in range(resumed, len(ids)))
-            inputs = stack.enter_context(closing(in_threads(tasks)))
-            # One image at a time, so that no result depends on where a run began.
-            for prepared in stack.enter_context(_progress(inputs, resumed, len(ids))):
-                if isinstance(prepared, str):
-                    writer.add(prepared)
-                    continue
-                with located(f"the model's output for image {ids[writer.done]!r}"):
-                    graph = self.model._predict(prepared, ids[writer.done])
-                graph.image_path = prepared["file_name"]
-                writer.add(graph)
-            unreadable = writer.finish()
-        return Report(len(ids), resumed, unreadable, time.perf_counter() - start)
+    def run(self, make_writer: Callable[..., JobWriter]) -> Report | None:
+        """Go on with what an equal job left, or else start. Only the main process gets a report."""
+        about = {"vocabulary": self.model.vocabulary, "job": self.identity}
+        writer, count = make_writer(image_ids=self.photos.ids, **about), len(self.photos)
+        shards, gather = Shards(writer), _patient_gather()
+        if any(theirs != shards.name for theirs in gather(shards.name)):
+            raise InputError("the processes differ in their model, their settings or their images")
+        require_shared(writer.paths[0].parent)
+        with naming(writer.paths[0].parent), ExitStack() as stack:
+            tables = writer.open(stack) if comm.is_main_process() else None
+            missing = gather(shards.missing(tables, count) if tables else [])[0]
+            resumed, start = count - sum(map(len, missing)), time.perf_counter()
+            own = share_of(missing, comm.get_rank(), comm.get_world_size())
+            with _progress(resumed, count) as bar:
+                for images in own:
+                    with ExitStack() as own_files:
+                        goes_on = tables is not None and images.start == tables.done
+                        target = tables if goes_on else shards.open(own_files, images.start)
+                        assert target is not None
+                        for index, result in self._results(own_files, images):
+                            target.append(writer.rows(index, result))
+                            bar.update(min(comm.get_world_size(), count - bar.n))
+            gather(None)
+            if not comm.is_main_process():
+                return None
+            if tables is not None:
+                shards.merge_into(tables, count)
+            unreadable = writer.finish(tables)
+        return Report(count, resumed, unreadable, time.perf_counter() - start)
+
+    def _results(self, stack: ExitStack, images: range) -> Iterator[tuple[int, SceneGraph | str]]:
+        """One image at a time, so that no result depends on where a run or a share began."""
+        inputs = stack.enter_context(closing(in_threads(map(self._task, images))))
+        for index, prepared in zip(images, inputs):
+            if isinstance(prepared, str):
+                yield index, prepared
+                continue
+            image_id = self.photos.ids[index]
+            with located(f"the model's output for image {image_id!r}"):
+                graph = self.model._predict(prepared, image_id)
+            graph.image_path = prepared["file_name"]
+            yield index, graph
 
     def _task(self, index: int) -> Callable[[], Any]:
         given = None if self.boxes is None else self.boxes.get(self.photos.ids[index])
@@ -124,8 +144,16 @@ class ImageJob:
             return b""
 
 
-def _progress(items: Iterator[Any], done: int, total: int) -> tqdm:
-    """In a log file, a line every half minute. The rate is images a second, however low."""
+def _patient_gather() -> Callable[[Any], list[Any]]:
+    """The shares of a long job can end hours apart, and the usual limit is half an hour."""
+    if comm.get_world_size() == 1:
+        return comm.all_gather
+    return partial(comm.all_gather, group=dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+
+
+def _progress(done: int, total: int) -> tqdm:
+    """In a log file, a line every half minute. The main process's pace stands for that of all."""
     pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30, "delay": 30}
     form = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
-    return tqdm(items, initial=done, total=total, unit=" images", bar_format=form, **pace)
+    hidden = not comm.is_main_process()
+    return tqdm(initial=done, total=total, unit=" images", bar_format=form, disable=hidden, **pace)

@@ -2,10 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +12,12 @@ from PIL import Image
 
 from ..arrays import floats
 from ..errors import InputError
-from ..files import StrPath
+from ..files import StrPath, digest
 from ..graph import SceneGraph
 from ..images import decode_photo, decoding, photo_pixels, read_file
 from ..orientation import AS_STORED, stored_boxes, stored_size, upright_boxes, upright_pixels
 from ..vocabulary import Vocabulary
+from .checkpoint_file import weights_digest
 
 ImageLike = StrPath | np.ndarray | Image.Image
 
@@ -81,19 +79,12 @@ class ImageModel(ABC):
         return {**self._prepare(image, turned, *given), "image_id": image_id}
 
 
-def digest(parts: Iterable[bytes]) -> str:
-    result = blake2b(digest_size=16)
-    for part in parts:
-        result.update(part)
-    return result.hexdigest()
-
-
-def identity_of(cfg: CfgNode, weights: StrPath) -> dict[str, Any]:
+def identity_of(cfg: CfgNode, weights: str) -> dict[str, Any]:
     """Without paths or the device, so that a job can go on elsewhere."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
-    with open(weights, "rb") as file:
-        model = digest(iter(partial(file.read, 1 << 20), b""))
+    if cfg.TEST.PRECISION == "float32":  # as in jobs that were begun before there was this key
+        del cfg.TEST["PRECISION"]
     settings = digest(node.dump().encode() for node in (cfg.MODEL, cfg.INPUT, cfg.TEST))
-    return {"model": model, "settings": settings}
+    return {"model": weights_digest(weights), "settings": settings}

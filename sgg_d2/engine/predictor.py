@@ -157,9 +157,8 @@ class SceneGraphPredictor(ImageModel):
 
     def _expect(self, names: Sequence[str]) -> None:
         """A model that reads names takes on those that it lacks."""
-        new = [name for name, found in zip(names, self.classes.ids(names)) if found < 0]
-        if new and self._any_classes:
-            objects = add_classes(self._extractor._model, list(dict.fromkeys(new)))
+        if self._any_classes and (new := self.classes._lacking(names)):
+            objects = add_classes(self._extractor._model, new)
             self.vocabulary = self._extractor.vocabulary = replace(self.vocabulary, objects=objects)
             self.classes = ClassMapper(self.vocabulary, self._aliases)
 

@@ -11,10 +11,10 @@ from ..files import StrPath
 from ..model_zoo import BUNDLED, bundle, bundled_path
 from ..model_zoo.download import download_bundle, is_repo_id
 from .checkpoint_file import read_checkpoint, stored_config
-from .checkpointer import last_checkpoint_in
 from .config_check import check_model_config
 from .config_file import config_from_values, load_config
 from .names import predicted_kinds
+from .run_folder import last_checkpoint_in
 
 
 def refuse_overrides(overrides: Sequence[Any], *more: str) -> None:
@@ -45,7 +45,7 @@ def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode
     if path.is_dir() and not bundle.is_bundle(path):
         if (last := last_checkpoint_in(path)) is None:
             raise InputError(f"{path}: it is not a model bundle, nor a run that has a checkpoint")
-        path = Path(last)
+        path = last
     if path.is_dir():
         names = bundle.read_bundle_names(path)  # first: a later version may have other keys
         cfg = load_config(path / bundle.CONFIG, overrides)

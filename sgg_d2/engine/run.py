@@ -1,118 +1,112 @@
 """One run of train_net.py or of the demo: train and test, or only test."""
 
-import argparse
 import logging
-import warnings
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import HookBase, default_argument_parser, default_setup, launch
+from detectron2.engine import HookBase
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
-from detectron2.utils.logger import setup_logger
+from detectron2.utils.collect_env import collect_env_info
+from detectron2.utils.env import seed_all_rng
+from tqdm import tqdm
 
 from ..errors import InputError
-from ..model_zoo.timm_resnet import is_timm_name
-from ..modeling.layout import model_layout
-from ..modeling.relation.predictor import predictor_class
-from .checkpointer import SceneGraphCheckpointer, last_checkpoint
-from .config_check import check_config
-from .defaults import add_data_flags, config_from_flags
-from .names import model_vocabulary, with_class_counts
+from ..files import naming, refuse_replacing, remove_partial_files, writing
+from .checkpointer import SceneGraphCheckpointer
+from .launching import require_shared
+from .names import model_vocabulary
+from .planning import Plan, learns, plan_run
+from .run_folder import (
+    CONFIG,
+    FINAL,
+    RESULTS,
+    TAG,
+    checkpoints_in,
+    keeping,
+    move_aside,
+    results_folder,
+    training_alone,
+)
+from .run_log import logging_to
 from .starting import start_from
 from .trainer import SceneGraphTrainer
 
 logger = logging.getLogger(__name__)
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
-    """Parse Detectron2's usual flags and run."""
-    parser = default_argument_parser(epilog="docs/training.md has examples.")
-    parser.prog = prog or parser.prog
-    add_data_flags(parser)
-    args = parser.parse_args(argv)
-    if not (args.config_file or args.train):
-        parser.error("give --train and --val, or --config-file")
-    processes = args.num_gpus * args.num_machines
-    if processes > 1 and args.num_gpus > torch.cuda.device_count():
-        raise InputError(f"--num-gpus is {args.num_gpus}; there are {torch.cuda.device_count()}")
-    launch(_worker, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args,))
+def run(plan: Plan, *, quiet: bool = False) -> None:
+    """In each process. A `quiet` run shows a progress bar, and logs to OUTPUT_DIR alone."""
+    cfg, folder = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
+    with naming(folder), logging_to(folder, terminal=not quiet), ExitStack() as stack:
+        require_shared(folder)
+        if comm.is_main_process() and not plan.eval_only:
+            stack.enter_context(training_alone(folder))
+        logger.info(f"Running on {cfg.MODEL.DEVICE} in {_processes()}; the log is in {folder}.")
+        if not quiet:
+            logger.debug(f"Command: {sys.argv}\nEnvironment:\n{collect_env_info()}")
+        logger.debug(f"Config:\n{cfg.dump()}")
+        seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
+        if plan.eval_only:
+            model = SceneGraphTrainer.load_model(cfg)
+            with _taking_over(plan):
+                _test(cfg, model)
+        else:
+            torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+            _train(plan, [_ProgressBar()] if quiet else [])
+        logger.info(f"Done. The results are in {folder}.")
 
 
-def _worker(args: argparse.Namespace) -> None:
-    cfg = prepare(config_from_flags(args), args.eval_only, args.resume)
-    default_setup(cfg, args)
-    setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name="sgg_d2")
-    run(cfg, eval_only=args.eval_only, resume=args.resume)
+def run_quietly(cfg: CfgNode, *, eval_only: bool = False) -> None:
+    run(plan_run(cfg, eval_only=eval_only), quiet=True)
 
 
-def prepare(cfg: CfgNode, eval_only: bool = False, resume: bool = False) -> CfgNode:
-    """Settle the weights and the class counts, so that the saved config is the one that ran."""
-    check_config(cfg, eval_only)
-    cfg = cfg.clone()
-    # ImageNet weights in a config are where training started, not something to test.
-    unset = not cfg.MODEL.WEIGHTS or is_timm_name(cfg.MODEL.WEIGHTS)
-    if eval_only and unset:
-        # A model that learns nothing is counted anew: its training set may have changed.
-        cfg.MODEL.WEIGHTS = (last_checkpoint(cfg) or "") if _has_parameters(cfg) else ""
-    elif resume and (last := last_checkpoint(cfg)):
-        cfg.MODEL.WEIGHTS = last
-    return with_class_counts(cfg, model_vocabulary(cfg, testing=eval_only))
+def _processes() -> str:
+    return "1 process" if comm.get_world_size() == 1 else f"{comm.get_world_size()} processes"
 
 
-def _has_parameters(cfg: CfgNode) -> bool:
-    return model_layout(cfg).reads_pixels or _learns_relations(cfg)
-
-
-def _learns_relations(cfg: CfgNode) -> bool:
-    return cfg.MODEL.RELATION_ON and predictor_class(cfg).build_loss(cfg) is not None
-
-
-def _learns(cfg: CfgNode) -> bool:
-    layout = model_layout(cfg)
-    return _learns_relations(cfg) or (layout.backbone and not layout.frozen_detector)
-
-
-def run(
-    cfg: CfgNode, *, eval_only: bool = False, resume: bool = False, hooks: Sequence[HookBase] = ()
-) -> None:
-    """Train and then test, or only test, with a config from `prepare`."""
-    # Detectron2's anchor generator calls it in a way that today's torch warns about.
-    warnings.filterwarnings("ignore", message="torch.meshgrid")
-    logging.getLogger("detectron2.engine.train_loop").addFilter(_not_the_users_fault)
-    if eval_only:
-        _test(cfg, SceneGraphTrainer.load_model(cfg))
-        return
-
-    vocabulary = model_vocabulary(cfg)
+def _train(plan: Plan, hooks: Sequence[HookBase]) -> None:
+    cfg, vocabulary = plan.cfg, model_vocabulary(plan.cfg)
     for name in cfg.DATASETS.TEST:  # find a bad test set now, and not after the training
         for mode in cfg.TEST.RELATION_MODES:
             SceneGraphTrainer.build_test_loader(cfg, name, mode, vocabulary)
             SceneGraphTrainer.build_evaluator(cfg, name, mode, vocabulary)
-    if not _learns(cfg):
+    if not learns(cfg):
         logger.info("This model has nothing to learn, so it is saved and tested as it starts.")
-        model = SceneGraphTrainer.build_model(cfg)
+        model = SceneGraphTrainer.build_model(cfg, vocabulary)
         start_from(model, cfg.MODEL.WEIGHTS, cfg)
-        SceneGraphCheckpointer(model, cfg).save("model_final")
-        _test(cfg, model)
+        checkpointer = SceneGraphCheckpointer(model, cfg)
+        checkpointer.note_origin(cfg.MODEL.WEIGHTS)
+        with _taking_over(plan):
+            checkpointer.save("model_final")
+            _test(cfg, model)
         return
 
     trainer = SceneGraphTrainer(cfg)
     trainer.register_hooks(list(hooks))
-    trainer.resume_or_load(resume)
-    if trainer.start_iter >= trainer.max_iter:
-        logger.info("Training has already reached SOLVER.MAX_ITER.")
-        _test(cfg, trainer.model)
-        return
-    try:
-        trainer.train()
-    except FloatingPointError:
-        raise InputError(
-            f"training diverged at iteration {trainer.iter}; lower SOLVER.BASE_LR, or turn on "
-            "SOLVER.CLIP_GRADIENTS"
-        ) from None
+    if plan.resumes:
+        trainer._resume_from(cfg.MODEL.WEIGHTS, picked=plan.rewinds)
+    else:
+        trainer.resume_or_load(resume=False)
+    with _taking_over(plan):
+        if trainer.start_iter >= trainer.max_iter:
+            logger.info("Training has already reached SOLVER.MAX_ITER.")
+            if not Path(cfg.OUTPUT_DIR, FINAL).exists():  # a kill came just before it
+                trainer.checkpointer.save("model_final", iteration=trainer.iter)
+            _test(cfg, trainer.model)
+            return
+        try:
+            trainer.train()
+        except FloatingPointError as error:
+            raise InputError(
+                f"training diverged at iteration {trainer.iter}: {error}; check the labels, lower "
+                "SOLVER.BASE_LR, or turn on SOLVER.CLIP_GRADIENTS"
+            ) from None
 
 
 def _test(cfg: CfgNode, model: Any) -> None:
@@ -121,7 +115,53 @@ def _test(cfg: CfgNode, model: Any) -> None:
         verify_results(cfg, results)
 
 
-def _not_the_users_fault(record: logging.LogRecord) -> bool:
-    """Drops the traceback that Detectron2 logs for errors that we report in one line."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, (InputError, FloatingPointError, OSError))
+@contextmanager
+def _taking_over(plan: Plan) -> Iterator[None]:
+    """From here on the run writes results. One that is refused earlier has touched none."""
+    comm.synchronize()  # every process has read its weights
+    with ExitStack() as stack:
+        if comm.is_main_process():
+            cfg, folder = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
+            # A test leaves the config of the training where it is.
+            beside = plan.eval_only and checkpoints_in(folder)
+            config = folder / RESULTS / CONFIG if beside else folder / CONFIG
+            if not plan.eval_only:
+                remove_partial_files(folder, ["model_*.pth", TAG, CONFIG])
+            if not (plan.eval_only or plan.resumes):
+                _clear(plan)
+            elif not plan.overwrite:
+                files = [config if plan.eval_only else folder / FINAL, *_result_files(cfg)]
+                stack.enter_context(keeping(folder, [x for x in files if x.exists()]))
+            with writing(config) as file:
+                file.write(cfg.dump().encode())
+        comm.synchronize()
+        yield
+
+
+def _result_files(cfg: CfgNode) -> Iterator[Path]:
+    for name in cfg.DATASETS.TEST:
+        for mode in cfg.TEST.RELATION_MODES:
+            for file in ("predictions.jsonl", "metrics.json", "submission.csv"):
+                yield results_folder(cfg, name, mode) / file
+
+
+def _clear(plan: Plan) -> None:
+    """Or a later --resume could take an earlier run's checkpoint for one of this."""
+    folder = Path(plan.cfg.OUTPUT_DIR)
+    others = [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
+    paths = [*checkpoints_in(folder), *others]
+    if plan.overwrite:
+        refuse_replacing(paths, [Path(plan.cfg.MODEL.WEIGHTS)])
+    if keep := move_aside(folder, paths, plan.overwrite):
+        logger.warning(f"An earlier run's checkpoints and results have moved to {keep}.")
+
+
+class _ProgressBar(HookBase):
+    def before_train(self) -> None:
+        self._bar = tqdm(total=self.trainer.max_iter, unit=" steps", leave=False, disable=None)
+
+    def after_step(self) -> None:
+        self._bar.update()
+
+    def after_train(self) -> None:
+        self._bar.close()

@@ -4,19 +4,22 @@ import copy
 import logging
 import re
 import traceback
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
-from detectron2.engine import DefaultTrainer, HookBase
+from detectron2.engine import DefaultTrainer, EvalHook, HookBase, TrainerBase, create_ddp_model
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.modeling import META_ARCH_REGISTRY, build_model
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
+from detectron2.utils import comm
+from detectron2.utils.logger import setup_logger
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..data.build import build_test_loader, build_train_loader
 from ..data.catalog import load_dataset
@@ -24,9 +27,12 @@ from ..errors import InputError, check_choice
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
 from ..vocabulary import Vocabulary
-from .checkpointer import SceneGraphCheckpointer, last_checkpoint
+from .checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
 from .names import model_vocabulary, with_class_counts
+from .precision import in_precision, training_precision
+from .run_folder import last_checkpoint_in, results_folder
 from .starting import start_from
+from .step import TrainingStep
 from .weights import load_strictly
 
 logger = logging.getLogger(__name__)
@@ -36,9 +42,26 @@ class SceneGraphTrainer(DefaultTrainer):
     """Class counts come from the data, weights load strictly, and tests cover each mode."""
 
     def __init__(self, cfg: CfgNode) -> None:
-        if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
-            raise InputError("SOLVER.AMP.ENABLED needs a GPU; set it to False")
-        super().__init__(with_class_counts(cfg, model_vocabulary(cfg)))
+        # Not DefaultTrainer's, which needs GPUs for several processes and for mixed precision.
+        TrainerBase.__init__(self)
+        if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
+            setup_logger()
+        processes = comm.get_world_size()
+        cfg = self.auto_scale_workers(with_class_counts(cfg, model_vocabulary(cfg)), processes)
+        if (images := cfg.SOLVER.IMS_PER_BATCH) % processes:
+            raise InputError(
+                f"SOLVER.IMS_PER_BATCH is {images}, which {processes} processes cannot share evenly"
+            )
+        precision = training_precision(cfg.SOLVER.AMP.ENABLED, cfg.MODEL.DEVICE)
+        if precision == "bfloat16":
+            logger.warning("SOLVER.AMP.ENABLED uses bfloat16 here, which is slow on most CPUs.")
+        model = self.build_model(cfg)
+        optimizer, loader = self.build_optimizer(cfg, model), self.build_train_loader(cfg)
+        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=weakref.proxy(self))
+        self.cfg, self.start_iter, self.max_iter = cfg, 0, cfg.SOLVER.MAX_ITER
+        self.register_hooks(self.build_hooks())
 
     @classmethod
     def build_model(cls, cfg: CfgNode, vocabulary: Vocabulary | None = None) -> SceneGraphRCNN:
@@ -57,7 +80,8 @@ class SceneGraphTrainer(DefaultTrainer):
             try:
                 SceneGraphCheckpointer(model, cfg).load(cfg.MODEL.WEIGHTS)
             except InputError as error:
-                if (last := last_checkpoint(cfg)) in (None, cfg.MODEL.WEIGHTS):
+                last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+                if last in (None, Path(cfg.MODEL.WEIGHTS)):
                     raise
                 raise InputError(f"{error}; to test {last}, set MODEL.WEIGHTS to it") from None
         elif next(model.parameters(), None) is not None:
@@ -122,7 +146,7 @@ class SceneGraphTrainer(DefaultTrainer):
             protocol=cfg.TEST.PROTOCOL or None,
             train=_training_sets(cfg) if cfg.TEST.PROTOCOL == "tang" else (),
             vocabulary=vocabulary or model_vocabulary(cfg, testing=True),
-            output_dir=Path(cfg.OUTPUT_DIR, "inference", _folder_name(cfg, dataset_name), mode),
+            output_dir=results_folder(cfg, dataset_name, mode),
             ranking=cfg.MODEL.ROI_RELATION_HEAD.RANKING if relations else None,
             triplets_per_image=limit if relations else None,
             logit_adjustment=cfg.TEST.LOGIT_ADJUSTMENT or None,
@@ -136,31 +160,46 @@ class SceneGraphTrainer(DefaultTrainer):
         """
         if isinstance(evaluators, DatasetEvaluator):
             evaluators = [evaluators]
-        vocabulary = getattr(model, "module", model).vocabulary
+        if isinstance(model, DistributedDataParallel):
+            model = model.module
+            # Each process has norm statistics of its own, and the first one's are those saved.
+            for buffer in model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        vocabulary = model.vocabulary
         results: dict[str, dict] = {}
         for index, name in enumerate(cfg.DATASETS.TEST):
             for mode in cfg.TEST.RELATION_MODES:
                 loader = cls.build_test_loader(cfg, name, mode, vocabulary)
                 own = evaluators[index] if evaluators else None
                 evaluator = own or cls.build_evaluator(cfg, name, mode, vocabulary)
-                result = inference_on_dataset(model, loader, evaluator)
+                try:
+                    with in_precision(cfg.TEST.PRECISION, cfg.MODEL.DEVICE):
+                        result = inference_on_dataset(model, loader, evaluator)
+                except BaseException:
+                    if isinstance(evaluator, SceneGraphEvaluator):
+                        evaluator._remove_shards()
+                    raise
                 results.setdefault(name, {}).update(result)
         return next(iter(results.values())) if len(results) == 1 else results
 
-    def build_hooks(self) -> list[HookBase]:
-        # The constructor has just made a stock checkpointer, and the hooks are the first to use it.
-        self.checkpointer = SceneGraphCheckpointer(
-            self.model, self.cfg, trainer=weakref.proxy(self)
-        )
-        return super().build_hooks()
+    def after_train(self) -> None:
+        if self.iter < self.max_iter:  # the stock hook would test after a last step that failed
+            self._hooks: list[HookBase] = [x for x in self._hooks if not isinstance(x, EvalHook)]
+        super().after_train()
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Go on from OUTPUT_DIR's last checkpoint, or else start from MODEL.WEIGHTS."""
-        if resume and (path := last_checkpoint(self.cfg)):
-            self.checkpointer.load(path)
-            self.start_iter = self.iter + 1
+        if resume and (path := last_whole_checkpoint(self.cfg)):
+            self._resume_from(str(path))
         else:
             start_from(self.checkpointer.model, self.cfg.MODEL.WEIGHTS, self.cfg)
+            self.checkpointer.note_origin(self.cfg.MODEL.WEIGHTS)
+
+    def _resume_from(self, path: str, picked: bool = False) -> None:
+        self.checkpointer.load(path)
+        self.start_iter = self.iter + 1
+        if picked:
+            self.checkpointer.note_origin(path)
 
     # Detectron2 0.6 forgets the optimizer on resuming. Later versions use this same key.
     def state_dict(self) -> dict[str, Any]:
@@ -184,8 +223,18 @@ class SceneGraphTrainer(DefaultTrainer):
         return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
 
 
+def _in_parallel(model: SceneGraphRCNN) -> nn.Module:
+    on_cpu = model.device.type == "cpu"
+    if on_cpu and comm.get_world_size() > 1 and torch.distributed.get_backend() != "gloo":
+        raise InputError("to train in several CPU processes, set CUDA_VISIBLE_DEVICES to nothing")
+    options = {"device_ids": None} if on_cpu else {}
+    return create_ddp_model(model, broadcast_buffers=False, **options)
+
+
 def build_configured(cfg: CfgNode) -> Any:
     """Detectron2's `build_model`, with a bad setting reported in one line."""
+    # Its anchor generator calls this in a way that today's torch warns about.
+    warnings.filterwarnings("ignore", message="torch.meshgrid")
     try:
         return build_model(cfg)
     except (AssertionError, KeyError) as error:  # how stock parts report a bad setting
@@ -207,14 +256,3 @@ def _training_sets(cfg: CfgNode) -> list[str]:
 
 def _architectures() -> list[str]:
     return [name for name, entry in META_ARCH_REGISTRY if issubclass(entry, SceneGraphRCNN)]
-
-
-def _folder_name(cfg: CfgNode, dataset_name: str) -> str:
-    """A registered name as it is. For a path its stem, or all of it if two stems are equal."""
-
-    def short(name: str) -> str:
-        return name if name in DatasetCatalog else Path(name).name.split(".")[0]
-
-    others = [short(name) for name in cfg.DATASETS.TEST if name != dataset_name]
-    name = dataset_name if short(dataset_name) in others else short(dataset_name)
-    return re.sub(r"[^\w.-]+", "_", name).strip("._") or "dataset"

@@ -12,7 +12,7 @@ from detectron2.utils import comm
 
 from ..data.catalog import load_dataset
 from ..errors import InputError, located
-from ..files import StrPath, write_json, writing
+from ..files import StrPath, remove_partial_files, write_json, writing
 from ..formats import open_dataset, write_submission
 from ..formats.jsonl import graph_line, header_line
 from ..metrics.report import format_result, summary
@@ -61,6 +61,10 @@ class SceneGraphEvaluator(DatasetEvaluator):
         assert self._folder is not None
         return self._folder / f".predictions.{rank}.partial"
 
+    def _remove_shards(self) -> None:
+        for shard in self._folder.glob(".predictions.[0-9]*.partial") if self._folder else ():
+            shard.unlink(missing_ok=True)
+
     def reset(self) -> None:
         self._scorer.reset()
         if self._folder is not None:
@@ -88,23 +92,33 @@ class SceneGraphEvaluator(DatasetEvaluator):
         if not comm.is_main_process():
             return None
         for tally in everyone:
+            if repeated := tally.image_ids.keys() & self._scorer.image_ids.keys():
+                raise InputError(
+                    f"{self._truth.path}: two processes were given the image {min(repeated)!r}; "
+                    "use SceneGraphTrainer.build_test_loader, which gives each once"
+                )
             self._scorer.merge(tally)
         result = self._scorer.result()
         if self._folder is not None:
-            predictions = self._folder / "predictions.jsonl"
-            self._merge_shards(predictions, len(everyone))
-            write_json(self._folder / "metrics.json", result)
-            if self._vocabulary.codes:
-                write_submission(self._folder / "submission.csv", open_dataset(predictions))
+            self._store(self._folder, result, len(everyone))
         logger.info(f"Results on {self._truth.path}\n{format_result(result)}")
         metrics = {k: 100 * v for k, v in summary(result).items() if v is not None}
         return {result["mode"]: metrics}
 
-    def _merge_shards(self, path: Path, count: int) -> None:
-        with writing(path) as file:
-            file.write(self._header)
-            for rank in range(count):
-                with open(self._shard(rank), "rb") as shard:
-                    shutil.copyfileobj(shard, file)
-        for rank in range(count):
-            self._shard(rank).unlink()
+    def _store(self, folder: Path, result: dict[str, Any], shards: int) -> None:
+        """Each process had a run of the images, so their shards in order are the whole file."""
+        predictions = folder / "predictions.jsonl"
+        remove_partial_files(folder, [predictions.name])
+        try:
+            with writing(predictions) as file:
+                file.write(self._header)
+                for rank in range(shards):
+                    with open(self._shard(rank), "rb") as shard:
+                        shutil.copyfileobj(shard, file)
+                # Inside, so that a full disk leaves the earlier pair of files as it was.
+                file.flush()
+                write_json(folder / "metrics.json", result)
+        finally:
+            self._remove_shards()
+        if self._vocabulary.codes:
+            write_submission(folder / "submission.csv", open_dataset(predictions))

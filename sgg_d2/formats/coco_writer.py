@@ -1,6 +1,5 @@
 """Writing COCO JSON with relations."""
 
-import os
 import re
 from io import BytesIO
 from pathlib import Path
@@ -10,7 +9,7 @@ import orjson
 from PIL import Image
 
 from ..errors import InputError
-from ..files import writing
+from ..files import path_from, writing
 from ..graph import SceneGraph
 from .dataset import SceneGraphDataset
 
@@ -59,10 +58,7 @@ def _file_name(graph: SceneGraph, index: int, path: Path, images: bool) -> str:
         with writing(photo := photo_folder(path) / f"{index:07d}.{suffix}") as file:
             file.write(data)
         return f"{photo.parent.name}/{photo.name}"
-    if graph.image_path is None:
-        return ""
-    photo, folder = Path(os.path.abspath(graph.image_path)), Path(os.path.abspath(path.parent))
-    return str(photo.relative_to(folder) if photo.is_relative_to(folder) else photo)
+    return "" if graph.image_path is None else path_from(path.parent, graph.image_path)
 
 
 def _add_annotations(content: dict[str, list], graph: SceneGraph, image_id: int | str) -> None:

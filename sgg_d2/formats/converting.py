@@ -50,14 +50,8 @@ def existing_files(target: Path) -> list[Path]:
     """Those that writing `target` would replace."""
     kind, found = TARGETS.get(plain_suffix(target)), [target]
     if kind == "TSV":
-        parts = (
-            "labelmap.json",
-            "linelist.tsv",
-            "label.tsv",
-            "hw.tsv",
-            "img.tsv",
-            "predictedbbox.tsv",
-        )
+        tables = ("linelist", "label", "hw", "img", "predictedbbox")
+        parts = ["labelmap.json", *(f"{name}.tsv" for name in tables)]
         found += [target.with_suffix(f".{part}") for part in parts]
     found += [photo_folder(target)] if kind == "COCO JSON" else []
     return [path for path in found if path.exists()]

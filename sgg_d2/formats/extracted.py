@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, brief, located
+from ..errors import InputError, check_version, located
 from ..files import read_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -58,11 +58,7 @@ class FeatureFiles:
         with located(self.manifest):
             if mapping("the file", content).get("format") != FORMAT:
                 raise InputError(f'its "format" is not {FORMAT!r}')
-            if content.get("version") != VERSION:
-                raise InputError(
-                    f"format version {brief(content.get('version'))} is unknown to this release, "
-                    f"which reads version {VERSION}; upgrade sgg_d2"
-                )
+            check_version("format", content.get("version"), VERSION)
             if not any(x in FORMATS for x in listing('"formats"', content.get("formats"))):
                 raise InputError(f'its "formats" has none of {", ".join(FORMATS)}')
         return content

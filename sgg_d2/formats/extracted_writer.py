@@ -4,17 +4,17 @@ import glob
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import orjson
 
 from ..errors import InputError
-from ..files import write_json
+from ..files import remove_partial_files, write_json
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
 from . import oscar
 from .extracted import FORMAT, NO_SIZE, VERSION, FeatureFiles
-from .journal import JournaledTables, differences, lock_journal, partial_path
+from .journal import JobWriter, JournaledTables, differences, lock_journal, partial_path
 from .npz import npz_name, write_npz
 from .records import mapping
 from .tsv_labels import format_label
@@ -22,12 +22,9 @@ from .tsv_table import Table
 from .tsv_writer import table_row
 
 
-class FeatureWriter:
-    """Takes one graph, or one problem, for each image in turn, from number `done` on."""
-
+class FeatureWriter(JobWriter):
     def __init__(
         self,
-        stack: ExitStack,
         files: FeatureFiles,
         formats: Sequence[str],
         image_ids: Sequence[str],
@@ -38,17 +35,18 @@ class FeatureWriter:
         """`job` is all else that decides the output. An earlier run goes on only if it is equal."""
         self._files, self._formats, self._ids, self._names = files, formats, image_ids, vocabulary
         self._paths = files.tables(formats)
-        self._job = {"formats": list(formats), **job}
+        self.paths, self._overwrite = list(self._paths.values()), overwrite
+        self._journal = files.path("extract.journal")
+        self.job = {"formats": list(formats), **job}
         for image_id in image_ids:
             table_row(image_id, b"")
         self._npz = list(map(npz_name, image_ids)) if "npz" in formats else []
 
-        files.folder.mkdir(parents=True, exist_ok=True)
-        self._journal = files.path("extract.journal")
+    def open(self, stack: ExitStack) -> JournaledTables | None:
+        self._files.folder.mkdir(parents=True, exist_ok=True)
         journal = lock_journal(stack, self._journal)
-        self._tables: JournaledTables | None = None
-        earlier = files.read_manifest()
-        if earlier is not None and not self._keeps(earlier, overwrite):
+        earlier = self._files.read_manifest()
+        if earlier is not None and not self._keeps(earlier):
             self._replace(earlier)
             earlier = None
         if earlier is None:
@@ -57,36 +55,30 @@ class FeatureWriter:
             self._write_manifest(complete=False)
         if earlier is None or not earlier.get("complete"):
             self._remove_partial_files()
-            self._tables = self._open_tables(stack, journal)
-        elif gone := next((path for path in self._results() if not path.exists()), None):
+            self._refuse_foreign(path for path in self.paths if partial_path(path).exists())
+            return JournaledTables(stack, journal, self.paths)
+        if gone := next((path for path in self._results() if not path.exists()), None):
             raise InputError(f"{gone} is gone; add --overwrite to extract everything again")
+        return None
 
-    @property
-    def done(self) -> int:
-        return len(self._ids) if self._tables is None else self._tables.done
-
-    def _open_tables(self, stack: ExitStack, journal: IO[bytes]) -> JournaledTables:
-        paths = list(self._paths.values())
-        self._refuse_foreign(path for path in paths if partial_path(path).exists())
-        tables = JournaledTables(stack, journal, paths)
-        unreadable = tables.has_row(self._paths["unreadable"])
-        for index, name in enumerate(self._npz[: tables.done]):
+    def intact(self, tables: JournaledTables, start: int) -> int:
+        unreadable = tables.row_sizes()[:, list(self._paths).index("unreadable")]
+        for index, name in enumerate(self._npz[start : start + tables.done]):
             if not (unreadable[index] or (self._files.folder / name).exists()):
-                tables.rewind(index)
-                break
-        return tables
+                return index
+        return tables.done
 
-    def _keeps(self, earlier: dict[str, Any], overwrite: bool) -> bool:
+    def _keeps(self, earlier: dict[str, Any]) -> bool:
         """An equal job that is unfinished always goes on, so that a command can be run again."""
         theirs = mapping(f'{self._files.manifest}: "job"', earlier.get("job"))
-        differing = differences(self._files.out, self._job, theirs)
-        if differing and not overwrite:
+        differing = differences(self._files.out, self.job, theirs)
+        if differing and not self._overwrite:
             raise InputError(differing)
-        return not (differing or (overwrite and earlier.get("complete")))
+        return not (differing or (self._overwrite and earlier.get("complete")))
 
     def _write_manifest(self, complete: bool) -> None:
         about = {"format": FORMAT, "version": VERSION, "complete": complete}
-        content = {"formats": self._formats, "job": self._job, "vocabulary": self._names.to_dict()}
+        content = {"formats": self._formats, "job": self.job, "vocabulary": self._names.to_dict()}
         write_json(self._files.manifest, about | content)
 
     def _results(self) -> Iterator[Path]:
@@ -124,17 +116,12 @@ class FeatureWriter:
             path.unlink(missing_ok=True)
 
     def _remove_partial_files(self) -> None:
-        """Those of atomic writes, which a kill leaves behind."""
         indexes = [path.with_suffix(".lineidx").name for path in self._paths.values()]
         names = [glob.escape(name) for name in (self._files.manifest.name, *indexes)]
-        for pattern in [*names, "*.npz"] if self._npz else names:
-            for path in self._files.folder.glob(f".{pattern}.????????.partial"):
-                path.unlink()
+        remove_partial_files(self._files.folder, [*names, "*.npz"] if self._npz else names)
 
-    def add(self, result: SceneGraph | str) -> None:
+    def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
         """An image that could not be read gets empty rows, so that the others keep their places."""
-        assert self._tables is not None
-        index = self.done
         values: dict[str, bytes] = {}
         if isinstance(result, str):
             graph = SceneGraph.empty(vocabulary=self._names)
@@ -149,16 +136,13 @@ class FeatureWriter:
         if "oscar" in self._formats:
             values.update(feature=oscar.feature_value(graph), label=oscar.label_value(graph))
         rows = {name: table_row(self._ids[index], value) for name, value in values.items()}
-        self._tables.append([rows.get(name, b"") for name in self._paths])
         if self._npz and graph is result:
             write_npz(self._files.folder / self._npz[index], graph)
-        self._tables.commit()
+        return [rows.get(name, b"") for name in self._paths]
 
-    def finish(self) -> int:
-        """Returns how many images could not be read, in this run and those before it."""
-        if self._tables is not None:
-            self._tables.finish([x for name, x in self._paths.items() if name != "unreadable"])
+    def finish(self, tables: JournaledTables | None) -> int:
+        if tables is not None:
+            tables.finish([x for name, x in self._paths.items() if name != "unreadable"])
             self._write_manifest(complete=True)
-            self._tables = None
         self._journal.unlink(missing_ok=True)
         return len(Table(self._paths["unreadable"]))

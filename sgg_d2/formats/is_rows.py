@@ -28,8 +28,7 @@ def with_is_rows(graph: SceneGraph, names: Vocabulary) -> SceneGraph:
         pairs, predicates, scores = np.arange(len(probs)), probs[:, :-1].argmax(axis=1), None
         relations = np.column_stack([graph.pairs, predicates])
     if scores is None:
-        scores = box_scores[graph.pairs[pairs]].prod(axis=1)
-        scores = scores if probs is None else scores * probs[pairs, predicates]
+        scores = graph._implied_scores(pairs, predicates)
 
     owners, attributes = graph.attributes.T
     own_scores = 1.0 if graph.attribute_scores is None else graph.attribute_scores

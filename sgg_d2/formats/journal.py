@@ -2,7 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Collection, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import writing
+from ..graph import SceneGraph
 
 
 def partial_path(path: Path) -> Path:
@@ -71,9 +73,16 @@ class JournaledTables:
         for file, length in zip(self._files, self._lengths):
             file.truncate(length)
 
-    def has_row(self, path: Path) -> np.ndarray:
-        """(done,): whether each record added to this table."""
-        return np.diff(self._ends()[:, self._paths.index(path)], prepend=0) > 0
+    def row_sizes(self) -> np.ndarray:
+        """(done, tables): the bytes that each record added."""
+        return np.diff(self._ends(), axis=0, prepend=0)
+
+    def records(self) -> Iterator[list[bytes]]:
+        """The rows of each record, read back."""
+        with ExitStack() as stack:
+            files = [stack.enter_context(open(partial_path(x), "rb")) for x in self._paths]
+            for sizes in self.row_sizes():
+                yield [file.read(size) for file, size in zip(files, sizes.tolist())]
 
     def _ends(self) -> np.ndarray:
         """(records, tables)."""
@@ -82,14 +91,11 @@ class JournaledTables:
         return np.frombuffer(data, "<i8", len(data) // (8 * width) * width).reshape(-1, width)
 
     def append(self, rows: Sequence[bytes]) -> None:
-        """One line, or nothing, for each table."""
+        """One record: a line, or nothing, for each table."""
         for file, row in zip(self._files, rows):
             file.write(row)
             file.flush()
         self._lengths = self._lengths + [len(row) for row in rows]
-
-    def commit(self) -> None:
-        """Make the rows since the last record count."""
         self._journal.write(self._lengths.astype("<i8").tobytes())
         self._journal.flush()
         self.done += 1
@@ -102,3 +108,29 @@ class JournaledTables:
                 with writing(path.with_suffix(".lineidx")) as index:
                     np.savetxt(index, np.append(0, ends[:-1]), "%d")
             partial_path(path).rename(path)
+
+
+class JobWriter(ABC):
+    """Makes files of one graph, or one problem, for each image of a job.
+
+    Any process may make `rows`. Only one calls `open` and `finish`.
+    """
+
+    paths: list[Path]  # its tables
+    job: dict[str, Any]  # all that decides their content
+
+    @abstractmethod
+    def open(self, stack: ExitStack) -> JournaledTables | None:
+        """The tables as an equal job left them, or empty ones. None if that job is finished."""
+
+    @abstractmethod
+    def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
+        """An image's record. Any file that is the image's own is written first."""
+
+    def intact(self, tables: JournaledTables, start: int) -> int:
+        """How many of these records, of the images from `start` on, still have their own files."""
+        return tables.done
+
+    @abstractmethod
+    def finish(self, tables: JournaledTables | None) -> int:
+        """Returns how many images could not be read, in this run and those before it."""

@@ -12,8 +12,16 @@ import numpy as np
 import orjson
 
 from ..arrays import check_range, indices
-from ..errors import DanglingRelation, InputError, brief, check_choice, located, skippable
-from ..files import StrPath, parse_json, writing
+from ..errors import (
+    DanglingRelation,
+    InputError,
+    brief,
+    check_choice,
+    check_version,
+    located,
+    skippable,
+)
+from ..files import StrPath, parse_json, path_from, writing
 from ..graph import MODES, SceneGraph
 from ..images import image_size
 from ..vocabulary import KINDS, Vocabulary
@@ -98,11 +106,7 @@ class JsonLinesDataset(SceneGraphDataset):
     def _read_header(self, header: dict) -> Vocabulary | None:
         if header["format"] != FORMAT:
             raise InputError(f"the format is {brief(header['format'])}, not {FORMAT!r}")
-        if header.get("version") != VERSION:
-            raise InputError(
-                f"format version {brief(header.get('version'))} is unknown to this release, "
-                f"which reads version {VERSION}; upgrade sgg_d2"
-            )
+        check_version("format", header.get("version"), VERSION)
         self.mode = header.get("mode")
         settings = ("ranking", "triplets_per_image", "logit_adjustment")
         self.made_with = {key: header.get(key) for key in settings}
@@ -237,9 +241,7 @@ def graph_line(graph: SceneGraph, folder: Path) -> bytes:
     """One image's line, for a file in `folder`."""
     record: dict[str, Any] = {"id": graph.image_id}
     if graph.image_path is not None:
-        # Relative where the two can move together.
-        path, folder = Path(os.path.abspath(graph.image_path)), Path(os.path.abspath(folder))
-        record["image"] = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+        record["image"] = path_from(folder, graph.image_path)
     if graph.width is not None:
         record.update(width=graph.width, height=graph.height)
     if graph.normalized:

@@ -10,16 +10,13 @@ import orjson
 from ..errors import InputError
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
-from .journal import JournaledTables, differences, lock_journal, partial_path
+from .journal import JobWriter, JournaledTables, differences, lock_journal, partial_path
 from .jsonl import UNREADABLE, graph_line, header_line
 
 
-class JsonLinesWriter:
-    """Takes one graph, or one problem, for each image in turn, from number `done` on."""
-
+class JsonLinesWriter(JobWriter):
     def __init__(
         self,
-        stack: ExitStack,
         path: Path,
         image_ids: Sequence[str],
         vocabulary: Vocabulary,
@@ -27,16 +24,19 @@ class JsonLinesWriter:
         overwrite: bool = False,
     ) -> None:
         """`job`, which goes in the header, is all else that decides the output."""
-        self._path, self._ids = path, image_ids
+        self.paths, self._path, self._ids = [path], path, image_ids
+        self.job, self._overwrite = job, overwrite
+        self._header = header_line(vocabulary, job=job)
         self._journal = path.with_name(f"{path.name}.journal")
+
+    def open(self, stack: ExitStack) -> JournaledTables | None:
+        path, job, overwrite = self._path, self.job, self._overwrite
         path.parent.mkdir(parents=True, exist_ok=True)
         journal = lock_journal(stack, self._journal)
-        self._tables: JournaledTables | None = None
-        self._header = header_line(vocabulary, job=job)
         partial = partial_path(path)
         if not overwrite and path.exists() and not partial.exists():
             self._check_job(path, job)
-            return
+            return None
         if partial.exists() and _first_line(partial) != self._header:
             if not overwrite and journal.tell():
                 self._check_job(partial, job)
@@ -44,7 +44,7 @@ class JsonLinesWriter:
         elif not partial.exists():
             journal.truncate(0)
         partial.touch()  # so that an earlier result stays until this one is whole
-        self._tables = JournaledTables(stack, journal, [path])
+        return JournaledTables(stack, journal, [path])
 
     def _check_job(self, path: Path, job: dict[str, Any]) -> None:
         if (theirs := _job_in(path)) is None:
@@ -52,27 +52,19 @@ class JsonLinesWriter:
         if message := differences(path, job, theirs):
             raise InputError(message)
 
-    @property
-    def done(self) -> int:
-        return len(self._ids) if self._tables is None else self._tables.done
-
-    def add(self, result: SceneGraph | str) -> None:
+    def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
         """An image that could not be read gets a line with no objects, and the reason."""
-        assert self._tables is not None
         if isinstance(result, str):
             reason = result.encode(errors="replace").decode()
-            record = {"unreadable": reason, "id": self._ids[self.done], "objects": []}
+            record = {"unreadable": reason, "id": self._ids[index], "objects": []}
             line = orjson.dumps(record) + b"\n"
         else:
             line = graph_line(result, self._path.parent)
-        self._tables.append([line if self.done else self._header + line])
-        self._tables.commit()
+        return [line if index else self._header + line]
 
-    def finish(self) -> int:
-        """Returns how many images could not be read, in this run and those before it."""
-        if self._tables is not None:
-            self._tables.finish(indexed=())
-            self._tables = None
+    def finish(self, tables: JournaledTables | None) -> int:
+        if tables is not None:
+            tables.finish(indexed=())
         self._journal.unlink(missing_ok=True)
         with open(self._path, "rb") as file:
             return sum(line.startswith(UNREADABLE) for line in file)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import numpy as np
 
 from ..arrays import floats, indices
-from ..errors import InputError, brief, located
+from ..errors import InputError, check_version, located
 from ..files import writing
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
@@ -66,11 +66,7 @@ def read_npz(path: Path, vocabulary: Vocabulary) -> SceneGraph:
         arrays = _load(path)
         if missing := [key for key in ("version", "boxes", "labels") if key not in arrays]:
             raise InputError(f'it has no "{missing[0]}", so sgg-d2 extract did not write it')
-        if (version := arrays["version"].tolist()) != VERSION:
-            raise InputError(
-                f"format version {brief(version)} is unknown to this release, which reads version "
-                f"{VERSION}; upgrade sgg_d2"
-            )
+        check_version("format", arrays["version"].tolist(), VERSION)
         try:
             return _graph(arrays, vocabulary)
         except KeyError as error:

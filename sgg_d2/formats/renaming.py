@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from ..arrays import floats
 from ..errors import InputError, some
-from ..files import StrPath, read_text
+from ..files import StrPath, digest, read_text
 from ..graph import SceneGraph
 from ..vocabulary import Vocabulary
 
@@ -100,6 +99,10 @@ class ClassMapper:
         found = [self._exact.get(x, self._plain.get(plain_name(x), -1)) for x in names]
         return np.array(found, dtype=np.int64)
 
+    def _lacking(self, names: Sequence[str]) -> list[str]:
+        """Those without a match, each once."""
+        return list(dict.fromkeys(x for x, found in zip(names, self.ids(names)) if found < 0))
+
     def detections(
         self, boxes: Any, names: Sequence[str], scores: Any = None, **fields: Any
     ) -> SceneGraph:
@@ -119,7 +122,7 @@ class ClassMapper:
 
     def digest(self) -> str:
         """Equal for two mappers that map alike."""
-        return blake2b(ascii(sorted(self._plain.items())).encode(), digest_size=16).hexdigest()
+        return digest([ascii(sorted(self._plain.items())).encode()])
 
     def report(self) -> str:
         counts = [f"{name!r} ({count})" for name, count in self.unmapped.most_common()]

@@ -141,9 +141,8 @@ def _format_relations(graph: SceneGraph) -> list[dict]:
     if probs is not None and len(bare):
         # The format has no pair without a triplet, so such a pair gets its best predicate.
         best = probs[bare, :-1].argmax(axis=1)
-        box_scores = np.ones(len(graph.boxes)) if graph.scores is None else graph.scores
         rows, predicates = np.concatenate([rows, bare]), np.concatenate([predicates, best])
-        derived = box_scores[graph.pairs[rows]].prod(axis=1) * probs[rows, predicates]
+        derived = graph._implied_scores(rows, predicates)
         scores = derived if scores is None else np.concatenate([scores, derived[len(scores) :]])
 
     relations = [

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..graph import SceneGraph
-from ..reference import DISCARDED_PREDICATES
+from ..reference import not_discarded
 from ..vocabulary import Vocabulary
 
 
@@ -169,6 +169,4 @@ class Chunk:
         return self.class_pairs(side, rows) * len(self.names.predicates) + rows.predicates
 
     def without_discarded(self, rows: Rows) -> Rows:
-        names = self.names.predicates
-        ids = [names.index(name) for name in DISCARDED_PREDICATES if name in names]
-        return rows[~np.isin(rows.predicates, ids)]
+        return rows[not_discarded(rows.predicates, self.names)]

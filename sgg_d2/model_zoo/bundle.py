@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import InputError, brief, located
+from ..errors import InputError, check_version, located
 from ..files import read_json, write_json
 from ..vocabulary import Vocabulary
 
@@ -51,11 +51,7 @@ def read_bundle_names(folder: Path) -> Vocabulary:
     with located(folder / NAMES):
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise InputError(f'its "format" is not {FORMAT!r}')
-        if content.get("version") != VERSION:
-            raise InputError(
-                f"bundle version {brief(content.get('version'))} is unknown to this release, "
-                f"which reads version {VERSION}; upgrade sgg_d2"
-            )
+        check_version("bundle", content.get("version"), VERSION)
         return Vocabulary.from_dict(content)
 
 
@@ -82,8 +78,8 @@ def write_bundle(
     check_bundle_target(folder, overwrite)
     folder = folder.resolve()
     partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
-    partial.mkdir(parents=True)
     try:
+        partial.mkdir(parents=True)
         (partial / CONFIG).write_text(_portable(cfg).dump(), "utf-8")
         (partial / CARD).write_text(card, "utf-8")
         names = {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()}
@@ -96,6 +92,9 @@ def write_bundle(
             folder.rename(old)
         partial.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        error.filename = str(folder)
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -106,7 +105,7 @@ def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
     try:
         save_file(own, path)
     except Exception as error:  # safetensors' own error has no useful base class
-        raise InputError(f"{path}: cannot write the weights: {error}") from None
+        raise OSError(None, f"cannot write the weights: {error}") from None
     with open(path, "rb") as file:
         os.fsync(file.fileno())
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import InputError
+from ..hub import download
 
 PIXEL_MEAN = [123.675, 116.28, 103.53]
 PIXEL_STD = [58.395, 57.12, 57.375]
@@ -33,7 +34,8 @@ def is_timm_name(weights: str) -> bool:
 def load_timm_resnet(name: str, cfg: CfgNode) -> dict[str, Tensor]:
     """The model's tensors under the keys of Detectron2's ResNet, which `cfg` describes."""
     _check_settings(name, cfg)
-    path = os.path.join(name, "model.safetensors") if os.path.isdir(name) else _download(name)
+    file, instead = "model.safetensors", "give a folder that holds that file and config.json"
+    path = os.path.join(name, file) if os.path.isdir(name) else download(name, file, instead)
     try:
         tensors = load_file(path)
     except Exception as error:  # safetensors' own error has no useful base class
@@ -58,17 +60,3 @@ def _check_settings(name: str, cfg: CfgNode) -> None:
     }
     if wrong := [setting for setting, holds in right.items() if not holds]:
         raise InputError(f"{name} needs a backbone with {', '.join(wrong)}")
-
-
-def _download(name: str) -> str:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise InputError(f"to download {name}, run: pip install huggingface_hub") from None
-    try:
-        return hf_hub_download(name, "model.safetensors")
-    except Exception as error:  # its failures span several HTTP libraries
-        raise InputError(
-            f"cannot download {name} from huggingface.co ({type(error).__name__}); check the "
-            "name, or give a folder that holds its config.json and model.safetensors"
-        ) from None

@@ -86,10 +86,10 @@ class AttributeHead(nn.Module):
         probs = probs * (probs > self.score_thresh)
         probs[:, -1] = 0
         # The paper's cap counts the zero entries too, so it is looser than its name.
-        rank = self.max_per_image + int((probs == 0).sum())
-        if rank < probs.numel():
-            probs = probs * (probs >= probs.flatten().topk(rank).values[-1])
-        return probs
+        if not probs.numel():
+            return probs
+        rank = (self.max_per_image + (probs == 0).sum().view(1)).clamp(max=probs.numel())
+        return probs * (probs >= probs.flatten().sort(descending=True).values[rank - 1])
 
 
 def _targets(attributes: Tensor, width: int) -> Tensor:

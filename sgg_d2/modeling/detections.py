@@ -8,6 +8,8 @@ they also have `features` (N, D).
 import torch
 from detectron2.structures import Boxes, Instances
 
+from .boxes import clipped
+
 
 def copy_instances(instances: Instances) -> Instances:
     """A new Instances on the same tensors, so that setting a field leaves the input alone."""
@@ -54,9 +56,8 @@ def to_original_size(detections: Instances, height: int, width: int, legacy: boo
         result.pred_boxes = result.original_boxes
         result.remove("original_boxes")
     else:
-        result.pred_boxes = Boxes(boxes * scale)
-        if not legacy:
-            result.pred_boxes.clip((height, width))
+        boxes = boxes * scale  # Boxes.clip would wait for a GPU
+        result.pred_boxes = Boxes(boxes if legacy else clipped(boxes, (height, width), legacy))
     return result
 
 

@@ -23,10 +23,12 @@ IDS = ["a", "b", "c"]
 def write(folder, stop_at=None):
     graph = open_dataset(STORED)[0]
     with ExitStack() as stack:
-        writer = FeatureWriter(stack, FeatureFiles(folder), FORMATS, IDS, graph.vocabulary, {})
-        for graph.image_id in IDS[writer.done : stop_at]:
-            writer.add("broken" if graph.image_id == "b" else graph)
-        return writer.done if stop_at else writer.finish()
+        writer = FeatureWriter(FeatureFiles(folder), FORMATS, IDS, graph.vocabulary, {})
+        if tables := writer.open(stack):
+            tables.rewind(writer.intact(tables, 0))
+            for index, graph.image_id in list(enumerate(IDS))[tables.done : stop_at]:
+                tables.append(writer.rows(index, "broken" if graph.image_id == "b" else graph))
+        return tables.done if stop_at else writer.finish(tables)
 
 
 def contents(folder):

@@ -9,7 +9,7 @@ from tiny_models import HEAD, on_data
 from sgg_d2 import open_dataset
 from sgg_d2.data.shapes import VOCABULARY, write_shapes
 from sgg_d2.engine import SceneGraphTrainer, load_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.files import read_json
 
 CONFIGS = sorted(ROOT.glob("configs/**/*.yaml"))

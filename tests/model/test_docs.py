@@ -11,7 +11,7 @@ from tiny_models import GIVEN, HEAD, on_data, tiny_config
 
 from sgg_d2 import add_sgg_config, open_dataset
 from sgg_d2.cli import main
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 

@@ -17,7 +17,7 @@ from sgg_d2 import FeatureExtractor, InputError, open_dataset
 from sgg_d2.cli import main
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.pretrained import pretrained_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.model_zoo.bundle import read_bundle_names
 from sgg_d2.model_zoo.importing import import_checkpoint
 

@@ -25,7 +25,7 @@ from sgg_d2 import InputError, open_dataset
 from sgg_d2.cli import main
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.pretrained import pretrained_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.files import read_json
 from sgg_d2.modeling import RELATION_PREDICTOR_REGISTRY, PredictorOutput, cached_resnet
 from sgg_d2.modeling.detections import truth_as_detections

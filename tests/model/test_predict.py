@@ -16,7 +16,7 @@ from tiny_models import BLIND, HEAD, on_data, tiny_config
 
 from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
 from sgg_d2.cli import main, predict
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.formats.merging import read_merges
 from sgg_d2.orientation import stored_boxes, stored_pixels
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import ROOT, TSV_SAMPLE, real_data
+from processes import command, succeeded
 from tiny_models import (
     CONFIG,
     FREQ,
@@ -22,16 +23,20 @@ from tiny_models import (
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.data.catalog import load_dataset
 from sgg_d2.engine import SceneGraphTrainer, load_config
-from sgg_d2.engine.quiet import run_quietly
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.files import read_json
 from sgg_d2.metrics.protocols import PROTOCOLS
 from sgg_d2.model_zoo import config_path
 
 
 def train_net(*flags, settings):
-    command = [sys.executable, ROOT / "train_net.py", "--config-file", CONFIG, *flags]
-    command += map(str, overrides(*settings))
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    line = [sys.executable, ROOT / "train_net.py", "--config-file", CONFIG, *flags]
+    line += map(str, overrides(*settings))
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def train(*flags, settings):
+    return succeeded(command("train", "--config-file", CONFIG, *flags, *overrides(*settings)))
 
 
 def results(out):
@@ -78,17 +83,16 @@ def test_training_testing_and_scoring_the_file_agree(variant, sparse, tmp_path):
 def test_a_clean_run_and_its_resumption_in_new_processes(sparse, tmp_path):
     workers = {"DATALOADER.NUM_WORKERS": 64, "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.MAX_ITER": 4}
     settings = [on_data(sparse, tmp_path), workers]
-    runs = [train_net(settings=settings)]
+    runs = [train(settings=settings)]
     trained = results(tmp_path)
-    runs.append(train_net("--eval-only", settings=settings))
+    runs.append(train("--eval-only", settings=settings))
     assert results(tmp_path) == trained and list(tmp_path.glob("events.out.tfevents.*"))
     (tmp_path / "last_checkpoint").write_text("model_0000001.pth")
-    runs.append(train_net("--resume", settings=settings))
+    runs.append(train("--resume", settings=settings))
     assert "Starting training from iteration 2" in runs[-1].stdout
-    runs.append(train_net("--resume", settings=settings))
+    runs.append(train("--resume", settings=settings))
     assert "already reached" in runs[-1].stdout
     for run in runs:
-        assert (run.returncode, run.stderr) == (0, "")
         assert not any(word in run.stdout for word in ("Traceback", "WARNING", "Warning"))
 
 
@@ -245,12 +249,14 @@ def test_the_baselines_on_real_data(config, folder, k, recall, mean_recall, tmp_
     assert tang[f"R@{k}"] == pytest.approx(metrics[f"motifs/R@{k}"], abs=1e-12)
 
 
-def test_the_demo(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_demo(device, tmp_path):
     run = subprocess.run(
         [sys.executable, "-m", "sgg_d2", "demo"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (run.returncode, run.stderr) == (0, "")
     out = tmp_path / "output/demo"
+    assert f"Running on {device}" in (out / "reldn/log.txt").read_text()
     for mode in ("sgdet", "sgcls", "predcls"):
         freq, reldn = (results(out / m)[mode]["metrics"]["motifs/R@20"] for m in ("freq", "reldn"))
         assert reldn > freq + 0.4 and f"{100 * reldn:.1f}" in run.stdout

@@ -1,6 +1,6 @@
 """What a predictor can ask about the boxes and pairs of a batch. Nothing is computed unasked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..boxes import image_extent
 from ..chunks import in_chunks
+from ..pooler import BoxPooler
 
 
 class PairBatch:
@@ -98,7 +99,7 @@ class PairBatch:
         """The (U, 4) distinct unions, their (U,) images in order, and each pair's row."""
         # Each side of a union is a side of one of the two boxes. Those four owners identify it.
         low, high = self.pairs.sort(dim=1).values.T
-        outwards = self.boxes * self.boxes.new_tensor([-1, -1, 1, 1])
+        outwards = torch.cat([-self.boxes[:, :2], self.boxes[:, 2:]], dim=1)
         owners = torch.where(outwards[low] >= outwards[high], low[:, None], high[:, None])
         n = self.boxes.shape[0]
         corners = [
@@ -112,9 +113,10 @@ class PairBatch:
 
     def _pool(self, boxes: Tensor, images: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
-        parts: Sequence[Tensor] = [boxes]
-        if len(self.objects) > 1:
-            parts = boxes.split(images.bincount(minlength=len(self.objects)).tolist())
+        if isinstance(self._pooler, BoxPooler):  # it needs no counts, which wait for a GPU
+            rois = torch.cat([images[:, None].to(boxes.dtype), boxes], dim=1)
+            return self._pooler.pool(self._maps or [], rois).contiguous()
+        parts = boxes.split(images.bincount(minlength=len(self.objects)).tolist())
         return self._pooler(self._maps, [Boxes(x) for x in parts]).contiguous()
 
 

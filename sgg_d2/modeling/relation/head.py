@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -175,8 +175,8 @@ class RelationHead(nn.Module):
             return probs
         if self.predicate_counts is None:
             raise InputError("TEST.LOGIT_ADJUSTMENT needs the relation head's predicate_counts")
-        factors = adjustment_factors(self.predicate_counts, self.logit_adjustment)
-        return adjusted(probs, probs.new_tensor(factors))
+        counts = tuple(self.predicate_counts)
+        return adjusted(probs, _factors(counts, self.logit_adjustment, probs.device))
 
     def losses(
         self,
@@ -200,6 +200,11 @@ class RelationHead(nn.Module):
         return self.predict(
             features, objects, pairs, "sgdet", torch.cat(targets) if targets else None
         )
+
+
+@lru_cache(maxsize=4)
+def _factors(counts: tuple[int, ...], strength: float, device: torch.device) -> Tensor:
+    return torch.tensor(adjustment_factors(counts, strength), dtype=torch.float32, device=device)
 
 
 def _own_labels(output: PredictorOutput) -> Tensor:

@@ -20,6 +20,7 @@ class Freq(RelationPredictor):
     def __init__(self, *, num_classes: int, num_predicates: int) -> None:
         super().__init__()
         self.prior = PriorTable(num_classes, num_predicates, trained=False)
+        self._has_prior = False
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: None) -> dict[str, Any]:
@@ -37,7 +38,9 @@ class Freq(RelationPredictor):
         return None
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        if not self.prior.values[0, 0].any():  # every row of a prior sums to 1
+        # Every row of a prior sums to 1. Looking waits for the GPU, so it is done once.
+        self._has_prior = self._has_prior or bool(self.prior.values[0, 0].any())
+        if not self._has_prior:
             raise InputError("Freq has no prior yet; load it with SceneGraphTrainer.load_model")
         return PredictorOutput(self.prior(batch))
 

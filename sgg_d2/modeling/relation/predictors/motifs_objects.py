@@ -21,8 +21,8 @@ class Ordering:
     def __init__(self, keys: Tensor, batch: PairBatch) -> None:
         counts, images = [len(x) for x in batch.objects], batch.image_index
         # The paper's code adds 4N in float32. That rounds the keys, and so decides what ties.
-        rounded = keys.detach().float() + 4 * images.bincount()[images]
-        orders = [x.argsort(descending=True, stable=True) for x in rounded.split(counts)]
+        rounded = [x + 4 * len(x) for x in keys.detach().float().split(counts)]
+        orders = [x.argsort(descending=True, stable=True) for x in rounded]
         self._shape = max(*counts, 1), len(counts)
         self.slots = torch.cat([order.argsort() for order in orders]) * len(counts) + images
 
@@ -116,11 +116,11 @@ class LSTMContext(nn.Module):
     def _assign(self, probs: Tensor, boxes: Tensor) -> Tensor:
         """The surest box takes its class first, and the boxes that overlap it lose that class."""
         labels = torch.full((len(probs),), -1, device=probs.device)
-        probs = probs.clone()
-        for _ in range(len(probs)):
-            best = probs.masked_fill(labels[:, None] >= 0, -1).argmax()
-            box, label = divmod(int(best), probs.shape[1])
-            overlap = iou_matrix(boxes[box, label, None], boxes[:, label], self.legacy)[0]
-            probs[overlap >= SUPPRESSING_IOU, label] = 0
+        classes = torch.arange(probs.shape[1], device=probs.device)
+        for _ in range(len(probs)):  # indices stay (1,) tensors, so that no step waits for a GPU
+            best = probs.masked_fill(labels[:, None] >= 0, -1).argmax().view(1)
+            box, label = best // len(classes), best % len(classes)
+            overlap = iou_matrix(boxes[:, label][:, 0], boxes[box, label], self.legacy)
+            probs = probs.masked_fill((overlap >= SUPPRESSING_IOU) & (classes == label), 0)
             labels[box] = label
         return labels

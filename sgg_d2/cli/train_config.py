@@ -1,4 +1,4 @@
-"""The config of `sgg-d2 train --train A --val B`."""
+"""The config that the flags of `sgg-d2 train` ask for."""
 
 import argparse
 import logging
@@ -9,10 +9,10 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..data.catalog import load_dataset
+from ..engine import load_config
+from ..engine.run_folder import CONFIG, last_checkpoint_in
 from ..errors import InputError
 from ..model_zoo import config_path
-from .checkpointer import last_checkpoint
-from .config_file import load_config
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,10 @@ def config_from_flags(args: argparse.Namespace) -> CfgNode:
     if not path:
         path, settings = _default_model(args.train)
         settings["OUTPUT_DIR"] = f"output/{Path(args.train).name.split('.')[0]}"
+    elif not Path(path).exists() and (ours := config_path(path.removeprefix("configs/"))).is_file():
+        path = ours  # an installed package has them too
+    elif args.resume or args.eval_only:
+        settings = _of_saved_run(Path(path), args.eval_only)
     settings.update({"DATASETS.TRAIN": (args.train,)} if args.train else {})
     settings.update({"DATASETS.TEST": (args.val,)} if args.val else {})
     settings.update({"OUTPUT_DIR": repr(args.out)} if args.out else {})
@@ -53,9 +57,20 @@ def config_from_flags(args: argparse.Namespace) -> CfgNode:
             settings["DATASETS.DETECTION_FILES_TEST"] = (files[-1],)
             settings["TEST.RELATION_MODES"] = ("sgdet", "predcls")
     cfg = load_config(path, [*(part for item in settings.items() for part in item), *args.opts])
-    if not (args.config_file or args.resume or args.eval_only) and (last := last_checkpoint(cfg)):
-        raise InputError(f"{last} is an earlier run's; add --resume, or choose another --out")
+    expected = args.config_file or args.resume or args.eval_only or args.overwrite
+    if not expected and (last := last_checkpoint_in(Path(cfg.OUTPUT_DIR))):
+        raise InputError(
+            f"{last} is an earlier run's; add --resume or --overwrite, or choose another --out"
+        )
     return cfg
+
+
+def _of_saved_run(config: Path, testing: bool) -> dict[str, Any]:
+    """A run's own config stands for that run, wherever its folder is now."""
+    if config.name != CONFIG or not (last := last_checkpoint_in(config.parent)):
+        return {}
+    weights = {"MODEL.WEIGHTS": repr(str(last))} if testing else {}
+    return {"OUTPUT_DIR": repr(str(config.parent)), **weights}
 
 
 def steps_for(cfg: CfgNode, images: int) -> int:

@@ -1,0 +1,187 @@
+"""Running a command in several processes: NCCL on GPUs, and gloo on CPUs. See docs/scaling.md."""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import secrets
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import detectron2.engine
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from detectron2.utils import comm
+
+from ..errors import InputError, message_of
+from ..system import usable_cores
+
+Work = Callable[[], None]
+
+# A forked process need not import torch again. CUDA does not survive a fork, so this is for CPUs.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_CAUSE, _LOST = "cause", "lost"
+_GRACE_SECONDS = 2
+
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2.utils.comm")
+
+
+class _LostContact(InputError):
+    """What the other processes see when one fails."""
+
+
+def add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of Detectron2's train_net.py."""
+    add = parser.add_argument_group("several processes; torchrun needs none of these").add_argument
+    add("--num-gpus", metavar="N", type=int, default=1, help="on each machine; or CPU processes")
+    add("--num-machines", metavar="N", type=int, default=1, help="default: %(default)s")
+    add("--machine-rank", metavar="N", type=int, default=0, help="this machine's number, from 0")
+    add("--dist-url", metavar="URL", help="with several machines, tcp://FIRST_MACHINE:PORT")
+
+
+def launch(work: Work, flags: argparse.Namespace) -> None:
+    """Call `work` in each process. The first error that a user can mend is raised here."""
+    _check(flags)
+    if _under_torchrun():
+        with _reporting_lost_contact():
+            names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+            _join("env://", *(int(os.environ[name]) for name in names))
+            _work_and_leave(work)
+    elif flags.num_gpus * flags.num_machines == 1:
+        work()
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            _start_processes(work, flags, Path(folder))
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _check(flags: argparse.Namespace) -> None:
+    if min(flags.num_gpus, flags.num_machines) < 1:
+        raise InputError("--num-gpus and --num-machines count processes, and are at least 1")
+    if not 0 <= flags.machine_rank < flags.num_machines:
+        raise InputError(f"--machine-rank must be from 0 to {flags.num_machines - 1}")
+    if _under_torchrun() and flags.num_gpus * flags.num_machines > 1:
+        raise InputError("torchrun has started the processes; drop --num-gpus and --num-machines")
+    if flags.num_machines > 1 and flags.dist_url in (None, "auto"):
+        raise InputError("several machines need --dist-url tcp://FIRST_MACHINE:PORT")
+    if flags.dist_url not in (None, "auto") and "://" not in flags.dist_url:
+        raise InputError(f"--dist-url is {flags.dist_url!r}; write tcp://FIRST_MACHINE:PORT")
+    wanted = int(os.environ["LOCAL_WORLD_SIZE"]) if _under_torchrun() else flags.num_gpus
+    if torch.cuda.is_available() and wanted > (present := torch.cuda.device_count()):
+        raise InputError(
+            f"{wanted} processes need as many GPUs, and there are {present}; to run them on the "
+            "CPU, set CUDA_VISIBLE_DEVICES to nothing"
+        )
+
+
+def _start_processes(work: Work, flags: argparse.Namespace, folder: Path) -> None:
+    # A file, and not Detectron2's one port for each user, so that two jobs never meet.
+    url = f"file://{folder}/store" if flags.dist_url in (None, "auto") else flags.dist_url
+    if flags.num_machines > 1:
+        print(f"Meeting the other machines at {url}.", flush=True)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    try:
+        if torch.cuda.is_available():
+            counts = flags.num_gpus, flags.num_machines, flags.machine_rank
+            detectron2.engine.launch(_gpu_process, *counts, url, (work, folder))
+        else:
+            arguments = work, flags, url, folder
+            mp.start_processes(_cpu_process, arguments, flags.num_gpus, start_method=_START_METHOD)
+    except mp.ProcessExitedException as error:
+        if (folder / _CAUSE).exists() or (error.exit_code > 0 and (folder / _LOST).exists()):
+            note = folder / _CAUSE if (folder / _CAUSE).exists() else folder / _LOST
+            raise InputError(os.fsdecode(note.read_bytes())) from None
+        raise InputError(f"{error}; the usual cause is a lack of memory") from None
+    finally:
+        for process in multiprocessing.active_children():  # after Ctrl-C
+            process.join(_GRACE_SECONDS)
+            process.kill()
+
+
+def _gpu_process(work: Work, folder: Path) -> None:
+    with _reporting_to_parent(folder):
+        _work_and_leave(work)
+
+
+def _cpu_process(index: int, work: Work, flags: argparse.Namespace, url: str, folder: Path) -> None:
+    if flags.num_machines == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(usable_cores() // flags.num_gpus, 1))
+    rank, size = flags.machine_rank * flags.num_gpus + index, flags.num_machines * flags.num_gpus
+    with _reporting_to_parent(folder):
+        _join(url, rank, size, index, flags.num_gpus)
+        _work_and_leave(work)
+
+
+def _join(url: str, rank: int, size: int, local_rank: int, local_size: int) -> None:
+    """What Detectron2's `launch` does in each process, which in 0.6 it does only on GPUs."""
+    if on_gpus := torch.cuda.is_available():
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if on_gpus else "gloo", url, world_size=size, rank=rank)
+    own = tuple(range(rank - local_rank, rank - local_rank + local_size))
+    for ranks in sorted(set(comm.all_gather(own))):  # every process must make every group
+        group = dist.new_group(list(ranks))
+        if ranks == own:
+            comm._LOCAL_PROCESS_GROUP = group
+
+
+def _work_and_leave(work: Work) -> None:
+    if not comm.is_main_process():  # they would repeat its warnings
+        logging.getLogger("sgg_d2").addHandler(logging.NullHandler())
+    work()
+    dist.destroy_process_group()
+
+
+@contextmanager
+def _reporting_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
+        cause = str(error).rpartition("] ")[2].partition("\n")[0].partition(". ")[0]
+        raise _LostContact(
+            f"no contact with another process ({cause}); if it has failed, its output says why"
+        ) from None
+
+
+@contextmanager
+def _reporting_to_parent(folder: Path) -> Iterator[None]:
+    try:
+        with _reporting_lost_contact():
+            yield
+    except (InputError, OSError) as error:
+        lost = isinstance(error, _LostContact)
+        (own := folder / str(os.getpid())).write_bytes(os.fsencode(message_of(error)))
+        own.replace(folder / (_LOST if lost else _CAUSE))
+        if lost:  # so that the parent hears first of the process that failed
+            time.sleep(_GRACE_SECONDS)
+        sys.exit(1)
+
+
+def require_shared(folder: Path) -> None:
+    """Find out now, and not after the work, that a machine cannot see the others' files."""
+    if comm.get_world_size() == 1:
+        return
+    mark = folder / f".{comm.all_gather(secrets.token_hex(8))[0]}.shared"
+    if comm.is_main_process():
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    try:
+        comm.synchronize()
+        seen = comm.all_gather(mark.exists())
+    finally:
+        if comm.is_main_process():
+            mark.unlink()
+    if not all(seen):
+        raise InputError(f"{folder} must be on a disk that all machines share")
