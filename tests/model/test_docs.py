@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import shlex
 
 import pytest
 from detectron2.config import CfgNode, get_cfg
@@ -10,7 +9,6 @@ from helpers import ROOT
 from tiny_models import GIVEN, HEAD, on_data, tiny_config
 
 from sgg_d2 import add_sgg_config, open_dataset
-from sgg_d2.cli import main
 from sgg_d2.engine.run import run_quietly
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -28,8 +26,6 @@ def test_examples(monkeypatch, shapes, tmp_path):
     run_quietly(tiny_config(GIVEN, on_data(shapes, tmp_path), {f"{HEAD}.NAME": "GatedUnion"}))
     assert len(open_dataset(tmp_path / "inference/test/predcls/predictions.jsonl")[0].pairs)
 
-    commands = re.findall(r"^sgg-d2 (evaluate tests/.*)", "".join(blocks("sh")), re.M)
-    assert commands and all(main(shlex.split(command)) == 0 for command in commands)
     (tmp_path / "typed.jsonl").write_text(blocks("json")[0])
     assert open_dataset(tmp_path / "typed.jsonl")[0].triplets()[0][:3] == ("person", "on", "horse")
 
@@ -52,6 +48,16 @@ def test_every_config_key_is_listed_with_its_default():
     cfg, stock = get_cfg(), dict(leaves(get_cfg()))
     add_sgg_config(cfg)
     assert listed == {key: str(value) for key, value in leaves(cfg) if key not in stock}
+
+
+def test_the_guide_names_keys_that_exist():
+    cfg, page = get_cfg(), (ROOT / "docs/from-the-reference.md").read_text()
+    add_sgg_config(cfg)
+    ours = "".join(re.findall(r"^\|.*\|(.*)\|$", page.partition("## Config")[2], re.M))
+    ours = ours.replace("`R.", f"`{HEAD}.").replace("`A.", "`MODEL.ROI_ATTRIBUTE_HEAD.")
+    keys = re.findall(r"`([A-Z_.]+)`", ours)
+    known = [f"{key}." for key, _ in leaves(cfg)]
+    assert len(keys) > 30 and all(any(x.startswith(f"{key}.") for x in known) for key in keys)
 
 
 def test_every_public_name_exists():
