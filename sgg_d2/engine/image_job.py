@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
 
-import torch.distributed as dist
 from detectron2.utils import comm
 from tqdm import tqdm
 
@@ -24,7 +22,7 @@ from ..images import check_size, decode_photo
 from ..orientation import AS_STORED, stored_boxes
 from ..system import in_threads
 from .image_model import ImageModel
-from .launching import require_shared
+from .launching import patient_gather, require_shared
 
 
 @dataclass
@@ -60,7 +58,7 @@ class ImageJob:
         """Go on with what an equal job left, or else start. Only the main process gets a report."""
         about = {"vocabulary": self.model.vocabulary, "job": self.identity}
         writer, count = make_writer(image_ids=self.photos.ids, **about), len(self.photos)
-        shards, gather = Shards(writer), _patient_gather()
+        shards, gather = Shards(writer), patient_gather()
         if any(theirs != shards.name for theirs in gather(shards.name)):
             raise InputError("the processes differ in their model, their settings or their images")
         require_shared(writer.paths[0].parent)
@@ -142,13 +140,6 @@ class ImageJob:
             return self.photos[0].read()
         except InputError:
             return b""
-
-
-def _patient_gather() -> Callable[[Any], list[Any]]:
-    """The shares of a long job can end hours apart, and the usual limit is half an hour."""
-    if comm.get_world_size() == 1:
-        return comm.all_gather
-    return partial(comm.all_gather, group=dist.new_group(backend="gloo", timeout=timedelta(days=7)))
 
 
 def _progress(done: int, total: int) -> tqdm:

@@ -11,7 +11,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import detectron2.engine
 import torch
@@ -20,7 +23,6 @@ import torch.multiprocessing as mp
 from detectron2.utils import comm
 
 from ..errors import InputError, message_of
-from ..system import usable_cores
 
 Work = Callable[[], None]
 
@@ -115,8 +117,9 @@ def _gpu_process(work: Work, folder: Path) -> None:
 def _cpu_process(index: int, work: Work, flags: argparse.Namespace, url: str, folder: Path) -> None:
     if flags.num_machines == 1 and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(usable_cores() // flags.num_gpus, 1))
+    # Each keeps the threads that one process would have, since their number changes the last digits
+    # of a result. So they must at least not spin on each other's cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     rank, size = flags.machine_rank * flags.num_gpus + index, flags.num_machines * flags.num_gpus
     with _reporting_to_parent(folder):
         _join(url, rank, size, index, flags.num_gpus)
@@ -127,12 +130,27 @@ def _join(url: str, rank: int, size: int, local_rank: int, local_size: int) -> N
     """What Detectron2's `launch` does in each process, which in 0.6 it does only on GPUs."""
     if on_gpus := torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if on_gpus else "gloo", url, world_size=size, rank=rank)
     own = tuple(range(rank - local_rank, rank - local_rank + local_size))
-    for ranks in sorted(set(comm.all_gather(own))):  # every process must make every group
-        group = dist.new_group(list(ranks))
-        if ranks == own:
-            comm._LOCAL_PROCESS_GROUP = group
+    with _without_greetings():
+        dist.init_process_group("nccl" if on_gpus else "gloo", url, world_size=size, rank=rank)
+        for ranks in sorted(set(comm.all_gather(own))):  # every process must make every group
+            group = dist.new_group(list(ranks))
+            if ranks == own:
+                comm._LOCAL_PROCESS_GROUP = group
+
+
+@contextmanager
+def _without_greetings() -> Iterator[None]:
+    """gloo prints a line for each process in each new group, and has no setting for that."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _work_and_leave(work: Work) -> None:
@@ -167,6 +185,15 @@ def _reporting_to_parent(folder: Path) -> Iterator[None]:
         if lost:  # so that the parent hears first of the process that failed
             time.sleep(_GRACE_SECONDS)
         sys.exit(1)
+
+
+def patient_gather() -> Callable[[Any], list[Any]]:
+    """`comm.all_gather`, for shares of work that can end hours apart. Its limit is half an hour."""
+    if comm.get_world_size() == 1:
+        return comm.all_gather
+    with _without_greetings():
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    return partial(comm.all_gather, group=group)
 
 
 def require_shared(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,9 +43,13 @@ def logging_to(folder: Path, terminal: bool) -> Iterator[None]:
     for logger in map(logging.getLogger, _LOGGERS):
         logger.setLevel(logging.DEBUG)
         logger.handlers += handlers
+    # TensorBoard writes in a thread, which prints its error and then hands it to the run.
+    usual = threading.excepthook
+    threading.excepthook = lambda x: None if isinstance(x.exc_value, OSError) else usual(x)
     try:
         yield
     finally:
+        threading.excepthook = usual
         for logger in map(logging.getLogger, _LOGGERS):
             logger.handlers = [x for x in logger.handlers if x not in handlers]
         with suppress(OSError):

@@ -115,6 +115,7 @@ def test_ctrl_c(flags, train, tmp_path):
     [
         (["--resume"], 60_000, "model_0000007.pth"),
         (["--resume"], 5_000, "config.yaml"),
+        (["--resume"], 300, "config.yaml"),
         (["--eval-only"], 9_000, ""),
     ],
 )
