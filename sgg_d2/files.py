@@ -108,23 +108,16 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
+def draft_of(path: Path) -> Iterator[IO[bytes]]:
+    """A hidden new file beside `path`, which goes at the end unless it has been renamed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with naming(path), open(draft, "wb") as file:
-            if is_gzipped(path):
-                zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
-                with zipped:
-                    yield zipped
-            else:
-                yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+            try_lock(file)  # tells it from what a kill has left
+            yield file
     except OSError as error:
-        if error.filename == str(draft):
+        if str(error.filename) == str(draft):
             error.filename = str(path)
         raise
     finally:
@@ -132,11 +125,41 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
+    with draft_of(path) as file:
+        if is_gzipped(path):
+            zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
+            with zipped:
+                yield zipped
+        else:
+            yield file
+        file.flush()
+        os.fsync(file.fileno())
+        file.close()
+        os.replace(file.name, path)
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """False if another has it. Some network file systems have no locks, nor has Windows."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (OSError, ImportError):
+        pass
+    return True
+
+
 def remove_partial_files(folder: Path, patterns: Iterable[str]) -> None:
-    """What a kill leaves of `writing`, for the names that match."""
-    for pattern in patterns:
-        for path in folder.glob(f".{pattern}.????????.partial"):
-            path.unlink()
+    """The drafts that a kill has left, of the names that match."""
+    for path in (x for name in patterns for x in folder.glob(f".{name}.????????.partial")):
+        with suppress(FileNotFoundError), open(path, "r+b") as file:
+            if try_lock(file):
+                path.unlink()
 
 
 def digest(parts: Iterable[bytes]) -> str:

@@ -8,12 +8,14 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import pytest
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["sgg_d2.cli.train", "sgg_d2.cli.predict", "torch._dynamo", "torch.utils.tensorboard"]
+    ["pytest", "sgg_d2.cli.train", "sgg_d2.cli.predict", "torch._dynamo", "torch.utils.tensorboard"]
 )
 
 
@@ -37,6 +39,7 @@ class Child:
         about = [file.name for file in self._files], os.getcwd(), dict(os.environ)
         self._process = _CONTEXT.Process(target=_child, args=(function, arguments, before, *about))
         self._process.start()
+        self.pid = self._process.pid
 
     def signal(self, number):
         """To its workers too, as a terminal sends Ctrl-C."""
@@ -86,6 +89,25 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
+@contextmanager
+def within(seconds):
+    """Turns a wait that would never end into a failure."""
+    usual = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it never ended"))
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, usual)
+
+
+def spawning():
+    """As on GPUs, where all that a process gets must be pickled."""
+    from sgg_d2.engine import launching
+
+    launching._START_METHOD = "spawn"
+
+
 def fill_disk(size):
     """No file can grow beyond `size`."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
@@ -101,7 +123,7 @@ def die_at(event, name):
     """SIGKILL just before the file `name` gets its name, with its draft whole or cut in half."""
 
     def hook(what, arguments):
-        if what == "os.rename" and Path(arguments[1]).name == name:
+        if what == "os.rename" and Path(arguments[0]).name.startswith(f".{name}."):
             if event == "half":
                 os.truncate(arguments[0], os.path.getsize(arguments[0]) // 2)
             os.killpg(0, signal.SIGKILL)

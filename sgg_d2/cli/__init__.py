@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -51,7 +52,11 @@ def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         import_module(f".{command.replace('-', '_')}", __name__).main(arguments, prog)
+        sys.stdout.flush()
         return 0
+    except BrokenPipeError:  # as after `| head`. Python would report it again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (InputError, OSError) as error:
         message = message_of(error)
     except ModuleNotFoundError as error:

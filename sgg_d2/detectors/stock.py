@@ -17,7 +17,6 @@ from ..data.view import View
 from ..engine.checkpoint_file import read_checkpoint
 from ..engine.config_file import load_config
 from ..engine.image_model import identity_of
-from ..engine.precision import in_precision
 from ..engine.trainer import build_configured
 from ..engine.weights import load_whole
 from ..errors import InputError, check_choice, located
@@ -43,6 +42,8 @@ class StockDetector(Detector):
         if name in ("SemanticSegmentor", "ProposalNetwork") or cfg.MODEL.LOAD_PROPOSALS:
             raise InputError(f"{config}: this model does not find labelled boxes by itself")
         check_choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB", "BGR"))
+        if cfg.TEST.PRECISION != "float32":  # the stock pooler would round the boxes
+            raise InputError(f"{config}: TEST.PRECISION is for our own models")
         cfg.MODEL.MASK_ON = cfg.MODEL.KEYPOINT_ON = False
         if name == "PanopticFPN":
             cfg.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
@@ -63,8 +64,7 @@ class StockDetector(Detector):
 
     @torch.no_grad()
     def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph:
-        with in_precision(self._cfg.TEST.PRECISION, self._cfg.MODEL.DEVICE):
-            return self._detections(self._model([inputs])[0]["instances"], image_id)
+        return self._detections(self._model([inputs])[0]["instances"], image_id)
 
     def _identity(self) -> dict[str, Any]:
         return identity_of(self._cfg, PathManager.get_local_path(self._weights))

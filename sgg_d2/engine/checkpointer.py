@@ -15,7 +15,7 @@ from ..errors import InputError, located
 from ..files import writing
 from ..model_zoo.timm_resnet import is_timm_name
 from .checkpoint_file import METADATA_KEY, VERSION, read_checkpoint, stored_origins, weights_digest
-from .run_folder import TAG, checkpoints_in, last_checkpoint_in
+from .run_folder import TAG, checkpoints_in, last_checkpoint_in, tag_as_last
 from .weights import load_strictly
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
 
     def note_origin(self, weights: str) -> None:
         """The run starts from these. --resume can then tell them from others."""
-        if self._origins is not None and os.path.exists(weights) and not is_timm_name(weights):
-            self._origins = [*self._origins, weights_digest(weights)]
+        if os.path.exists(weights) and not is_timm_name(weights):
+            self._origins = list(dict.fromkeys([*(self._origins or ()), weights_digest(weights)]))
 
     def save(self, name: str, **kwargs: Any) -> None:
         if not self.save_dir or not self.save_to_disk:
@@ -56,8 +56,7 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         logger.info(f"Saving checkpoint to {path}")
         with writing(path) as file:
             _save(content, file)
-        with writing(path.with_name(TAG)) as file:
-            file.write(path.name.encode())
+        tag_as_last(path)
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
         """Load every tensor of the model, and the named `checkpointables` (by default, all)."""
@@ -92,7 +91,9 @@ def last_whole_checkpoint(cfg: CfgNode) -> Path | None:
     if tagged is None:  # a kill came before the first tag; or this is only where weights are kept
         others = [path for path in others if path.resolve() != Path(cfg.MODEL.WEIGHTS).resolve()]
     elif zipfile.is_zipfile(tagged):
-        return tagged
+        written = (folder / TAG).stat().st_mtime_ns  # a kill can come between a file and its tag
+        later = (x for x in others if x.name > tagged.name and x.stat().st_mtime_ns > written)
+        return next(filter(zipfile.is_zipfile, later), tagged)
     found = next(filter(zipfile.is_zipfile, others), None)
     if tagged is None:
         return found

@@ -4,17 +4,18 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 
 from ..model_zoo.timm_resnet import is_timm_name
 from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
-from .checkpoint_file import read_checkpoint, stored_origins, weights_digest
+from .checkpoint_file import read_checkpoint, stored_config, stored_origins, weights_digest
 from .checkpointer import last_whole_checkpoint
 from .config_check import check_config
 from .names import model_vocabulary, with_class_counts
-from .run_folder import checkpoints_in, last_checkpoint_in
+from .run_folder import TAG, checkpoints_in, last_checkpoint_in
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Plan:
         cfg: with the weights and the class counts settled, so that the saved one is what ran.
         resumes: its MODEL.WEIGHTS is a checkpoint of this run.
         rewinds: that is one which the user picked.
+        named: the file of weights that the user has named, if any.
         overwrite: keep nothing that the run replaces.
     """
 
@@ -33,6 +35,7 @@ class Plan:
     eval_only: bool = False
     resumes: bool = False
     rewinds: bool = False
+    named: str = ""
     overwrite: bool = False
 
 
@@ -58,22 +61,41 @@ def plan_run(
         elif resume and last and not given:
             cfg.MODEL.WEIGHTS = str(last)
     elif resume and (last := last_whole_checkpoint(cfg)):
-        if not _is_stale(last, given):
-            cfg.MODEL.WEIGHTS, plan.resumes = str(last), True
-        elif any(os.path.samefile(given, path) for path in checkpoints_in(folder)):
-            plan.resumes = plan.rewinds = True
-        else:
-            logger.warning(f"{last} is of a run from other weights; this one starts from {given}.")
+        _plan_resuming(plan, last, given)
     plan.cfg = with_class_counts(cfg, model_vocabulary(cfg, testing=eval_only))
     return plan
 
 
-def _is_stale(last: Path, given: str) -> bool:
+def _plan_resuming(plan: Plan, last: Path, given: str) -> None:
     """The same command, run again with --resume, names the weights that its run started from."""
-    if not given or not os.path.exists(given) or os.path.samefile(given, last):
-        return False
-    origins = stored_origins(read_checkpoint(str(last)))
-    return origins is not None and weights_digest(given) not in origins
+    if given and not os.path.exists(given):
+        logger.warning(f"{given} is no file here, so the run goes on from {last}.")
+    elif given and not os.path.samefile(given, last):
+        checkpoint = read_checkpoint(str(last))
+        own = any(os.path.samefile(given, path) for path in checkpoints_in(last.parent))
+        started, plan.named = _started_from(checkpoint, given, own), given
+        if started is False and own:
+            plan.resumes = plan.rewinds = True
+            return
+        if started is False:
+            logger.warning(f"{last} is of a run from other weights; this one starts from {given}.")
+            return
+        if started is None or own:
+            force = f"write its name in {last.parent / TAG}" if own else "drop --resume"
+            logger.warning(f"The run goes on from {last}. To go back to {given}, {force}.")
+    plan.cfg.MODEL.WEIGHTS, plan.resumes = str(last), True
+
+
+def _started_from(checkpoint: dict[str, Any], given: str, own: bool) -> bool | None:
+    """None where a checkpoint without digests cannot tell: resuming has changed its config."""
+    if (origins := stored_origins(checkpoint)) is not None:
+        return weights_digest(given) in origins
+    config = stored_config(checkpoint)
+    theirs = Path(config.get("MODEL", {}).get("WEIGHTS", ""))
+    if own or theirs == Path(given):
+        return not own
+    was_resumed = bool(theirs.name) and theirs.parent == Path(config.get("OUTPUT_DIR", ""))
+    return None if was_resumed or theirs.name == Path(given).name else False
 
 
 def _has_parameters(cfg: CfgNode) -> bool:

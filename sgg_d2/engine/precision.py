@@ -1,5 +1,7 @@
 """Arithmetic in fewer bits."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from ..errors import check_choice
@@ -7,11 +9,12 @@ from ..errors import check_choice
 PRECISIONS = ("float32", "float16", "bfloat16")
 
 
-def in_precision(precision: str, device: torch.device | str) -> torch.autocast:
+def in_precision(precision: str, device: torch.device | str) -> AbstractContextManager:
+    """float32 leaves a caller's own autocast as it is."""
+    if precision == "float32":
+        return nullcontext()
     check_choice("the precision", precision, PRECISIONS)
-    reduced = precision != "float32"
-    dtype = getattr(torch, precision) if reduced else None
-    return torch.autocast(torch.device(device).type, dtype, enabled=reduced)
+    return torch.autocast(torch.device(device).type, getattr(torch, precision))
 
 
 def training_precision(mixed: bool, device: torch.device | str) -> str:

@@ -31,6 +31,7 @@ from .run_folder import (
     keeping,
     move_aside,
     results_folder,
+    tag_as_last,
     training_alone,
 )
 from .run_log import logging_to
@@ -90,7 +91,8 @@ def _train(plan: Plan, hooks: Sequence[HookBase]) -> None:
     trainer = SceneGraphTrainer(cfg)
     trainer.register_hooks(list(hooks))
     if plan.resumes:
-        trainer._resume_from(cfg.MODEL.WEIGHTS, picked=plan.rewinds)
+        trainer._resume_from(cfg.MODEL.WEIGHTS)
+        trainer.checkpointer.note_origin(plan.named)
     else:
         trainer.resume_or_load(resume=False)
     with _taking_over(plan):
@@ -127,7 +129,7 @@ def _taking_over(plan: Plan) -> Iterator[None]:
             config = folder / RESULTS / CONFIG if beside else folder / CONFIG
             if not plan.eval_only:
                 remove_partial_files(folder, ["model_*.pth", TAG, CONFIG])
-            if not (plan.eval_only or plan.resumes):
+            if plan.rewinds or not (plan.eval_only or plan.resumes):
                 _clear(plan)
             elif not plan.overwrite:
                 files = [config if plan.eval_only else folder / FINAL, *_result_files(cfg)]
@@ -147,13 +149,17 @@ def _result_files(cfg: CfgNode) -> Iterator[Path]:
 
 def _clear(plan: Plan) -> None:
     """Or a later --resume could take an earlier run's checkpoint for one of this."""
-    folder = Path(plan.cfg.OUTPUT_DIR)
-    others = [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
-    paths = [*checkpoints_in(folder), *others]
+    folder, weights = Path(plan.cfg.OUTPUT_DIR), Path(plan.cfg.MODEL.WEIGHTS)
+    own = next((x for x in checkpoints_in(folder) if x.resolve() == weights.resolve()), None)
+    paths = [x for x in checkpoints_in(folder) if not (own and plan.rewinds and x.name <= own.name)]
+    paths += [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
     if plan.overwrite:
-        refuse_replacing(paths, [Path(plan.cfg.MODEL.WEIGHTS)])
-    if keep := move_aside(folder, paths, plan.overwrite):
+        refuse_replacing(paths, [weights])
+    # Its own starting weights stay, since the same command must find them again.
+    if keep := move_aside(folder, paths, plan.overwrite, staying=own):
         logger.warning(f"An earlier run's checkpoints and results have moved to {keep}.")
+    if own and plan.rewinds:
+        tag_as_last(own)
 
 
 class _ProgressBar(HookBase):

@@ -15,6 +15,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
 from ..errors import InputError
+from ..files import writing
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,11 @@ def last_checkpoint_in(folder: Path) -> Path | None:
     tag = folder / TAG
     name = Path(os.fsdecode(tag.read_bytes()).strip()).name if tag.exists() else ""
     return folder / name if name else None
+
+
+def tag_as_last(checkpoint: Path) -> None:
+    with writing(checkpoint.with_name(TAG)) as file:
+        file.write(os.fsencode(checkpoint.name))
 
 
 def results_folder(cfg: CfgNode, dataset_name: str, mode: str) -> Path:
@@ -63,13 +69,18 @@ def _new_keep(folder: Path) -> Path:
     return next(x for n in count(1) if not (x := folder / "earlier" / str(n)).exists())
 
 
-def move_aside(folder: Path, paths: Collection[Path], overwrite: bool = False) -> Path | None:
-    """Move files and folders of `folder` to its earlier/N, which is returned; or delete them."""
+def move_aside(
+    folder: Path, paths: Collection[Path], overwrite: bool = False, staying: Path | None = None
+) -> Path | None:
+    """Move files and folders of `folder` to its earlier/N, which is returned; or delete them.
+
+    The one that is `staying` is then in both places.
+    """
     if not paths:
         return None
     (keep := _new_keep(folder)).mkdir(parents=True)
     for path in paths:
-        path.rename(keep / path.name)
+        (_link_or_copy if path == staying else os.rename)(path, keep / path.name)
     if overwrite:
         shutil.rmtree(keep)
         _remove_empty(keep.parent)
@@ -82,15 +93,13 @@ def keeping(folder: Path, files: Collection[Path]) -> Iterator[None]:
 
     They are linked there first, so each is in its own place until a whole new one takes that.
     """
+    _drop_unused_keep(folder)
     keep = _new_keep(folder)
     copies = {file: keep / file.relative_to(folder) for file in files}
     try:
         for file, copy in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(file, copy)
-            except OSError:
-                shutil.copy2(file, copy)
+            _link_or_copy(file, copy)
         stamps = {file: file.stat().st_ino for file in files}
     except BaseException:
         shutil.rmtree(keep, ignore_errors=True)
@@ -106,6 +115,21 @@ def keeping(folder: Path, files: Collection[Path]) -> Iterator[None]:
                 _remove_empty(*copy.parents[: len(copy.relative_to(folder).parts) - 1])
         if changed:
             logger.info(f"The files that this run has replaced are in {keep}.")
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _drop_unused_keep(folder: Path) -> None:
+    """A killed run leaves links to files that it never replaced. They would pile up."""
+    keep = (new := _new_keep(folder)).with_name(str(int(new.name) - 1))
+    copies = {x: folder / x.relative_to(keep) for x in keep.rglob("*") if x.is_file()}
+    if copies and all(file.exists() and file.samefile(copy) for copy, file in copies.items()):
+        shutil.rmtree(keep)
 
 
 def _is_same(file: Path, inode: int, copy: Path) -> bool:

@@ -12,12 +12,16 @@ from detectron2.utils import comm
 _LOGGERS = ("detectron2", "fvcore", "sgg_d2")
 
 
-class _LogFile(logging.FileHandler):
+class _Lenient(logging.StreamHandler):
     """A lost line stops nothing: the next result that cannot be written reports the cause."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exc_info()[1], OSError):
             super().handleError(record)
+
+
+class _LogFile(_Lenient, logging.FileHandler):
+    pass
 
 
 class _TerminalFormat(logging.Formatter):
@@ -35,7 +39,7 @@ def logging_to(folder: Path, terminal: bool) -> Iterator[None]:
     file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
     handlers: list[logging.Handler] = [file]
     if terminal and comm.is_main_process():
-        handlers.append(logging.StreamHandler(sys.stdout))
+        handlers.append(_Lenient(sys.stdout))
         handlers[-1].setFormatter(_TerminalFormat())
         handlers[-1].setLevel(logging.INFO)
         # Detectron2 logs each error with its traceback, and the command reports it once more.

@@ -175,10 +175,9 @@ class SceneGraphTrainer(DefaultTrainer):
                 try:
                     with in_precision(cfg.TEST.PRECISION, cfg.MODEL.DEVICE):
                         result = inference_on_dataset(model, loader, evaluator)
-                except BaseException:
+                finally:
                     if isinstance(evaluator, SceneGraphEvaluator):
-                        evaluator._remove_shards()
-                    raise
+                        evaluator._drop_shard()
                 results.setdefault(name, {}).update(result)
         return next(iter(results.values())) if len(results) == 1 else results
 
@@ -195,11 +194,9 @@ class SceneGraphTrainer(DefaultTrainer):
             start_from(self.checkpointer.model, self.cfg.MODEL.WEIGHTS, self.cfg)
             self.checkpointer.note_origin(self.cfg.MODEL.WEIGHTS)
 
-    def _resume_from(self, path: str, picked: bool = False) -> None:
+    def _resume_from(self, path: str) -> None:
         self.checkpointer.load(path)
         self.start_iter = self.iter + 1
-        if picked:
-            self.checkpointer.note_origin(path)
 
     # Detectron2 0.6 forgets the optimizer on resuming. Later versions use this same key.
     def state_dict(self) -> dict[str, Any]:

@@ -1,26 +1,31 @@
 """Scores a model's outputs as they come, and stores them."""
 
 import logging
+import os
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from ..data.catalog import load_dataset
 from ..errors import InputError, located
-from ..files import StrPath, remove_partial_files, write_json, writing
+from ..files import StrPath, draft_of, remove_partial_files, write_json, writing
 from ..formats import open_dataset, write_submission
 from ..formats.jsonl import graph_line, header_line
 from ..metrics.report import format_result, summary
 from ..metrics.scorer import Scorer
+from ..metrics.tally import Tally
 from ..vocabulary import Vocabulary
 from .outputs import to_scene_graph
 
 logger = logging.getLogger(__name__)
+
+_PREDICTIONS = "predictions.jsonl"
 
 
 class SceneGraphEvaluator(DatasetEvaluator):
@@ -56,20 +61,18 @@ class SceneGraphEvaluator(DatasetEvaluator):
         self._folder = None if output_dir is None else Path(output_dir)
         about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
         self._header = header_line(self._vocabulary, **about, logit_adjustment=logit_adjustment)
-
-    def _shard(self, rank: int) -> Path:
-        assert self._folder is not None
-        return self._folder / f".predictions.{rank}.partial"
-
-    def _remove_shards(self) -> None:
-        for shard in self._folder.glob(".predictions.[0-9]*.partial") if self._folder else ():
-            shard.unlink(missing_ok=True)
+        self._files = ExitStack()
+        self._shard: IO[bytes] | None = None  # this process's lines
 
     def reset(self) -> None:
         self._scorer.reset()
+        self._drop_shard()
         if self._folder is not None:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._shard(comm.get_rank()).write_bytes(b"")
+            self._shard = self._files.enter_context(draft_of(self._folder / _PREDICTIONS))
+
+    def _drop_shard(self) -> None:
+        with suppress(OSError):  # its last line may have found the disk full
+            self._files.close()
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for record, output in zip(inputs, outputs):
@@ -84,14 +87,22 @@ class SceneGraphEvaluator(DatasetEvaluator):
                 graph = to_scene_graph(output, vocabulary=self._vocabulary, **image)
                 self._scorer.add(graph, truth)
             if self._folder is not None:
-                with open(self._shard(comm.get_rank()), "ab") as shard:
-                    shard.write(graph_line(graph, self._folder))
+                assert self._shard is not None, "reset() comes first"
+                self._shard.write(graph_line(graph, self._folder))
 
     def evaluate(self) -> dict[str, dict[str, float]] | None:
-        everyone = comm.gather(self._scorer.take_tally())
-        if not comm.is_main_process():
-            return None
-        for tally in everyone:
+        if self._shard is not None:
+            self._shard.flush()
+            os.fsync(self._shard.fileno())  # for a reader on another machine
+        shard = self._shard and Path(self._shard.name).name
+        everyone = comm.gather((self._scorer.take_tally(), shard))
+        result = self._sum_up(*zip(*everyone)) if comm.is_main_process() else None
+        comm.synchronize()  # the shards have been read
+        self._drop_shard()
+        return result
+
+    def _sum_up(self, tallies: Sequence[Tally], shards: Sequence[str]) -> dict[str, Any]:
+        for tally in tallies:
             if repeated := tally.image_ids.keys() & self._scorer.image_ids.keys():
                 raise InputError(
                     f"{self._truth.path}: two processes were given the image {min(repeated)!r}; "
@@ -100,25 +111,21 @@ class SceneGraphEvaluator(DatasetEvaluator):
             self._scorer.merge(tally)
         result = self._scorer.result()
         if self._folder is not None:
-            self._store(self._folder, result, len(everyone))
+            self._store(self._folder, result, shards)
         logger.info(f"Results on {self._truth.path}\n{format_result(result)}")
         metrics = {k: 100 * v for k, v in summary(result).items() if v is not None}
         return {result["mode"]: metrics}
 
-    def _store(self, folder: Path, result: dict[str, Any], shards: int) -> None:
+    def _store(self, folder: Path, result: dict[str, Any], shards: Sequence[str]) -> None:
         """Each process had a run of the images, so their shards in order are the whole file."""
-        predictions = folder / "predictions.jsonl"
-        remove_partial_files(folder, [predictions.name])
-        try:
-            with writing(predictions) as file:
-                file.write(self._header)
-                for rank in range(shards):
-                    with open(self._shard(rank), "rb") as shard:
-                        shutil.copyfileobj(shard, file)
-                # Inside, so that a full disk leaves the earlier pair of files as it was.
-                file.flush()
-                write_json(folder / "metrics.json", result)
-        finally:
-            self._remove_shards()
+        with writing(predictions := folder / _PREDICTIONS) as file:
+            file.write(self._header)
+            for name in shards:
+                with open(folder / name, "rb") as shard:
+                    shutil.copyfileobj(shard, file)
+            # Inside, so that a full disk leaves the earlier pair of files as it was.
+            file.flush()
+            write_json(folder / "metrics.json", result)
+        remove_partial_files(folder, [_PREDICTIONS])
         if self._vocabulary.codes:
             write_submission(folder / "submission.csv", open_dataset(predictions))

@@ -1,6 +1,5 @@
 """Tables that grow a row at a time, and that a killed process can go on with."""
 
-import fcntl
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..errors import InputError
-from ..files import writing
+from ..files import try_lock, writing
 from ..graph import SceneGraph
 
 
@@ -22,12 +21,8 @@ def partial_path(path: Path) -> Path:
 def lock_journal(stack: ExitStack, path: Path) -> IO[bytes]:
     """Open a journal for this process alone, until `stack` closes."""
     journal = stack.enter_context(open(path, "a+b"))  # noqa: SIM115
-    try:
-        fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"{path.parent}: another process is writing these files") from None
-    except OSError:
-        pass  # some network file systems have no locks
+    if not try_lock(journal):
+        raise InputError(f"{path.parent}: another process is writing these files")
 
     @stack.callback
     def drop_if_unused() -> None:

@@ -1,5 +1,6 @@
 """The core must work where torch and Detectron2 are not installed."""
 
+import os
 import subprocess
 import sys
 
@@ -41,6 +42,15 @@ def test_every_core_module_imports_without_torch():
     assert "metrics.scorer" in core
     result = python("\n".join(f"import sgg_d2.{name.removesuffix('.__init__')}" for name in core))
     assert result.returncode == 0, result.stderr
+
+
+def test_a_closed_pipe_is_no_error_message():
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = [sys.executable, "-m", "sgg_d2", "check", "--json", ROOT / "tests/stored/features_v1"]
+    run = subprocess.run([*line, "--no-images"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (run.returncode, run.stderr) == (141, b"")
 
 
 def test_commands_without_torch():

@@ -67,8 +67,11 @@ def data(shapes, tmp_path_factory):
 
 
 def test_the_mock_is_strict():
-    for mistake in (device_checks.mixing, device_checks.reading):
-        assert "Error" in Child(device_checks.on_the_mock, mistake).wait().stderr
+    for mistake, message in (
+        (device_checks.mixing, "on the device and on the CPU"),
+        (device_checks.reading, "numpy() is not supported"),
+    ):
+        assert message in Child(device_checks.on_the_mock, mistake).wait().stderr
 
 
 def test_relation_parity(on_device):
@@ -87,17 +90,20 @@ def test_a_run_on_the_device(model, on_device, data, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("model", [*LEARNED, "detector", "paper's detector"])
 def test_mixed_precision(model, device, data, tmp_path):
-    """Training goes on from a checkpoint in it, and its scores are near those of float32."""
+    """It learns, its checkpoint loads, and its scores are near those of float32."""
     small = {"INPUT.MIN_SIZE_TRAIN": (32,), "INPUT.MIN_SIZE_TEST": 32, "SOLVER.MAX_ITER": 1}
     cfg = tiny_config(MODELS[model], data(tmp_path), MIXED, small, {"MODEL.DEVICE": device})
     cfg.TEST.RELATION_MODES = [x for x in cfg.TEST.RELATION_MODES if x in ("sgdet", "predcls")]
     cfg.TEST.PRECISION, types = "float16", set()
+    cfg.SOLVER.MAX_ITER += 15 * (device == "cuda")  # steps are skipped until the loss scale fits
     trainer = SceneGraphTrainer(cfg)
     trainer.resume_or_load(resume=False)
     predictor = trainer.model.roi_heads.relation_head.predictor
     for layer in filter(lambda x: isinstance(x, torch.nn.Linear), predictor.modules()):
         layer.register_forward_hook(lambda x, _, output: types.add((x.training, output.dtype)))
+    before = [x.clone() for x in predictor.parameters()]
     trainer.train()
+    assert not all(map(torch.equal, before, predictor.parameters()))
     taught = torch.bfloat16 if device == "cpu" else torch.float16
     assert types == {(True, taught), (False, torch.float16)}
     assert SceneGraphTrainer(cfg).checkpointer.load(str(tmp_path / "model_final.pth"))

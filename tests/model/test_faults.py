@@ -1,5 +1,7 @@
 """Kills, full disks, read-only folders, Ctrl-C, and runs that meet an earlier one's files."""
 
+import fcntl
+import os
 import shutil
 import signal
 from functools import partial
@@ -16,6 +18,7 @@ from processes import (
     refused,
     start,
     succeeded,
+    within,
 )
 from tiny_models import BLIND, CONFIG, on_data, overrides, tiny_config, tiny_model
 
@@ -244,8 +247,77 @@ def test_named_weights_win_over_a_stale_checkpoint(flags, train, out, tmp_path):
 
 def test_resuming_from_a_named_checkpoint_of_the_run(train, out):
     arguments = train(out, "--resume", MODEL__WEIGHTS=out / "model_0000001.pth")
+    later = (out / "model_0000003.pth").read_bytes()
     assert "iteration 2" in succeeded(command(*arguments)).stdout
-    assert "already reached" in succeeded(command(*arguments)).stdout
+    assert (out / "earlier/1/model_0000003.pth").read_bytes() == later
+    again = command(*arguments)
+    assert "already reached" in again.stdout and "To go back to" in again.stderr
+
+
+@pytest.mark.parametrize(
+    "started, named, goes_on",
+    [("a.pth", "a.pth", True), ("b.pth", "a.pth", False), ("a.pth", "mistyped.pth", True)],
+)
+def test_a_checkpoint_without_digests(started, named, goes_on, train, out, monkeypatch):
+    monkeypatch.chdir(out.parent)
+    torch.save(tiny_model(BLIND).state_dict(), "a.pth")
+    content = torch.load(out / "model_final.pth")
+    about = content["sgg_d2"]
+    about["config"] = about["config"].replace("\n  WEIGHTS: ''", f"\n  WEIGHTS: {started}")
+    del about["started_from"]
+    torch.save(content, out / "model_final.pth")
+    run = command(*train(out, "--resume", MODEL__WEIGHTS=named))
+    assert run.status == 0 and ("already reached" in run.stdout) == goes_on
+    assert bool(run.stderr) == (started != named)
+
+
+def test_fine_tuning_in_the_same_folder_survives_a_kill(train, out):
+    start, final = weights(out / "model_final.pth"), out / "model_final.pth"
+    own = {"MODEL__WEIGHTS": final, "SOLVER__BASE_LR": 0.0}
+    command(*train(out, **own), before=partial(die_at, "half", "model_0000001.pth"))
+    assert "iteration 0" in succeeded(command(*train(out, "--resume", **own))).stdout
+    torch.testing.assert_close(weights(final), start)
+
+
+def test_a_kill_between_a_checkpoint_and_its_tag(train, out):
+    (out / "last_checkpoint").write_text("model_0000001.pth")
+    written = (out / "last_checkpoint").stat().st_mtime
+    os.utime(out / "model_0000003.pth", (written + 1, written + 1))
+    for _ in range(2):
+        run = command(*train(out, "--resume"), before=partial(die_at, "half", "model_0000005.pth"))
+    assert "iteration 4" in run.stdout and len(list(out.glob("earlier/*"))) == 1
+
+
+def test_two_tests_in_one_folder_do_not_mix(shapes, tmp_path):
+    cfg = tiny_config(BLIND, on_data(shapes, tmp_path))
+    model, name = tiny_model(BLIND).eval(), cfg.DATASETS.TEST[0]
+    evaluators = [SceneGraphTrainer.build_evaluator(cfg, name) for _ in range(2)]
+    for evaluator in evaluators:
+        evaluator.reset()
+        for inputs in SceneGraphTrainer.build_test_loader(cfg, name):
+            evaluator.process(inputs, model(inputs))
+    for evaluator in evaluators:
+        evaluator.evaluate()
+        assert len(open_dataset(tmp_path / RESULT)) == 4
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_a_full_disk_in_several_processes(shapes, tmp_path):
+    arguments = "extract", shapes / "test.jsonl", "--model", BUNDLE, "--out", tmp_path
+    run = command(*arguments, "--num-gpus", 2, before=partial(fill_disk, 4000))
+    assert f"{tmp_path}: File too large" in refused(run)
+
+
+def test_no_process_outlives_the_command(train, tmp_path):
+    arguments = train(tmp_path, "--num-gpus", 2, SOLVER__MAX_ITER=10**6)
+    ignoring = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # as after & in a script
+    run = start(*arguments, before=ignoring).until((tmp_path / "model_0000001.pth").exists)
+    os.kill(run.pid, signal.SIGTERM)
+    try:
+        with open(tmp_path / ".lock", "a") as lock, within(60):
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+    finally:
+        assert run.wait().status == -signal.SIGTERM
 
 
 def test_only_overwrite_deletes_an_earlier_run(train, out):

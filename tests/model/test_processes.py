@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Child, command, contents, refused, start, succeeded
+from processes import Child, command, contents, refused, spawning, start, succeeded
 from rank_checks import look_apart, on_two_ranks, train_in_step
 from tiny_models import CONFIG, FREQ, GIVEN, HEAD, VARIANTS, on_data, overrides, tiny_config
 
@@ -143,13 +143,13 @@ def test_torchrun(shapes, tmp_path, monkeypatch):
     assert len(open_dataset(tmp_path / "inference/test/predcls/predictions.jsonl")) == 4
 
 
-def test_an_error_in_one_process_is_one_line(shapes, tmp_path):
+def test_an_error_in_one_spawned_process_is_one_line(shapes, tmp_path):
     (tmp_path / "broken.png").write_text("not a picture")
     *graphs, last = open_dataset(shapes / "test.jsonl")
     last.image_path = str(tmp_path / "broken.png")
     write_jsonl(tmp_path / "test.jsonl", [*graphs, last])
     settings = [GIVEN, on_data(shapes, tmp_path), {"DATASETS.TEST": tmp_path / "test.jsonl"}]
-    line = refused(command(*train("--num-gpus", 2, settings=settings)))
+    line = refused(command(*train("--num-gpus", 2, settings=settings), before=spawning))
     assert line.startswith(f"sgg-d2 train: error: {tmp_path}/broken.png: cannot decode")
 
 

@@ -36,7 +36,8 @@ def sum_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
     """(count, dim): the sum of each group's rows."""
     if torch.jit.is_tracing():  # exported, index_add keeps only one row of each group
         return (torch.arange(count)[:, None] == groups).to(values.dtype) @ values
-    return values.new_zeros(count, values.shape[1]).index_add(0, groups, values)
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))  # float16 overflows
+    return wide.new_zeros(count, values.shape[1]).index_add(0, groups, wide)
 
 
 def group_sizes(groups: Tensor, count: int) -> Tensor:
