@@ -129,3 +129,17 @@ def die_at(event, name):
             os.killpg(0, signal.SIGKILL)
 
     sys.addaudithook(hook)
+
+
+def interrupt_third(part):
+    """Ctrl-C at the third call of a part of the training step."""
+    names = {"model": "SceneGraphRCNN.forward", "optimizer": "Adam.step"}
+    wanted, calls = names.get(part, "LRScheduler.after_step"), []
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == wanted:
+            calls.append(1)
+            if len(calls) == 3:
+                signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from ..errors import located
+from ..analysis.runs import files_in
+from ..errors import InputError, located, some
 from ..files import read_json
-from ..formats import open_dataset, open_predictions
+from ..formats import SceneGraphDataset, open_dataset, open_predictions
 from ..formats.records import listing
 from ..graph import MODES
 from ..metrics import evaluate
@@ -29,7 +30,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog, description="Score predictions from any codebase.")
     add = parser.add_argument
     add("truth", metavar="GT", help="the ground truth, in any supported format")
-    add("predictions", metavar="PREDICTIONS", help="a .jsonl, a .tsv or a submission's .csv")
+    add("predictions", metavar="PREDICTIONS", help="a .jsonl, a .tsv, a submission or a run")
     add("--protocol", choices=PROTOCOLS, help="default: sg-benchmark-vg, or -oi on Open Images")
     add("--mode", choices=MODES, help="what the model was given, if the file does not say")
     add("--k", type=_cutoffs, nargs="+", help="the recalls' cut-offs, such as 20 50 100")
@@ -45,6 +46,15 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _predictions(source: Path, truth: SceneGraphDataset, mode: str | None) -> SceneGraphDataset:
+    """A file, or a run's file of that mode."""
+    found = [open_predictions(file, truth) for file in files_in(source)]
+    found = [x for x in found if x.mode == mode] or found
+    if found[1:]:
+        raise InputError(f"{source} has {some([x.mode for x in found])}; choose one with --mode")
+    return found[0]
+
+
 def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
     truth = open_dataset(args.truth)
@@ -55,7 +65,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             zero_shot = listing("the file", content)
     result = evaluate(
         truth,
-        open_predictions(args.predictions, truth),
+        _predictions(Path(args.predictions), truth, args.mode),
         protocol=args.protocol,
         mode=args.mode,
         k=args.k and list(chain(*args.k)),

@@ -1,6 +1,7 @@
 """sgg-d2 extract."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from ..formats.given_boxes import GivenBoxes
 from ..formats.photos import Photos
 from .options import add_overrides
 
+logger = logging.getLogger(__name__)
+
 _IN_OSCAR = ("features", "attributes")
 
 
@@ -28,7 +31,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("images", metavar="IMAGES", type=Path, nargs="+", help="files, folders or a dataset")
-    add("--model", metavar="M", required=True, help="a bundle, a checkpoint or a run's folder")
+    add("--model", metavar="M", required=True, help="a bundle, a run, or a timm ResNet")
     add("--out", metavar="PATH", type=Path, required=True, help="a folder, or a .tsv file")
     add("--format", nargs="+", action="extend", choices=FORMATS, help="default: tsv, the paper's")
     add(
@@ -63,11 +66,20 @@ def _work(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> 
     if "oscar" in formats and "features" not in extractor.fields:
         raise InputError("Oscar's files need the field features, which is not among those given")
     if not (extractor.has_detector or args.boxes):
-        raise InputError(f"{args.model} has no detector; give labelled boxes with --boxes")
+        raise InputError(
+            f"{args.model} has no detector; give labelled boxes with --boxes, such as those of "
+            "sgg-d2 detect"
+        )
+    if args.fields is None and "features" not in extractor.fields:
+        logger.warning(
+            f"{args.model} has no vectors for objects; docs/features.md says which have."
+        )
     photos = Photos(args.images)
     keep_labels = args.keep_labels or not extractor.has_detector
     classes = extractor.vocabulary if keep_labels else None
-    boxes = args.boxes and GivenBoxes(args.boxes, photos.names, classes)
+    boxes = args.boxes and GivenBoxes(args.boxes, photos.names, classes, extractor._takes_any_names)
+    if extractor._takes_any_names:
+        extractor._take_on(list(boxes.used))
 
     writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
     report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)

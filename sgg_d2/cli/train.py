@@ -6,10 +6,10 @@ from functools import partial
 
 from detectron2.engine import default_argument_parser
 
+from ..engine.defaults import add_data_flags, config_from_flags
 from ..engine.launching import launch
 from ..engine.planning import plan_run
 from ..engine.run import run
-from .train_config import add_data_flags, config_from_flags
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     try:
         launch(partial(_work, args), args)
     except KeyboardInterrupt:
-        hints = [] if args.eval_only else ["--resume goes on from the last checkpoint"]
+        hints = [] if args.eval_only else ["add --resume to go on"]
         raise KeyboardInterrupt(*hints) from None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..detectors import DetectorOptions, load_detector
 from ..engine import SceneGraphTrainer, load_config
+from ..engine.defaults import steps_for
 from ..engine.pretrained import pretrained_config
 from ..engine.run import run_quietly
 from ..engine.text_encoder import add_classes
@@ -18,7 +19,6 @@ from ..model_zoo import BUNDLED, config_path
 from ..model_zoo.exporting import card_of, export_bundle, set_names
 from ..modeling.layout import model_layout
 from .options import add_overrides
-from .train_config import steps_for
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:

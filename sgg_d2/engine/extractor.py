@@ -1,6 +1,8 @@
 """Region and relation features of one image."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,13 @@ from ..evaluation.outputs import FIELDS, to_scene_graph
 from ..files import StrPath
 from ..formats.given_boxes import check_corners, check_scores
 from ..graph import SceneGraph
+from ..model_zoo.timm_resnet import is_timm_name
+from ..modeling.layout import model_layout
 from ..vocabulary import Vocabulary
 from .image_model import ImageLike, ImageModel, identity_of
 from .precision import PRECISIONS, in_precision
 from .pretrained import pretrained_config
+from .text_encoder import add_classes
 from .trainer import SceneGraphTrainer
 
 _LACKING = {
@@ -47,17 +52,24 @@ class FeatureExtractor(ImageModel):
                 "class_probs". By default, all that the model has, but the last.
             precision: of the arithmetic, if not TEST.PRECISION. The vectors are always float32.
         """
-        precision = precision or cfg.TEST.PRECISION
-        check_choice("the precision", precision, PRECISIONS)
-        fields = [fields] if isinstance(fields, str) else fields
-        for name in fields or ():
-            check_choice("a field", name, FIELDS)
-        self.cfg, self.precision = cfg, precision
-        self._last_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC
-        self._model = SceneGraphTrainer.load_model(cfg)
+        self.cfg, self._model = cfg, SceneGraphTrainer.load_model(cfg)
         heads, names = self._model.roi_heads, self._model.vocabulary
         assert names is not None
         self.has_detector: bool = heads.has_box_branch
+        self._takes_any_names = model_layout(cfg).any_classes
+        self._set_up(names, fields=fields, precision=precision)
+        if self.has_detector and "attributes" not in self.fields:
+            heads.attribute_head = None
+
+    def _set_up(
+        self, names: Vocabulary, fields: Sequence[str] | None = None, precision: str | None = None
+    ) -> None:
+        cfg, self.precision = self.cfg, precision or self.cfg.TEST.PRECISION
+        check_choice("the precision", self.precision, PRECISIONS)
+        fields = [fields] if isinstance(fields, str) else fields
+        for name in fields or ():
+            check_choice("a field", name, FIELDS)
+        self._last_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC
         self._augmentations = build_augmentations(cfg, names, is_train=False, reads_pixels=True)
 
         offered = self._offered()
@@ -67,8 +79,6 @@ class FeatureExtractor(ImageModel):
             raise InputError(f"{cfg.MODEL.WEIGHTS}: the model gives no {lacking[0]}: {cause}")
         wanted |= {"relations"} if "relation_features" in wanted else set()
         self.fields = tuple(name for name in FIELDS if name in wanted)
-        if self.has_detector and "attributes" not in wanted:
-            heads.attribute_head = None
         self.vocabulary = Vocabulary(
             names.objects,
             names.predicates if "relations" in wanted else (),
@@ -79,8 +89,21 @@ class FeatureExtractor(ImageModel):
     def from_pretrained(
         cls, model: StrPath, overrides: Sequence[Any] = (), **options: Any
     ) -> "FeatureExtractor":
-        """`model` is a bundle, a checkpoint or a run's folder. `overrides` are KEY, VALUE, ..."""
+        """
+        Args:
+            model: a bundle, a checkpoint, a run's folder, or the name or folder of a timm ResNet.
+            overrides: KEY, VALUE, ...
+        """
+        if is_timm_name(os.fspath(model)):
+            from .resnet_extractor import ResNetExtractor  # it is a subclass of this one
+
+            return ResNetExtractor(os.fspath(model), overrides, **options)
         return cls(pretrained_config(model, overrides), **options)
+
+    def _take_on(self, names: Sequence[str]) -> None:
+        """A model that `_takes_any_names` embeds those that it lacks."""
+        if new := [name for name in dict.fromkeys(names) if name not in self.vocabulary.objects]:
+            self.vocabulary = replace(self.vocabulary, objects=add_classes(self._model, new))
 
     def _offered(self) -> list[str]:
         """Found by a trial on two boxes, since any registered predictor may give vectors."""
@@ -114,6 +137,8 @@ class FeatureExtractor(ImageModel):
         """
         if (boxes is None and labels is not None) or (labels is None and scores is not None):
             raise InputError("labels need their boxes, and scores their labels")
+        if self._takes_any_names and labels is not None and not isinstance(labels, str):
+            self._take_on(Vocabulary(list(dict.fromkeys(labels))).objects)
         return self._run(image) if boxes is None else self._run(image, boxes, labels, scores)
 
     def _identity(self) -> dict[str, Any]:

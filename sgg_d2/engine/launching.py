@@ -33,7 +33,7 @@ Work = Callable[[], None]
 # A forked process need not import torch again. CUDA does not survive a fork, so this is for CPUs.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _LONGEST_REPORT = 1000  # characters that a pipe takes in one piece
-_GRACE_SECONDS = 2
+_GRACE_SECONDS, _SAVING_SECONDS = 2, 60
 
 warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2.utils.comm")
 
@@ -111,8 +111,21 @@ def _start_processes(work: Work, flags: Namespace, folder: Path) -> None:
     except mp.ProcessExitedException as error:
         raise InputError(_first_cause(reports, error)) from None
     finally:
-        for process in multiprocessing.active_children():  # after Ctrl-C
-            process.join(_GRACE_SECONDS)
+        _stop(multiprocessing.active_children())
+
+
+def _stop(processes: list[Any]) -> None:
+    """After Ctrl-C, which a terminal has sent to them too. The first may be saving a checkpoint."""
+    try:
+        for process in processes:
+            process.join(_GRACE_SECONDS / len(processes))
+        for process in filter(lambda x: x.is_alive(), processes):
+            os.kill(process.pid, signal.SIGINT)
+        deadline = time.monotonic() + _SAVING_SECONDS
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+    finally:
+        for process in processes:
             process.kill()
 
 

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, overload
 
@@ -26,7 +26,6 @@ from ..vocabulary import Vocabulary
 from .extractor import FeatureExtractor
 from .image_model import ImageLike, ImageModel
 from .pretrained import pretrained_config
-from .text_encoder import add_classes
 
 _DECIDED = {
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST": "PREDICT.BOX_THRESHOLD",
@@ -92,7 +91,7 @@ class SceneGraphPredictor(ImageModel):
         cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = float(self._limits.box_threshold)
         fields = ["relations", "attributes"] if cfg.MODEL.ATTRIBUTE_ON else ["relations"]
         self._extractor = FeatureExtractor(cfg, fields=fields)
-        self._any_classes, self._aliases = layout.any_classes, aliases
+        self._aliases = aliases
         self._last_pixel, self.vocabulary = self._extractor._last_pixel, self._extractor.vocabulary
         self.classes = ClassMapper(self.vocabulary, aliases)
         self._detector_name = detector or ("" if layout.detector else own.DETECTOR)
@@ -157,9 +156,9 @@ class SceneGraphPredictor(ImageModel):
 
     def _expect(self, names: Sequence[str]) -> None:
         """A model that reads names takes on those that it lacks."""
-        if self._any_classes and (new := self.classes._lacking(names)):
-            objects = add_classes(self._extractor._model, new)
-            self.vocabulary = self._extractor.vocabulary = replace(self.vocabulary, objects=objects)
+        if self._extractor._takes_any_names and (new := self.classes._lacking(names)):
+            self._extractor._take_on(new)
+            self.vocabulary = self._extractor.vocabulary
             self.classes = ClassMapper(self.vocabulary, self._aliases)
 
     def _identity(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def run(plan: Plan, *, quiet: bool = False) -> None:
         else:
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
             _train(plan, [_ProgressBar()] if quiet else [])
-        logger.info(f"Done. The results are in {folder}.")
+        logger.info(f"Done. Its files are in {folder}.")
 
 
 def run_quietly(cfg: CfgNode, *, eval_only: bool = False) -> None:
@@ -104,6 +104,10 @@ def _train(plan: Plan, hooks: Sequence[HookBase]) -> None:
             return
         try:
             trainer.train()
+        except KeyboardInterrupt:
+            with suppress(FloatingPointError):
+                trainer._save_last_step()
+            raise
         except FloatingPointError as error:
             raise InputError(
                 f"training diverged at iteration {trainer.iter}: {error}; check the labels, lower "
@@ -153,11 +157,13 @@ def _clear(plan: Plan) -> None:
     own = next((x for x in checkpoints_in(folder) if x.resolve() == weights.resolve()), None)
     paths = [x for x in checkpoints_in(folder) if not (own and plan.rewinds and x.name <= own.name)]
     paths += [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
+    if paths == [folder / CONFIG] and paths[0].read_bytes() == plan.cfg.dump().encode():
+        return  # this run, stopped before its first checkpoint
     if plan.overwrite:
         refuse_replacing(paths, [weights])
     # Its own starting weights stay, since the same command must find them again.
     if keep := move_aside(folder, paths, plan.overwrite, staying=own):
-        logger.warning(f"An earlier run's checkpoints and results have moved to {keep}.")
+        logger.warning(f"An earlier run's files have moved to {keep}.")
     if own and plan.rewinds:
         tag_as_last(own)
 

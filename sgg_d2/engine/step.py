@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import some
+from ..system import uninterrupted
 from .precision import in_precision
 
 
@@ -30,6 +31,8 @@ class _ReachingAll(torch.autograd.Function):
 
 class TrainingStep(SimpleTrainer):
     """Detectron2's AMPTrainer runs only on CUDA, and neither of its trainers names the images."""
+
+    last_finished: int | None = None
 
     def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str) -> None:
         super().__init__(model, loader, optimizer)
@@ -57,8 +60,10 @@ class TrainingStep(SimpleTrainer):
             raise _diverged(bad[0], batch)
         self._write_metrics(values, data_time)
         self.grad_scaler.unscale_(self.optimizer)  # a fused optimizer would do it after clipping
-        self.grad_scaler.step(self.optimizer)
-        self.grad_scaler.update()
+        with uninterrupted():
+            self.grad_scaler.step(self.optimizer)
+            self.grad_scaler.update()
+            self.last_finished = self.iter
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}

@@ -26,6 +26,7 @@ from ..data.catalog import load_dataset
 from ..errors import InputError, check_choice
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
+from ..system import uninterrupted
 from ..vocabulary import Vocabulary
 from .checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
 from .names import model_vocabulary, with_class_counts
@@ -197,6 +198,13 @@ class SceneGraphTrainer(DefaultTrainer):
     def _resume_from(self, path: str) -> None:
         self.checkpointer.load(path)
         self.start_iter = self.iter + 1
+
+    def _save_last_step(self) -> None:
+        """After Ctrl-C, which can have come anywhere in the step after it."""
+        if (step := self._trainer.last_finished) is not None and step + 1 < self.max_iter:
+            self.iter, self.scheduler.last_epoch = step, step + 1
+            with uninterrupted():
+                self.checkpointer.save(f"model_{step:07d}", iteration=step)
 
     # Detectron2 0.6 forgets the optimizer on resuming. Later versions use this same key.
     def state_dict(self) -> dict[str, Any]:

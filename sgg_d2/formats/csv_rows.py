@@ -3,7 +3,8 @@
 import csv
 import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,15 +12,25 @@ from ..errors import InputError, brief, skippable
 from ..files import reading
 
 _DELIMITERS = ",;\t"
+_UTF_16 = ("\udcff\udcfe", "\udcfe\udcff")
 
 
 def delimiter_of(line: str) -> str:
     return min(_DELIMITERS, key=lambda mark: (mark not in line, line.find(mark)))
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the stripped cells of each row that is not empty."""
-    with reading(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", newline="") as file:
+def check_encoding(cells: Iterable[str]) -> None:
+    """Bytes that are not UTF-8 could be in any of Windows' code pages."""
+    if not (text := "".join(cells)).isascii() and re.search("[\udc80-\udcff]", text):
+        raise InputError('save the file as UTF-8; in Excel that is "CSV UTF-8"')
+
+
+def read_rows(path: Path, checked: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the stripped cells of each row that is not empty.
+
+    Unless they are `checked`, the caller must `check_encoding` of the cells that it uses.
+    """
+    with reading(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", "") as file:
         try:
             # A title above the table may hold a mark too, but fewer of them.
             start = islice((line for line in file if any(x in line for x in _DELIMITERS)), 3)
@@ -28,10 +39,10 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             reader = csv.reader(file, delimiter=delimiter_of(first), skipinitialspace=True)
             for row in reader:
                 if any(cells := [cell.strip() for cell in row]):
+                    # UTF-16 has its mark at the start, and would be no table at all.
+                    check_encoding(cells if checked or cells[0].startswith(_UTF_16) else ())
                     yield reader.line_num, cells
-        except UnicodeDecodeError:
-            raise InputError(f"{path}: save the file as UTF-8") from None
-        except csv.Error as error:
+        except (csv.Error, InputError) as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from None
 
 

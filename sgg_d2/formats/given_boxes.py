@@ -34,7 +34,7 @@ class GivenBoxes:
     """A file in any format, joined to images by their files' names or their ids.
 
     It is read through once, so that a bad row stops a job before it starts. `digest` tells
-    whether its boxes are those of an earlier run.
+    whether its boxes are those of an earlier run. `used` are those of its `names` that they have.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class GivenBoxes:
         if missing := [x.id for x in images if x.id not in matches]:
             logger.warning(f"{path} has no boxes for the images {some(missing)}.")
 
-        digest = blake2b(digest_size=16)
+        digest, self.used = blake2b(digest_size=16), dict[str, None]()
         for key, row in self._rows.items():
             graph = self._dataset[row]
             with located(self._dataset.place(row)):
@@ -68,6 +68,7 @@ class GivenBoxes:
                 if classes is not None:
                     check_scores(graph.scores)
                     classes.ids("objects", labels := self.labels(graph))
+                    self.used.update(dict.fromkeys(labels))
                     digest.update(
                         ascii(labels).encode() + np.asarray(graph.scores, float).tobytes()
                     )

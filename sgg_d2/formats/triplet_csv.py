@@ -14,7 +14,7 @@ from ..errors import (
     located,
     skippable,
 )
-from .csv_rows import number, read_rows
+from .csv_rows import check_encoding, number, read_rows
 from .named import NamedGraph, names_of, pack
 from .options import Options
 from .packed import PackedDataset, find_image_folder
@@ -80,7 +80,7 @@ def _has_sides(row: dict, role: str) -> bool:
 
 def _rows(path: Path) -> Iterator[tuple[str, Row]]:
     header, columns, first = None, {}, None
-    for line, cells in read_rows(path):
+    for line, cells in read_rows(path, checked=False):
         place = f"{path}, line {line}"
         if header is None:  # a title or Excel's sep= line may come first
             with located(place):
@@ -94,7 +94,9 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
                 if is_note or any(cells[len(header) :]):
                     raise InputError(f"{len(cells)} cells under {len(header)} headings")
                 padded = cells + [""] * (len(header) - len(cells))
-                yield place, {name: padded[index] for name, index in columns.items()}
+                row = {name: padded[index] for name, index in columns.items()}
+                check_encoding(row.values())
+                yield place, row
     if header is None:
         expected = "image, subject, predicate, object and their boxes, or Open Images' columns"
         raise InputError(f"{first or path}: unknown format; the header must name {expected}")

@@ -56,6 +56,8 @@ def format_result(result: dict[str, Any], per_predicate: bool = False) -> str:
         parts.append(_table(cells, "predicate"))
 
     notes = list(result["warnings"])
+    if result["protocol"] == "sg-benchmark-vg":
+        notes.insert(0, "motifs counts every true triplet, and imp one for each pair")
     if "intervals" in result:
         about = result["bootstrap"]
         samples = f"{about['samples']} samples, seed {about['seed']}"

@@ -69,7 +69,8 @@ def warnings(tally: Tally, settings: Settings, predicted_names: Vocabulary) -> l
         for key, text in _MESSAGES.items()
         if tally.counts[key]
     ]
-    for kind in ("objects", "predicates"):
+    # A model that is given the labels predicts no class, whichever it knows.
+    for kind in ("predicates",) if settings.labels_given else ("objects", "predicates"):
         known = set(getattr(settings.names, kind))
         if extra := [repr(name) for name in getattr(predicted_names, kind) if name not in known]:
             messages.append(

@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import write_lines
+from helpers import TSV_SAMPLE, write_lines
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.cli import main
@@ -102,3 +102,14 @@ def test_the_command_prints_per_cent_or_fractions(truth, tmp_path, capsys):
     assert table.startswith("sg-benchmark-vg, sgcls: 3 images") and "50.00" in table
     assert main([*arguments, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"]["imp/R@100"] == 0.5
+
+
+def test_a_runs_folder_stands_for_its_file(tmp_path, capsys):
+    truth = open_dataset(TSV_SAMPLE / "train.yaml")
+    found = open_dataset(TSV_SAMPLE / "predictions.tsv", vocabulary=truth.vocabulary)
+    for mode in ("sgdet", "predcls"):
+        write_jsonl(tmp_path / "inference/test" / mode / "predictions.jsonl", found, mode=mode)
+    assert main(["evaluate", str(truth.path), str(tmp_path)]) == 1
+    assert "predcls, sgdet; choose one with --mode" in capsys.readouterr().err
+    assert main(["evaluate", str(truth.path), str(tmp_path), "--mode", "sgdet"]) == 0
+    assert capsys.readouterr().out.startswith("sg-benchmark-vg, sgdet")

@@ -361,3 +361,15 @@ def test_pixels_are_read_as_stored(suffix, orientation, tmp_path):
     found = decode_photo(path.read_bytes(), "a")
     assert (found[0].tolist(), found[1]) == (pixels.tolist(), orientation)
     assert read_header(str(path)) == ((3, 2), orientation)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_csv_in_another_encoding_is_read_if_only_ignored_cells_show_it(encoding, tmp_path):
+    ends = [f"{role}{x}" for role in ("subject", "object") for x in ("", "x1", "y1", "x2", "y2")]
+    text = f"image,predicate,{','.join(ends)},Préface\na.jpg,on,cat,0,0,9,9,mat,1,1,8,8,café\n"
+    (path := tmp_path / "a.csv").write_text(text, encoding)
+    if encoding == "cp1252":
+        assert open_dataset(path)[0].triplets()[0][:3] == ("cat", "on", "mat")
+        path.write_text(text.replace("mat", "canapé"), encoding)
+    with pytest.raises(InputError, match=r"a\.csv, line [12]: save the file as UTF-8"):
+        open_dataset(path)

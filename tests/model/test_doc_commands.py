@@ -15,12 +15,13 @@ from sgg_d2.engine.run import run_quietly
 from sgg_d2.formats.converting import convert
 
 # These need real datasets, published weights or other machines.
-ONLY_PARSED = re.compile("configs/|import-checkpoint|train-default|torchrun")
+ONLY_PARSED = re.compile("configs/|vrd_test|import-checkpoint|train-default|torchrun")
 STAND_INS = {
     **dict.fromkeys(["GT", "DATASET"], "val.json"),
     **dict.fromkeys(["RUN", "RUN_A", "RUN_B", "PREDICTIONS", "[PREDICTIONS…]"], "output/run"),
     **{"TRAIN": "train.json", "DIR": "vinvl", "DIR/config.yaml": "vinvl/config.yaml"},
     "facebook/detr-resnet-50": "detr",
+    "0.5": "0.2",  # that one is untrained
 }
 # What keeps a command short, or ends it.
 ADDED = {

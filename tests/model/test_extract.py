@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, assert_same_graph, write_lines
 from PIL import Image, ImageOps
 from tiny_models import FREQ, on_data, tiny_config, tiny_model
@@ -337,3 +338,42 @@ def test_a_row_without_an_image_is_only_unreadable(photos, tmp_path):
     (tmp_path / "a.tsv").write_text("a\t[]\n")
     with pytest.raises(InputError, match="one was cut short"):
         open_dataset(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize("depth, width", [(18, 512), (50, 2048)])
+def test_a_timm_resnet_gives_the_mean_of_its_map_over_each_box(depth, width, shapes, tmp_path):
+    import timm
+    from safetensors.torch import save_file
+    from torchvision.ops import roi_align
+
+    torch.manual_seed(0)
+    resnet = timm.create_model(f"resnet{depth}", zero_init_last=False).eval()
+    save_file(resnet.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    data = shapes / "test.jsonl"
+    flags = ["--boxes", data, "--out", tmp_path / "out", "--set", "INPUT.MIN_SIZE_TEST", 128]
+    assert main(list(map(str, ["extract", data, "--model", tmp_path, *flags]))) == 0
+
+    truth, found = open_dataset(data)[0], open_dataset(tmp_path / "out")[0]
+    pixels = torch.tensor(truth.read_image()).permute(2, 0, 1) / 255
+    mean, spread = (torch.tensor(resnet.default_cfg[x]).view(3, 1, 1) for x in ("mean", "std"))
+    maps = resnet.forward_features(((pixels - mean) / spread)[None]).detach()
+    pooled = roi_align(maps, [torch.tensor(truth.boxes).float()], 7, 1 / 32, aligned=True)
+    assert found.features.shape == (len(truth.boxes), width)
+    np.testing.assert_allclose(
+        found.features, pooled.mean([2, 3]), rtol=1e-3, atol=1e-4 * maps.max()
+    )
+    assert found.boxes.tolist() == truth.boxes.tolist()
+    assert [found.names.objects[x] for x in found.labels] == [
+        truth.names.objects[x] for x in truth.labels
+    ]
+
+    extractor = FeatureExtractor.from_pretrained(tmp_path, ["INPUT.MIN_SIZE_TEST", 128])
+    assert (extractor(truth.image_path, truth.boxes).features == found.features).all()
+    assert extractor(truth.image_path, []).features.shape == (0, width)
+
+
+def test_a_model_that_reads_names_takes_any(shapes):
+    extractor, photo = FeatureExtractor.from_pretrained("default"), shapes / "test/0000.png"
+    graph = extractor(photo, [[0, 0, 50, 50], [20, 20, 90, 90]], ["wombat", "person"])
+    assert {x.subject for x in graph.triplets()} == {"wombat", "person"}

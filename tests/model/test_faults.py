@@ -14,6 +14,7 @@ from processes import (
     contents,
     die_at,
     fill_disk,
+    interrupt_third,
     obey_permissions,
     refused,
     start,
@@ -109,8 +110,18 @@ def test_ctrl_c(flags, train, tmp_path):
     run = start(*arguments).until((tmp_path / "model_0000003.pth").exists)
     assert "another run is training" in refused(command(*train(tmp_path, "--resume")))
     run.signal(signal.SIGINT)
-    assert refused(run.wait(), 130).startswith("sgg-d2 train: interrupted; --resume goes on")
+    assert refused(run.wait(), 130).startswith("sgg-d2 train: interrupted; add --resume to go on")
     assert all(map(weights, tmp_path.glob("*.pth"))) and not list(tmp_path.glob(".*.partial"))
+
+
+@pytest.mark.parametrize("part", ["model", "optimizer", "scheduler"])
+def test_ctrl_c_saves_the_last_step(part, train, finished, tmp_path):
+    arguments = train(tmp_path, SOLVER__CHECKPOINT_PERIOD=99)
+    refused(command(*arguments, before=partial(interrupt_third, part)), 130)
+    goes_on = 2 if part == "model" else 3
+    assert f"iteration {goes_on}" in succeeded(command(*train(tmp_path, "--resume"))).stdout
+    ours, theirs = (weights(folder / "model_final.pth") for folder in (tmp_path, finished))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

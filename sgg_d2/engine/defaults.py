@@ -9,10 +9,10 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..data.catalog import load_dataset
-from ..engine import load_config
-from ..engine.run_folder import CONFIG, last_checkpoint_in
 from ..errors import InputError
 from ..model_zoo import config_path
+from .config_file import load_config
+from .run_folder import CONFIG, last_checkpoint_in
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ def config_from_flags(args: argparse.Namespace) -> CfgNode:
             settings["DATASETS.DETECTION_FILES_TEST"] = (files[-1],)
             settings["TEST.RELATION_MODES"] = ("sgdet", "predcls")
     cfg = load_config(path, [*(part for item in settings.items() for part in item), *args.opts])
+    if not args.config_file and "SOLVER.WARMUP_ITERS" not in args.opts:  # for a shortened run
+        cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 6)
     expected = args.config_file or args.resume or args.eval_only or args.overwrite
     if not expected and (last := last_checkpoint_in(Path(cfg.OUTPUT_DIR))):
         raise InputError(
