@@ -1,8 +1,9 @@
 PYTHON ?= $(shell command -v python3 || command -v python)
 BIN := .conda/bin
 
-# The environment must not see packages from the caller's own Python set-up.
-RUN := env -u PYTHONPATH -u PYTHONHOME PYTHONNOUSERSITE=1
+# The environment must not see packages from the caller's own Python set-up. Without cached
+# bytecode, each of the tests' processes would compile torch again.
+RUN := env -u PYTHONPATH -u PYTHONHOME -u PYTHONDONTWRITEBYTECODE PYTHONNOUSERSITE=1
 
 .PHONY: demo test test-cuda lint pytest env
 

@@ -20,9 +20,8 @@ def download(repo_id: str, name: str, instead: str, **options: Any) -> Path:
         return Path(hf_hub_download(repo_id, name, **options))
     except Exception as error:  # its failures span several HTTP libraries
         raise InputError(
-            f"{repo_id}: there is no such folder, and its {name} cannot be downloaded from "
-            f"huggingface.co ({type(error).__name__}); check the name and the connection, or "
-            f"{instead}"
+            f"cannot download {repo_id}: huggingface.co gave no {name} ({type(error).__name__}), "
+            f"and there is no such folder; check the name and the connection, or {instead}"
         ) from None
 
 

@@ -13,6 +13,11 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no core is left waiting for them at the end."""
+    items.sort(key=lambda item: not any(x in item.name for x in ("the_demo", "learn_the_shapes")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

@@ -15,7 +15,10 @@ import pytest
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "sgg_d2.cli.train", "sgg_d2.cli.predict", "torch._dynamo", "torch.utils.tensorboard"]
+    [
+        *("pytest", "sgg_d2.cli.train", "sgg_d2.cli.predict", "torch._dynamo"),
+        *("torch.utils.tensorboard", "transformers.models.bert.modeling_bert"),
+    ]
 )
 
 

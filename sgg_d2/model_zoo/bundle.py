@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from detectron2.config import CfgNode
 from safetensors.torch import save_file
 from torch import Tensor
@@ -101,7 +102,10 @@ def write_bundle(
 
 def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
     # safetensors refuses tensors that share memory, as slices and tied weights do.
-    own = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in state.items()}
+    own = {
+        key: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, x in state.items()
+    }
     try:
         save_file(own, path)
     except Exception as error:  # safetensors' own error has no useful base class

@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_same_graph, real_data, write_lines
 from PIL import Image
+from processes import start
 from tiny_models import BLIND, HEAD, on_data, tiny_config
 
 from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
@@ -199,8 +200,7 @@ def test_a_bundle_outlives_its_run_and_its_data(shapes, tmp_path):
     assert run("export", folder, "--out", tmp_path / "bundle") == 1
     for gone in (data, folder):
         shutil.rmtree(gone)
-    arguments = map(str, (*command, tmp_path / "bundle", "--out", tmp_path / "after"))
-    subprocess.run([sys.executable, "-m", "sgg_d2", *arguments], check=True, capture_output=True)
+    assert start(*command, tmp_path / "bundle", "--out", tmp_path / "after").wait().status == 0
     before, after = (open_dataset(tmp_path / x / "predictions.jsonl") for x in ("before", "after"))
     for a, b in zip(before, after, strict=True):
         assert len(a.predicates)
