@@ -1,6 +1,7 @@
 """Giving graphs other names: merging some, and dropping what has none."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ..vocabulary import Vocabulary
 
 def plain_name(name: str) -> str:
     """Without the differences of case and spacing that never mean another thing."""
+    name = unicodedata.normalize("NFC", name)  # macOS may store an accent apart from its letter
     return " ".join(re.split(r"[\s_-]+", name.casefold())).strip()
 
 

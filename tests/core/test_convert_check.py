@@ -9,7 +9,7 @@ from helpers import ROOT, TSV_SAMPLE, real_data, write_lines
 from PIL import Image
 from sample_datasets import EXPECTED, WRITERS, described
 
-from sgg_d2 import open_dataset, write_jsonl
+from sgg_d2 import ClassMapper, Vocabulary, open_dataset, write_jsonl
 from sgg_d2.cli import main
 
 
@@ -203,3 +203,14 @@ def test_coco_keeps_its_category_ids_and_predictions_their_header(tmp_path, caps
     )
     assert run("convert", tmp_path / "a.jsonl", tmp_path / "b.jsonl") == 0
     assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b.jsonl").read_text()
+
+
+def test_an_accent_stored_apart_is_another_spelling_of_the_same_name(tmp_path, capsys):
+    joined, apart = "caf\u00e9", "cafe\u0301"
+    objects = [{"box": [0, 0, 4, 4], "label": name} for name in (joined, apart, "cafe")]
+    source = write_lines(
+        tmp_path / "a.jsonl", {"id": "a", "width": 8, "height": 8, "objects": objects}
+    )
+    assert [kind for kind, _ in problems(capsys, source, "--no-images")] == ["two spellings"]
+    classes = ClassMapper(Vocabulary(objects=["dog", joined], predicates=["on"]))
+    assert classes.ids([apart, "cafe"]).tolist() == [1, -1]
