@@ -113,6 +113,19 @@ def tiny_model(*settings):
     return model
 
 
+def decisive_model(*settings):
+    """A tiny model for inference whose scores lie well apart, as a trained one's do.
+
+    Classifiers start near zero, so an untrained model's scores are nearly equal: rounding then
+    decides their order, and a real fault hardly moves them.
+    """
+    model = tiny_model(*settings).eval()
+    for name, module in model.roi_heads.named_modules():
+        if isinstance(module, torch.nn.Linear) and not name.endswith("bbox_pred"):
+            module.reset_parameters()
+    return model
+
+
 def random_input(count, size=(48, 64), related=True):
     """A training input with `count` boxes, which `as_given` turns into a test input."""
     corners = torch.rand(count, 2) * 20
@@ -143,6 +156,28 @@ def as_given(x, mode):
 def tensors(output):
     fields = {**output["instances"].get_fields(), **vars(output["relations"])}
     return {key: getattr(value, "tensor", value) for key, value in fields.items()}
+
+
+def assert_same_outputs(output, other):
+    """The same boxes and triplets, each ranked by scores that differ by rounding at most.
+
+    Matrix products round by their size and by the CPU, so triplets whose scores are a float
+    apart may change places. They are therefore matched by what they say, not by their rank.
+    """
+
+    def parts(x):
+        relations, boxes = x["relations"], x["instances"].get_fields()
+        assert (relations.scores.diff() <= 0).all(), "not best first"
+        triplets = relations.triplets.tolist()
+        order = sorted(range(len(triplets)), key=triplets.__getitem__)
+        rows = relations.triplet_pairs[order]
+        ranked = len(relations.pairs), relations.triplets[order], relations.scores[order]
+        features = None if relations.features is None else relations.features[rows]
+        boxes = {key: getattr(value, "tensor", value) for key, value in boxes.items()}
+        return (*ranked, relations.probs[rows]), (boxes, features)
+
+    for a, b, tolerance in zip(parts(output), parts(other), (1e-5, 1e-3)):
+        torch.testing.assert_close(a, b, atol=tolerance, rtol=0)
 
 
 def assert_same_inputs(batch, other):

@@ -15,8 +15,9 @@ from tiny_models import (
     VARIANTS,
     as_given,
     assert_same_inputs,
+    assert_same_outputs,
+    decisive_model,
     random_input,
-    tensors,
     tiny_config,
     tiny_model,
 )
@@ -36,12 +37,12 @@ def modes(model):
 @each_variant
 @torch.no_grad()
 def test_a_batch_equals_its_images_and_stays_unchanged(variant):
-    model = tiny_model(VARIANTS[variant]).eval()
+    model = decisive_model(VARIANTS[variant])
     images = [random_input(3), random_input(0), random_input(7, (64, 48)), random_input(1)]
     batch = [as_given(x, mode) for mode in modes(model) for x in images]
     before = copy.deepcopy(batch)
     for x, together in zip(batch, model(batch)):
-        torch.testing.assert_close(tensors(together), tensors(model([x])[0]), atol=1e-3, rtol=0)
+        assert_same_outputs(together, model([x])[0])
     assert_same_inputs(batch, before)
 
 

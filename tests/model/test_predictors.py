@@ -13,6 +13,8 @@ from tiny_models import (
     HEAD,
     as_given,
     assert_same_inputs,
+    assert_same_outputs,
+    decisive_model,
     on_data,
     random_input,
     tensors,
@@ -110,12 +112,12 @@ def test_every_trained_tensor_gets_a_finite_gradient(name, counts):
 @each_method
 @torch.no_grad()
 def test_a_batch_equals_its_images_and_stays_unchanged(name):
-    model = tiny_model(METHODS[name]).eval()
+    model = decisive_model(METHODS[name])
     images = [random_input(count) for count in (3, 0, 7)]
     batch = [given for x in images for given in (*in_every_mode(x), outside_detections(x))]
     before = copy.deepcopy(batch)
     for x, together in zip(batch, model(batch)):
-        torch.testing.assert_close(tensors(together), tensors(model([x])[0]), atol=1e-3, rtol=0)
+        assert_same_outputs(together, model([x])[0])
     assert_same_inputs(batch, before)
 
 
