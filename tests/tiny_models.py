@@ -158,18 +158,20 @@ def tensors(output):
     return {key: getattr(value, "tensor", value) for key, value in fields.items()}
 
 
-def assert_same_outputs(output, other):
-    """The same boxes and triplets, each ranked by scores that differ by rounding at most.
+def by_triplet(triplets, scores):
+    """The order that sorts a ranking's (R, 3) triplets by what they say.
 
-    Matrix products round by their size and by the CPU, so triplets whose scores are a float
-    apart may change places. They are therefore matched by what they say, not by their rank.
+    Matrix products round by their size, the CPU and the runtime, so triplets whose scores are a
+    float apart may change places. Two rankings are therefore compared in this order.
     """
+    assert (scores.diff() <= 0).all(), "not best first"
+    return sorted(range(len(triplets)), key=triplets.tolist().__getitem__)
 
+
+def assert_same_outputs(output, other):
     def parts(x):
         relations, boxes = x["relations"], x["instances"].get_fields()
-        assert (relations.scores.diff() <= 0).all(), "not best first"
-        triplets = relations.triplets.tolist()
-        order = sorted(range(len(triplets)), key=triplets.__getitem__)
+        order = by_triplet(relations.triplets, relations.scores)
         rows = relations.triplet_pairs[order]
         ranked = len(relations.pairs), relations.triplets[order], relations.scores[order]
         features = None if relations.features is None else relations.features[rows]

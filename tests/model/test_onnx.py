@@ -10,7 +10,16 @@ import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from helpers import ROOT
-from tiny_models import BLIND, DECOUPLED, GIVEN, HEAD, VARIANTS, tiny_config, tiny_model
+from tiny_models import (
+    BLIND,
+    DECOUPLED,
+    GIVEN,
+    HEAD,
+    VARIANTS,
+    by_triplet,
+    decisive_model,
+    tiny_config,
+)
 
 from sgg_d2 import InputError
 from sgg_d2.model_zoo.onnx_export import export_onnx
@@ -28,7 +37,7 @@ CASES = {
 
 
 def exported(path, *settings, whole=False):
-    model = tiny_model(*settings, {"MODEL.ATTRIBUTE_ON": False}).eval()
+    model = decisive_model(*settings, {"MODEL.ATTRIBUTE_ON": False})
     model.roi_heads.relation_head.predicate_counts = [1, 20, 3, 400, 50]
     export_onnx(model, tiny_config(*settings), path, whole)
     return model, onnxruntime.InferenceSession(path)
@@ -47,8 +56,12 @@ def eager(model, image, **more):
 
 
 def assert_same_triplets(found, relations):
-    assert found["triplets"].tolist() == relations.triplets.tolist()
-    torch.testing.assert_close(found["triplet_scores"], relations.scores, atol=1e-4, rtol=0)
+    triplets, scores = found["triplets"], found["triplet_scores"]
+    a, b = by_triplet(triplets, scores), by_triplet(relations.triplets, relations.scores)
+    assert triplets[a].tolist() == relations.triplets[b].tolist()
+    torch.testing.assert_close(scores[a], relations.scores[b], atol=1e-5, rtol=0)
+    if torch.equal(scores[a], relations.scores[b]):  # as Freq's are; then ties must fall alike
+        assert a == b
 
 
 @pytest.mark.parametrize("name", CASES)
