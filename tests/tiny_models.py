@@ -153,41 +153,41 @@ def as_given(x, mode):
     return result
 
 
-def tensors(output):
-    fields = {**output["instances"].get_fields(), **vars(output["relations"])}
-    return {key: getattr(value, "tensor", value) for key, value in fields.items()}
+def tensors(value):
+    """A model's input or output as nested dicts of tensors."""
+    if isinstance(value, (Instances, Relations)):
+        value = value.get_fields() if isinstance(value, Instances) else vars(value)
+    if isinstance(value, dict):
+        return {key: tensors(x) for key, x in value.items()}
+    return getattr(value, "tensor", value)
 
 
-def by_triplet(triplets, scores):
-    """The order that sorts a ranking's (R, 3) triplets by what they say.
+def assert_same_ranking(triplets, scores, wanted):
+    """Compares (R, 3) triplets and (R,) scores with Relations; gives the orders that align them.
 
     Matrix products round by their size, the CPU and the runtime, so triplets whose scores are a
-    float apart may change places. Two rankings are therefore compared in this order.
+    float apart may change places. They are therefore matched by what they say, not by rank.
     """
-    assert (scores.diff() <= 0).all(), "not best first"
-    return sorted(range(len(triplets)), key=triplets.tolist().__getitem__)
+    assert (scores.diff() <= 0).all() and (wanted.scores.diff() <= 0).all(), "not best first"
+    a, b = (sorted(range(len(x)), key=x.tolist().__getitem__) for x in (triplets, wanted.triplets))
+    torch.testing.assert_close(triplets[a], wanted.triplets[b])
+    torch.testing.assert_close(scores[a], wanted.scores[b], atol=1e-5, rtol=0)
+    if torch.equal(scores[a], wanted.scores[b]):  # as Freq's are; then ties must fall alike
+        assert a == b
+    return a, b
 
 
 def assert_same_outputs(output, other):
-    def parts(x):
-        relations, boxes = x["relations"], x["instances"].get_fields()
-        order = by_triplet(relations.triplets, relations.scores)
-        rows = relations.triplet_pairs[order]
-        ranked = len(relations.pairs), relations.triplets[order], relations.scores[order]
-        features = None if relations.features is None else relations.features[rows]
-        boxes = {key: getattr(value, "tensor", value) for key, value in boxes.items()}
-        return (*ranked, relations.probs[rows]), (boxes, features)
-
-    for a, b, tolerance in zip(parts(output), parts(other), (1e-5, 1e-3)):
-        torch.testing.assert_close(a, b, atol=tolerance, rtol=0)
+    boxes = (tensors(x["instances"]) for x in (output, other))
+    torch.testing.assert_close(*boxes, atol=1e-3, rtol=0)
+    found, wanted = output["relations"], other["relations"]
+    a, b = assert_same_ranking(found.triplets, found.scores, wanted)
+    a, b = found.triplet_pairs[a], wanted.triplet_pairs[b]
+    assert len(found.pairs) == len(wanted.pairs)
+    torch.testing.assert_close(found.probs[a], wanted.probs[b], atol=1e-5, rtol=0)
+    if found.features is not None or wanted.features is not None:
+        torch.testing.assert_close(found.features[a], wanted.features[b], atol=1e-3, rtol=0)
 
 
 def assert_same_inputs(batch, other):
-    def plain(value):
-        if isinstance(value, (Instances, Relations)):
-            value = value.get_fields() if isinstance(value, Instances) else vars(value)
-        if isinstance(value, dict):
-            return {key: plain(x) for key, x in value.items()}
-        return getattr(value, "tensor", value)
-
-    torch.testing.assert_close(list(map(plain, batch)), list(map(plain, other)), atol=0, rtol=0)
+    torch.testing.assert_close(list(map(tensors, batch)), list(map(tensors, other)), atol=0, rtol=0)

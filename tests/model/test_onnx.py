@@ -16,7 +16,7 @@ from tiny_models import (
     GIVEN,
     HEAD,
     VARIANTS,
-    by_triplet,
+    assert_same_ranking,
     decisive_model,
     tiny_config,
 )
@@ -56,12 +56,7 @@ def eager(model, image, **more):
 
 
 def assert_same_triplets(found, relations):
-    triplets, scores = found["triplets"], found["triplet_scores"]
-    a, b = by_triplet(triplets, scores), by_triplet(relations.triplets, relations.scores)
-    assert triplets[a].tolist() == relations.triplets[b].tolist()
-    torch.testing.assert_close(scores[a], relations.scores[b], atol=1e-5, rtol=0)
-    if torch.equal(scores[a], relations.scores[b]):  # as Freq's are; then ties must fall alike
-        assert a == b
+    assert_same_ranking(found["triplets"], found["triplet_scores"], relations)
 
 
 @pytest.mark.parametrize("name", CASES)
