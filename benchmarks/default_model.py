@@ -10,13 +10,13 @@ import argparse
 from pathlib import Path
 
 from sgg_d2 import open_dataset, write_jsonl
+from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main as command
-from sgg_d2.engine.pretrained import pretrained_config
+from sgg_d2.datasets.builtin import datasets_root
 from sgg_d2.engine.run import run_quietly
-from sgg_d2.files import read_json
-from sgg_d2.formats.built_in import datasets_root
-from sgg_d2.formats.merging import read_merges, with_merged_predicates
 from sgg_d2.model_zoo import config_path
+from sgg_d2.transforms.renaming import read_merges, with_merged_predicates
+from sgg_d2.utils.files import read_json
 
 
 def recalls(out: Path) -> None:

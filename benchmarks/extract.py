@@ -22,13 +22,13 @@ from tabulate import tabulate
 from torch import Tensor
 
 from sgg_d2 import FeatureExtractor, Vocabulary, open_dataset
-from sgg_d2.engine.image_job import ImageJob
-from sgg_d2.files import write_json
-from sgg_d2.formats.extracted import FORMATS, FeatureFiles
-from sgg_d2.formats.extracted_writer import FeatureWriter
+from sgg_d2.datasets.images import Photos
+from sgg_d2.formats.features.files import FORMATS, FeatureFiles
 from sgg_d2.formats.label_map import format_label_map
-from sgg_d2.formats.photos import Photos
-from sgg_d2.images import decode_image
+from sgg_d2.inference.job import ImageJob
+from sgg_d2.inference.writers import FeatureWriter
+from sgg_d2.utils.files import write_json
+from sgg_d2.utils.images import decode_image
 
 KEYS = Path(__file__).resolve().parent.parent / "tests/fixtures/keys/detector"
 COMMAND = [sys.executable, "-m", "sgg_d2"]

@@ -18,8 +18,8 @@ import torch
 from relation_speed import METHODS, build, detections
 from tabulate import tabulate
 
-from sgg_d2.engine.precision import PRECISIONS, in_precision
-from sgg_d2.system import usable_cores
+from sgg_d2.modeling.precision import PRECISIONS, in_precision
+from sgg_d2.utils.system import usable_cores
 
 HEADS = ("freq", *METHODS, "pair_transformer")
 

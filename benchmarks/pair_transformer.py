@@ -19,11 +19,11 @@ from runs import Column, figure, predictions, train, value, with_range
 from tabulate import tabulate
 
 from sgg_d2 import SceneGraphDataset, open_dataset, write_jsonl
-from sgg_d2.analysis.adjustment import adjusted_graph, adjustment_factors, count_predicates
 from sgg_d2.analysis.misses import judge
-from sgg_d2.formats.renaming import renamed
-from sgg_d2.metrics.paired import Yardstick, paired_lead
+from sgg_d2.metrics.comparison import MetricSet, paired_lead
 from sgg_d2.metrics.statistics import Metric
+from sgg_d2.transforms.adjustment import adjusted_graph, adjustment_factors, count_predicates
+from sgg_d2.transforms.renaming import renamed
 
 SEEDS = (1, 2, 3)
 CONFIGS = {"vrd": "VRD/pair_transformer", "vcoco": "VCOCO/pair_transformer_R18"}
@@ -70,7 +70,7 @@ def adjusted(truth: SceneGraphDataset, folder: Path, strength: float) -> list[Me
         count_predicates([open_dataset("vrd_train")], found.vocabulary), strength
     )
     graphs = (adjusted_graph(graph, factors) for graph in found)
-    return list(Yardstick(truth, "tang").figures(graphs, "predcls").values())
+    return list(MetricSet(truth, "tang").figures(graphs, "predcls").values())
 
 
 def main_table(name: str, out: Path) -> None:

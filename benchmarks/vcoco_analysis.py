@@ -13,8 +13,8 @@ import vcoco_methods
 from runs import train
 from vcoco_detr import detections
 
+from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main as command
-from sgg_d2.engine.pretrained import pretrained_config
 from sgg_d2.engine.run import run_quietly
 
 

@@ -3,18 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
-from .formats import SceneGraphDataset, open_dataset, write_jsonl, write_submission, write_tsv
-from .formats.renaming import ClassMapper
+from .dataset import SceneGraphDataset
+from .datasets.open import open_dataset
+from .formats.jsonl import write_jsonl
+from .formats.open_images.submission import write_submission
+from .formats.tsv.writer import write_tsv
 from .graph import SceneGraph
 from .metrics import evaluate
+from .transforms.renaming import ClassMapper
+from .utils.errors import InputError
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from .config import add_sgg_config as add_sgg_config
+    from .config.defaults import add_sgg_config as add_sgg_config
     from .data import register_scene_graphs as register_scene_graphs
-    from .engine.extractor import FeatureExtractor as FeatureExtractor
-    from .engine.predictor import SceneGraphPredictor as SceneGraphPredictor
+    from .inference.extractor import FeatureExtractor as FeatureExtractor
+    from .inference.predictor import SceneGraphPredictor as SceneGraphPredictor
 
 __version__ = "0.1.0"
 
@@ -33,9 +37,9 @@ __all__ = [
 
 # These need Detectron2, so they are imported on first use.
 _MODEL_LAYER = {
-    "FeatureExtractor": ".engine.extractor",
-    "SceneGraphPredictor": ".engine.predictor",
-    "add_sgg_config": ".config",
+    "FeatureExtractor": ".inference.extractor",
+    "SceneGraphPredictor": ".inference.predictor",
+    "add_sgg_config": ".config.defaults",
     "register_scene_graphs": ".data",
 }
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import (
+from .utils.arrays import (
     Shape,
+    check_box_count,
     check_finite,
     check_range,
     first_occurrences,
@@ -20,9 +21,8 @@ from .arrays import (
     indices,
     pixel_count,
 )
-from .errors import DanglingRelation, InputError
-from .images import decode_image, read_file
-from .limits import check_box_count
+from .utils.errors import DanglingRelation, InputError
+from .utils.images import decode_image, read_file
 from .vocabulary import Vocabulary
 
 # What the model is given: nothing or detections; true boxes; also their labels; also the pairs.
@@ -189,7 +189,7 @@ class SceneGraph:
             for i, (s, o, p) in enumerate(self.relations.tolist())
         ]
 
-    def _implied_scores(self, pairs: np.ndarray, predicates: np.ndarray) -> np.ndarray:
+    def implied_scores(self, pairs: np.ndarray, predicates: np.ndarray) -> np.ndarray:
         """(n,) for triplets that state none: both boxes' scores, times any probability."""
         boxes = np.ones(len(self.boxes)) if self.scores is None else self.scores
         scores, probs = boxes[self.pairs[pairs]].prod(axis=1), self.predicate_probs

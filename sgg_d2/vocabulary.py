@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import packed
-from .errors import InputError, UnknownName, brief
+from .utils.arrays import packed
+from .utils.errors import InputError, UnknownName, brief
 
 # Each list of names, and what one of its entries is called in a message.
 KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "attribute"}
@@ -86,3 +86,14 @@ class Vocabulary:
         if not isinstance(names, dict):
             raise InputError(f"a vocabulary must hold lists of names, not {brief(names)}")
         return cls(**{key: names[key] for key in (*KINDS, "codes") if key in names})
+
+
+# GQA generates these two for nearly every pair. The paper's Visual Genome loader discards them.
+DISCARDED_PREDICATES = ("to the left of", "to the right of")
+
+
+def not_discarded(predicates: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+    """(R,) bool, for (R,) predicate ids."""
+    names = vocabulary.predicates
+    discarded = [names.index(name) for name in DISCARDED_PREDICATES if name in names]
+    return ~np.isin(predicates, discarded) if discarded else np.ones(len(predicates), bool)

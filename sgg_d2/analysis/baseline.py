@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..formats import SceneGraphDataset
+from ..dataset import SceneGraphDataset
+from ..datasets.runs import Run, true_graphs
 from ..graph import SceneGraph
 from .misses import overlaps
-from .runs import Run, true_graphs
 
 _KEPT = 100  # triplets of an image, as a test keeps by default
 

@@ -7,15 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..formats import SceneGraphDataset
-from ..metrics.paired import Yardstick
-from .adjustment import count_predicates
+from ..dataset import SceneGraphDataset
+from ..datasets.runs import Run, gaps
+from ..metrics.comparison import MetricSet
+from ..transforms.adjustment import count_predicates
+from ..utils.errors import InputError
 from .baseline import freq_overlap
-from .judged import Judged, judge_all
-from .misses import CAUSES, HIT, NOT_FOUND, NOT_IN_FILE, WRONG_CLASS, WRONG_PREDICATE
+from .misses import (
+    CAUSES,
+    HIT,
+    NOT_FOUND,
+    NOT_IN_FILE,
+    WRONG_CLASS,
+    WRONG_PREDICATE,
+    Judged,
+    judge_all,
+)
 from .prior import count_prior
-from .runs import Run, gaps
 from .tables import Table
 
 _GIVEN = {"sgdet": "Predicted objects", "predcls": "True objects", "forced": "True pairs too"}
@@ -24,15 +32,15 @@ _CONFUSIONS = 10
 
 
 def analyze(
-    yardstick: Yardstick, runs: Sequence[Run], train: Sequence[SceneGraphDataset] = ()
+    metric_set: MetricSet, runs: Sequence[Run], train: Sequence[SceneGraphDataset] = ()
 ) -> list[Table]:
     """`runs` are one model's, in the order of MODES. The first gives the tables by predicate."""
-    truth, k = yardstick.truth, yardstick.k
+    truth, k = metric_set.truth, metric_set.k
     judged = [judge_all(truth, run, k) for run in runs]
     counts = count_predicates(train or [truth.distinct()], runs[0].names)
     if not counts[: len(truth.vocabulary.predicates)].any():
         raise InputError(f"{train[0].path} has none of the predicates of {truth.path}")
-    tables = [_sources(yardstick, runs, train), _causes(judged, k)]
+    tables = [_sources(metric_set, runs, train), _causes(judged, k)]
     missing = gaps(truth, runs)
     for table in tables:
         table.notes += missing
@@ -43,10 +51,10 @@ def analyze(
 
 
 def _sources(
-    yardstick: Yardstick, runs: Sequence[Run], train: Sequence[SceneGraphDataset]
+    metric_set: MetricSet, runs: Sequence[Run], train: Sequence[SceneGraphDataset]
 ) -> Table:
-    own, key = {run.mode: run for run in runs}, yardstick.keys[0]
-    models = {runs[0].name: {x: yardstick.value(run.predictions, x) for x, run in own.items()}}
+    own, key = {run.mode: run for run in runs}, metric_set.keys[0]
+    models = {runs[0].name: {x: metric_set.value(run.predictions, x) for x, run in own.items()}}
     notes = [f"there are no {x} predictions" for x in _GIVEN if x not in own]
     if train:
         names = runs[0].names
@@ -55,7 +63,7 @@ def _sources(
         prior = count_prior(chain(*(x.with_vocabulary(names) for x in train)), names)
         boxes = Run("", runs[0].mode, runs[0].predictions, names)
         models["Freq+Overlap"] = {
-            mode: yardstick.value(freq_overlap(prior, yardstick.truth, boxes, mode), mode)
+            mode: metric_set.value(freq_overlap(prior, metric_set.truth, boxes, mode), mode)
             for mode in _GIVEN
             if mode != "sgdet" or mode in own
         }
@@ -68,7 +76,7 @@ def _sources(
         rows.append([name, *steps[:-1], *lost])
     columns = ["Model", *_GIVEN.values(), "Lost to detection", "to pairs", "to predicates"]
     return Table(
-        "sources", f"Error sources: {key} under {yardstick.protocol}", columns, rows, notes
+        "sources", f"Error sources: {key} under {metric_set.protocol}", columns, rows, notes
     )
 
 

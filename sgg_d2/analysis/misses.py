@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..dataset import SceneGraphDataset
+from ..datasets.runs import Run, true_graphs
 from ..graph import SceneGraph
-from ..metrics.chunk import Graphs, Rows
+from ..metrics.batch import Graphs, Rows
 from ..metrics.matching import NEVER, iou
 from ..metrics.protocols.base import MIN_IOU
+from ..utils.errors import InputError
 
 HIT, NOT_FOUND, WRONG_CLASS, NOT_PROPOSED, WRONG_PREDICATE, TOO_LOW, NOT_IN_FILE = range(7)
 CAUSES = (
@@ -102,3 +105,37 @@ def _has_phrase(ends: np.ndarray, boxes: np.ndarray, fitting: np.ndarray, extra:
     pairs = np.concatenate([ends[None], boxes[np.argwhere(candidates)]])
     unions = np.hstack([pairs[:, :, :2].min(axis=1), pairs[:, :, 2:].max(axis=1)])
     return bool((overlaps(unions[:1], unions[1:], extra) >= MIN_IOU).any())
+
+
+@dataclass
+class Judged:
+    """Each array has an entry for each true triplet. See `Verdicts` and `has_phrases`.
+
+    Attributes:
+        pairs: a number that triplets share if they are on the same pair of the same image.
+    """
+
+    run: Run
+    predicates: np.ndarray
+    pairs: np.ndarray
+    causes: np.ndarray
+    said: np.ndarray
+    phrases: np.ndarray
+
+    @property
+    def said_a_truth(self) -> np.ndarray:
+        """Whether the pair's best predicate is one of its true ones, if not this one."""
+        return np.isin(self.pairs, self.pairs[self.said == self.predicates])
+
+
+def judge_all(truth: SceneGraphDataset, run: Run, k: int) -> Judged:
+    columns, start = [], 0
+    for true in true_graphs(truth):
+        if len(true.predicates):
+            found = judge(true, prediction := run.of(true), run.limit)
+            pairs, phrases = true.triplet_pairs + start, has_phrases(true, prediction)
+            columns.append((true.predicates, pairs, found.causes(k), found.said, phrases))
+            start += len(true.pairs)
+    if not columns:
+        raise InputError(f"{truth.path} has no relation to recall")
+    return Judged(run, *map(np.concatenate, zip(*columns)))

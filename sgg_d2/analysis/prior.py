@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..files import StrPath, writing
 from ..graph import SceneGraph
-from ..reference import not_discarded
-from ..vocabulary import Vocabulary
+from ..utils.errors import InputError
+from ..utils.files import StrPath, atomic_write
+from ..vocabulary import Vocabulary, not_discarded
 
 
 def count_prior(
@@ -64,5 +63,5 @@ def write_prior(path: StrPath, prior: np.ndarray) -> None:
     table = np.zeros((len(prior) + 1, len(prior) + 1, prior.shape[2]), dtype=np.float32)
     table[:, :, 0] = 1
     table[1:, 1:] = np.roll(prior, 1, axis=2)
-    with writing(Path(path)) as file:
+    with atomic_write(Path(path)) as file:
         np.save(file, table)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ..errors import printable
+from ..utils.errors import printable
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..errors import InputError, message_of
+from ..utils.errors import InputError, message_of
 
 _COMMANDS = {
     "demo": "train, score and draw on generated pictures",

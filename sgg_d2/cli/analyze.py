@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..analysis.error_sources import analyze
-from ..analysis.runs import open_runs, short_names
-from ..errors import InputError
-from ..formats import open_dataset
+from ..datasets.open import open_dataset
+from ..datasets.runs import open_runs, short_names
 from ..graph import MODES
-from .reporting import add_output_flags, add_scoring_flags, put_out, yardstick_of
+from ..utils.errors import InputError
+from .reporting import add_output_flags, add_scoring_flags, metric_set_from_flags, write_tables
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -51,4 +51,4 @@ def main(argv: Sequence[str], prog: str) -> None:
             )
     runs = [replace(run, name=short_names([given[0][0]])[0], names=names) for run in runs]
     train = [open_dataset(file) for file in args.train or ()]
-    put_out(analyze(yardstick_of(truth, args), runs, train), args)
+    write_tables(analyze(metric_set_from_flags(truth, args), runs, train), args)

@@ -5,8 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..analysis.audit import Audit, audit
-from ..errors import InputError
+from ..datasets.check import Audit, audit
+from ..utils.errors import InputError
 from ..vocabulary import KINDS
 
 

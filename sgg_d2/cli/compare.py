@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.comparison import compare
-from ..analysis.runs import open_runs
-from ..formats import open_dataset
+from ..datasets.open import open_dataset
+from ..datasets.runs import open_runs
 from .options import seed
-from .reporting import add_output_flags, add_scoring_flags, put_out, yardstick_of
+from .reporting import add_output_flags, add_scoring_flags, metric_set_from_flags, write_tables
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -25,4 +25,4 @@ def main(argv: Sequence[str], prog: str) -> None:
     args = parser.parse_args(argv)
     truth = open_dataset(args.truth)
     models = open_runs(truth, args.models, args.mode, args.names)
-    put_out(compare(yardstick_of(truth, args), models, args.seed), args)
+    write_tables(compare(metric_set_from_flags(truth, args), models, args.seed), args)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..files import refuse_existing, refuse_replacing
-from ..formats.converting import convert, existing_files
-from ..formats.opening import open_as_stored
-from ..formats.options import Options
+from ..datasets.convert import convert, existing_files
+from ..datasets.open import open_as_stored
+from ..formats.options import ReadOptions
+from ..utils.files import refuse_existing, refuse_replacing
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     add("--no-images", action="store_true", help="copy no pictures into the target")
     add("--overwrite", action="store_true", help="replace the target's files")
     args = parser.parse_args(argv)
-    source = open_as_stored(args.source, Options(names=args.labelmap))
+    source = open_as_stored(args.source, ReadOptions(names=args.labelmap))
     refuse_replacing(found := existing_files(args.target), source.source_files())
     refuse_existing(found, args.overwrite)
     for what in convert(source, args.target, images=not args.no_images):

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from ..data.shapes import write_shapes
+from ..datasets.open import open_dataset
+from ..datasets.synthetic import write_shapes
 from ..engine import load_config
+from ..engine.output_dir import move_aside
 from ..engine.run import run_quietly
-from ..engine.run_folder import move_aside
-from ..errors import InputError
-from ..files import read_json
-from ..formats import open_dataset
 from ..model_zoo import config_path
+from ..utils.errors import InputError
+from ..utils.files import read_json
 
 _TRAIN_IMAGES, _TEST_IMAGES, _PICTURES = 2400, 200, 6
 _MODES = ("sgdet", "sgcls", "predcls")

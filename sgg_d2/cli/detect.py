@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..detectors import DetectorOptions, load_detector
-from ..engine.image_job import ImageJob
-from ..engine.launching import add_launch_flags, launch
-from ..errors import InputError
-from ..files import refuse_replacing
-from ..formats.jsonl_writer import JsonLinesWriter
-from ..formats.photos import Photos
+from ..datasets.images import Photos
+from ..engine.launch import add_launch_flags, launch
+from ..inference.detectors import DetectorOptions, load_detector
+from ..inference.job import ImageJob
+from ..inference.writers import JsonLinesWriter
+from ..utils.errors import InputError
+from ..utils.files import refuse_replacing
 from .options import add_overrides
 
 

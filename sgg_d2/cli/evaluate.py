@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from ..analysis.runs import files_in
-from ..errors import InputError, located, some
-from ..files import read_json
-from ..formats import SceneGraphDataset, open_dataset, open_predictions
-from ..formats.records import listing
+from ..dataset import SceneGraphDataset
+from ..datasets.open import open_dataset, open_predictions
+from ..datasets.runs import files_in
+from ..formats.text.json import listing
 from ..graph import MODES
 from ..metrics import evaluate
 from ..metrics.protocols import PROTOCOLS
 from ..metrics.report import format_result
-from ..system import usable_cores
+from ..utils.errors import InputError, abbreviate, located
+from ..utils.files import read_json
+from ..utils.system import usable_cores
 from .options import seed
 
 
@@ -51,7 +52,9 @@ def _predictions(source: Path, truth: SceneGraphDataset, mode: str | None) -> Sc
     found = [open_predictions(file, truth) for file in files_in(source)]
     found = [x for x in found if x.mode == mode] or found
     if found[1:]:
-        raise InputError(f"{source} has {some([x.mode for x in found])}; choose one with --mode")
+        raise InputError(
+            f"{source} has {abbreviate([x.mode for x in found])}; choose one with --mode"
+        )
     return found[0]
 
 

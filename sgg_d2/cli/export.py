@@ -4,15 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..checkpoint.bundle import check_bundle_target
+from ..checkpoint.load import pretrained_config
+from ..checkpoint.names import with_class_counts
 from ..engine import SceneGraphTrainer
-from ..engine.names import with_class_counts
-from ..engine.pretrained import pretrained_config
-from ..errors import InputError
-from ..files import refuse_existing
-from ..model_zoo.bundle import check_bundle_target
-from ..model_zoo.card import describe
-from ..model_zoo.exporting import card_of, export_bundle
-from ..model_zoo.onnx_export import check_exportable, export_onnx
+from ..export.bundle import card_of, describe, export_bundle
+from ..export.onnx import check_exportable, export_onnx
+from ..utils.errors import InputError
+from ..utils.files import refuse_existing
 from .options import add_overrides
 
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..engine.extractor import FeatureExtractor
-from ..engine.image_job import ImageJob
-from ..engine.launching import add_launch_flags, launch
-from ..engine.precision import PRECISIONS
-from ..errors import InputError
+from ..datasets.detections import GivenBoxes
+from ..datasets.images import Photos
+from ..engine.launch import add_launch_flags, launch
 from ..evaluation.outputs import FIELDS
-from ..formats.extracted import FORMATS, FeatureFiles
-from ..formats.extracted_writer import FeatureWriter
-from ..formats.given_boxes import GivenBoxes
-from ..formats.photos import Photos
+from ..formats.features.files import FORMATS, FeatureFiles
+from ..inference.extractor import FeatureExtractor
+from ..inference.job import ImageJob
+from ..inference.writers import FeatureWriter
+from ..modeling.precision import PRECISIONS
+from ..utils.errors import InputError
 from .options import add_overrides
 
 logger = logging.getLogger(__name__)

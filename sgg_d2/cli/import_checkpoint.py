@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..model_zoo.card import describe
-from ..model_zoo.importing import import_checkpoint
+from ..export.bundle import describe
+from ..export.reference.importing import import_checkpoint
 from .options import add_overrides
 
 

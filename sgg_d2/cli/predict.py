@@ -13,16 +13,16 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from ..engine.image_job import ImageJob
-from ..engine.predictor import SceneGraphPredictor
-from ..errors import printable
-from ..files import refuse_existing, refuse_replacing
-from ..formats import open_dataset
-from ..formats.given_boxes import GivenBoxes
-from ..formats.journal import partial_path
-from ..formats.jsonl_writer import JsonLinesWriter, holds_another_job
-from ..formats.photos import Photos
+from ..datasets.detections import GivenBoxes
+from ..datasets.images import Photos
+from ..datasets.open import open_dataset
 from ..graph import SceneGraph
+from ..inference.job import ImageJob
+from ..inference.journal import partial_path
+from ..inference.predictor import SceneGraphPredictor
+from ..inference.writers import JsonLinesWriter, holds_another_job
+from ..utils.errors import printable
+from ..utils.files import refuse_existing, refuse_replacing
 from ..viewer.draw import FORMATS, draw_scene_graph
 from .options import add_overrides
 
@@ -148,7 +148,7 @@ class _Outputs(JsonLinesWriter):
                 photo, name = self._photos[index], self._args.pictures
                 path = self._out / "pictures" / _picture_name(result.image_id, name)
                 result.image_loader = photo.read
-                draw_scene_graph(result, path, upright=photo.loose)
+                draw_scene_graph(result, path, upright=photo.standalone)
                 result.image_loader = None
             if not self._args.quiet:
                 _say(in_words(result), sys.stdout)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.tables import SUFFIXES, Table, format_tables
-from ..files import refuse_existing, writing
-from ..formats import SceneGraphDataset
+from ..dataset import SceneGraphDataset
 from ..graph import MODES
-from ..metrics.paired import Yardstick
+from ..metrics.comparison import MetricSet
 from ..metrics.protocols import PROTOCOLS
+from ..utils.files import atomic_write, refuse_existing
 from .options import positive
 
 
@@ -21,8 +21,8 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     add("--figure", action="append", metavar="KEY", help="default: the protocol's headline ones")
 
 
-def yardstick_of(truth: SceneGraphDataset, args: argparse.Namespace) -> Yardstick:
-    return Yardstick(truth, args.protocol, args.k, args.figure)
+def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace) -> MetricSet:
+    return MetricSet(truth, args.protocol, args.k, args.figure)
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace earlier tables in --out")
 
 
-def put_out(tables: Sequence[Table], args: argparse.Namespace) -> None:
+def write_tables(tables: Sequence[Table], args: argparse.Namespace) -> None:
     print(format_tables(tables, args.format))
     if not args.out:
         return
@@ -48,5 +48,5 @@ def put_out(tables: Sequence[Table], args: argparse.Namespace) -> None:
     files.update({args.out / f"table-{x.key}.png": plot_table(x) for x in tables if x.key in PLOTS})
     refuse_existing(files, args.overwrite)
     for path, content in files.items():
-        with writing(path) as file:
+        with atomic_write(path) as file:
             file.write(content)

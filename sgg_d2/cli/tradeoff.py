@@ -10,17 +10,18 @@ import numpy as np
 from tabulate import tabulate
 from tqdm import tqdm
 
-from ..analysis.adjustment import (
+from ..dataset import SceneGraphDataset
+from ..datasets.open import open_dataset
+from ..datasets.runs import gaps, open_runs
+from ..graph import MODES, SceneGraph
+from ..metrics import evaluate
+from ..transforms.adjustment import (
     adjusted_graph,
     adjustment_factors,
     check_strength,
     count_predicates,
 )
-from ..analysis.runs import gaps, open_runs
-from ..errors import InputError, located
-from ..formats import SceneGraphDataset, open_dataset
-from ..graph import MODES, SceneGraph
-from ..metrics import evaluate
+from ..utils.errors import InputError, located
 from ..viewer.plots import check_plot_path, plot_tradeoff
 from .options import positive
 

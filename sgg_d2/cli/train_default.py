@@ -5,20 +5,20 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..detectors import DetectorOptions, load_detector
+from ..checkpoint.load import pretrained_config
+from ..checkpoint.text_encoder import add_classes
+from ..datasets.open import open_dataset
 from ..engine import SceneGraphTrainer, load_config
-from ..engine.defaults import steps_for
-from ..engine.pretrained import pretrained_config
 from ..engine.run import run_quietly
-from ..engine.text_encoder import add_classes
-from ..errors import InputError
-from ..formats import open_dataset, write_jsonl
-from ..formats.merging import read_merges, with_merged_predicates
-from ..formats.renaming import ClassMapper
+from ..export.bundle import card_of, export_bundle, set_names
+from ..formats.jsonl import write_jsonl
+from ..inference.detectors import DetectorOptions, load_detector
 from ..model_zoo import BUNDLED, config_path
-from ..model_zoo.exporting import card_of, export_bundle, set_names
 from ..modeling.layout import model_layout
+from ..transforms.renaming import ClassMapper, read_merges, with_merged_predicates
+from ..utils.errors import InputError
 from .options import add_overrides
+from .train import steps_for
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -75,6 +75,6 @@ def main(argv: Sequence[str], prog: str) -> None:
     cfg = pretrained_config(args.out)
     model = SceneGraphTrainer.load_model(cfg)
     assert model.vocabulary is not None
-    add_classes(model, ClassMapper(model.vocabulary)._lacking(detector))
+    add_classes(model, ClassMapper(model.vocabulary).unknown_names(detector))
     export_bundle(model, cfg, args.out / "bundle", card := card_of(cfg, as_tested=True))
     print(f"{card}\nTry it: sgg-d2 predict PHOTO --model {args.out / 'bundle'}")

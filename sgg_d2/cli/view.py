@@ -12,16 +12,16 @@ from pathlib import Path
 
 import waitress
 
-from ..analysis.runs import open_runs
-from ..errors import InputError
-from ..files import refuse_existing
-from ..formats.opening import open_as_stored, open_dataset
-from ..formats.options import Options
+from ..datasets.open import open_as_stored, open_dataset
+from ..datasets.runs import open_runs
+from ..formats.options import ReadOptions
+from ..utils.errors import InputError
+from ..utils.files import refuse_existing
 from ..viewer.app import create_app
-from ..viewer.pages import Subject
+from ..viewer.pages import ViewerData
 from ..viewer.report import write_report
 from .options import positive, seed
-from .reporting import add_scoring_flags, yardstick_of
+from .reporting import add_scoring_flags, metric_set_from_flags
 
 _PORT, _LOOPBACK = 8765, "127.0.0.1"
 
@@ -57,10 +57,10 @@ def main(argv: Sequence[str], prog: str) -> None:
         if args.out.suffix.lower() not in (".html", ".htm") or args.out.is_dir():
             raise InputError(f"{args.out}: name an .html file")
         refuse_existing([args.out], args.overwrite)
-    truth = open_as_stored(args.dataset, Options(any_names=True))
+    truth = open_as_stored(args.dataset, ReadOptions(any_names=True))
     models = open_runs(truth, args.models, args.mode, args.names)
     train = [open_dataset(file) for file in args.train or ()]
-    subject = Subject(args.dataset.name, yardstick_of(truth, args), models, train)
+    subject = ViewerData(args.dataset.name, metric_set_from_flags(truth, args), models, train)
     if args.out:
         write_report(subject, args.out, args.examples, args.example)
         print(f"Wrote {args.out}. It holds the examples' photos.")

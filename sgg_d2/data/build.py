@@ -10,16 +10,16 @@ from detectron2.config import CfgNode
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from torch.utils.data import ConcatDataset
 
-from ..errors import InputError
-from ..formats import SceneGraphDataset
-from ..formats.built_in import find_file
-from ..formats.detections import join_detections, open_detections
-from ..formats.renaming import ClassMapper
+from ..dataset import SceneGraphDataset
+from ..datasets.builtin import find_file
+from ..datasets.detections import join_detections, open_detections
 from ..graph import SceneGraph
-from ..images import check_size, read_header
 from ..modeling.layout import model_layout
-from ..orientation import AS_STORED
-from ..system import usable_cores
+from ..transforms.renaming import ClassMapper
+from ..utils.errors import InputError
+from ..utils.images import check_size, read_header
+from ..utils.orientation import AS_STORED
+from ..utils.system import usable_cores
 from ..vocabulary import Vocabulary
 from .catalog import load_dataset
 from .dicts import DatasetDicts

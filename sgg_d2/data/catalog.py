@@ -6,15 +6,14 @@ from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from ..errors import InputError, located
-from ..files import StrPath
-from ..formats import SceneGraphDataset
-from ..formats.built_in import BUILT_IN, built_in_path, exists, find_file, warn_of_other_size
-from ..formats.packed import PackedDataset
+from ..dataset import SceneGraphDataset
+from ..datasets.builtin import BUILTIN_DATASETS, builtin_path, exists, find_file, warn_of_other_size
+from ..formats.builder import PackedDataset
 from ..graph import SceneGraph
+from ..utils.errors import InputError, located
+from ..utils.files import StrPath
 from ..vocabulary import KINDS, Vocabulary
-from .dicts import from_dataset_dict, to_dataset_dict
-from .paths import open_cached
+from .dicts import from_dataset_dict, open_cached, to_dataset_dict
 
 _METADATA_KEYS = ("thing_classes", "predicate_classes", "attribute_classes")
 
@@ -50,9 +49,9 @@ def load_dataset(name: str) -> SceneGraphDataset:
             raise InputError(f"{name}: no dataset has this name, and there is no such file")
         return open_cached(find_file(name))
     path = MetadataCatalog.get(name).get("scene_graph_file")
-    if path is None and name not in BUILT_IN:
+    if path is None and name not in BUILTIN_DATASETS:
         return _pack_dicts(name)
-    dataset = open_cached(Path(path) if path else built_in_path(name))
+    dataset = open_cached(Path(path) if path else builtin_path(name))
     if path is None:
         warn_of_other_size(name, len(dataset))
     _describe(name, dataset)
@@ -71,6 +70,6 @@ def _pack_dicts(name: str) -> SceneGraphDataset:
     return PackedDataset(Path(name), vocabulary, map(convert, range(len(records))))
 
 
-for _name in BUILT_IN:
+for _name in BUILTIN_DATASETS:
     if _name not in DatasetCatalog:
         DatasetCatalog.register(_name, partial(_load_dicts, _name))

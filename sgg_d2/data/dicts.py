@@ -1,4 +1,4 @@
-"""Between SceneGraphs and Detectron2's dataset dicts.
+"""Converting between SceneGraphs and Detectron2's dataset dicts.
 
 Beyond the standard fields, a dict has "relations", rows of subject index, object index and
 predicate id, and each annotation has "attributes", a list of ids. Where boxes are in 0..1 and
@@ -6,16 +6,57 @@ the size is unknown, "normalized" is True.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.structures import BoxMode
+from detectron2.utils.file_io import PathHandler, PathManager
+from iopath.common.file_io import g_pathmgr
 from torch.utils.data import Dataset
 
-from ..formats import SceneGraphDataset
+from ..dataset import SceneGraphDataset
+from ..datasets.open import open_dataset
 from ..graph import SceneGraph
+from ..utils.files import separate_split
 from ..vocabulary import Vocabulary
-from .paths import embedded_image_name
+
+_PREFIX = "scene-graphs://"
+
+# iopath's telemetry logs a traceback on every file access unless an optional package is there.
+for _manager in (PathManager, g_pathmgr):
+    if hasattr(_manager, "set_logging"):
+        _manager.set_logging(False)
+
+
+def open_cached(path: Path) -> SceneGraphDataset:
+    """`open_dataset`, once for each state of the file."""
+    path = path.absolute()
+    file = separate_split(path)[0]
+    return _open(path, file.stat().st_mtime_ns if file.exists() else 0)
+
+
+@lru_cache(maxsize=16)
+def _open(path: Path, modified: int) -> SceneGraphDataset:
+    return open_dataset(path)
+
+
+def embedded_image_name(dataset_path: Path, index: int) -> str:
+    return f"{_PREFIX}{dataset_path.absolute()}#{index}"
+
+
+class _EmbeddedImages(PathHandler):
+    def _get_supported_prefixes(self) -> list[str]:
+        return [_PREFIX]
+
+    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> BytesIO:
+        dataset, _, index = path.removeprefix(_PREFIX).rpartition("#")
+        return BytesIO(open_cached(Path(dataset))[int(index)].image_bytes())
+
+
+PathManager.register_handler(_EmbeddedImages())
 
 
 def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:

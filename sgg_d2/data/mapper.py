@@ -11,15 +11,13 @@ from detectron2.data import transforms as T
 from detectron2.structures import BoxMode, Instances
 from detectron2.utils.file_io import PathManager
 
-from ..errors import InputError, check_choice, located
 from ..graph import MODES, SceneGraph
-from ..images import check_size, decode_image
 from ..modeling.layout import model_layout
-from ..reference import not_discarded
 from ..structures import Relations
-from ..vocabulary import KINDS, Vocabulary
-from .augmentation import build_augmentations, mirrored_ids
-from .view import View
+from ..utils.errors import InputError, check_choice, located
+from ..utils.images import check_size, decode_image
+from ..vocabulary import KINDS, Vocabulary, not_discarded
+from .transforms import View, build_augmentations, mirrored_ids
 
 _NOTHING = SceneGraph.empty()
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..model_zoo.timm_resnet import is_timm_name
+from ..checkpoint.checkpointer import last_whole_checkpoint
+from ..checkpoint.names import model_vocabulary, with_class_counts
+from ..checkpoint.reading import read_checkpoint, stored_config, stored_origins, weights_digest
+from ..checkpoint.timm import is_timm_name
+from ..config.checks import check_config
 from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
-from .checkpoint_file import read_checkpoint, stored_config, stored_origins, weights_digest
-from .checkpointer import last_whole_checkpoint
-from .config_check import check_config
-from .names import model_vocabulary, with_class_counts
-from .run_folder import TAG, checkpoints_in, last_checkpoint_in
+from .output_dir import TAG, checkpoints_in, last_checkpoint_in
 
 logger = logging.getLogger(__name__)
 

@@ -16,26 +16,31 @@ from detectron2.utils.collect_env import collect_env_info
 from detectron2.utils.env import seed_all_rng
 from tqdm import tqdm
 
-from ..errors import InputError
-from ..files import naming, refuse_replacing, remove_partial_files, writing
-from .checkpointer import SceneGraphCheckpointer
-from .launching import require_shared
-from .names import model_vocabulary
-from .planning import Plan, learns, plan_run
-from .run_folder import (
+from ..checkpoint.checkpointer import SceneGraphCheckpointer
+from ..checkpoint.initialize import start_from
+from ..checkpoint.names import model_vocabulary
+from ..utils.errors import InputError
+from ..utils.files import (
+    atomic_write,
+    name_file_if_disk_full,
+    refuse_replacing,
+    remove_partial_files,
+)
+from .launch import require_shared
+from .log import logging_to
+from .output_dir import (
     CONFIG,
     FINAL,
     RESULTS,
     TAG,
+    backup_replaced,
     checkpoints_in,
-    keeping,
     move_aside,
     results_folder,
     tag_as_last,
     training_alone,
 )
-from .run_log import logging_to
-from .starting import start_from
+from .planning import Plan, learns, plan_run
 from .trainer import SceneGraphTrainer
 
 logger = logging.getLogger(__name__)
@@ -44,7 +49,11 @@ logger = logging.getLogger(__name__)
 def run(plan: Plan, *, quiet: bool = False) -> None:
     """In each process. A `quiet` run shows a progress bar, and logs to OUTPUT_DIR alone."""
     cfg, folder = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
-    with naming(folder), logging_to(folder, terminal=not quiet), ExitStack() as stack:
+    with (
+        name_file_if_disk_full(folder),
+        logging_to(folder, terminal=not quiet),
+        ExitStack() as stack,
+    ):
         require_shared(folder)
         if comm.is_main_process() and not plan.eval_only:
             stack.enter_context(training_alone(folder))
@@ -137,8 +146,8 @@ def _taking_over(plan: Plan) -> Iterator[None]:
                 _clear(plan)
             elif not plan.overwrite:
                 files = [config if plan.eval_only else folder / FINAL, *_result_files(cfg)]
-                stack.enter_context(keeping(folder, [x for x in files if x.exists()]))
-            with writing(config) as file:
+                stack.enter_context(backup_replaced(folder, [x for x in files if x.exists()]))
+            with atomic_write(config) as file:
                 file.write(cfg.dump().encode())
         comm.synchronize()
         yield

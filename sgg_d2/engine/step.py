@@ -8,9 +8,9 @@ from detectron2.engine import SimpleTrainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import some
-from ..system import uninterrupted
-from .precision import in_precision
+from ..modeling.precision import in_precision
+from ..utils.errors import abbreviate
+from ..utils.system import uninterrupted
 
 
 class _ReachingAll(torch.autograd.Function):
@@ -76,4 +76,4 @@ class TrainingStep(SimpleTrainer):
 
 def _diverged(problem: str, batch: list[dict[str, Any]]) -> FloatingPointError:
     ids = dict.fromkeys(repr(x.get("image_id", x.get("file_name"))) for x in batch)
-    return FloatingPointError(f"{problem} on the image{'s' * (len(ids) > 1)} {some(ids, 64)}")
+    return FloatingPointError(f"{problem} on the image{'s' * (len(ids) > 1)} {abbreviate(ids, 64)}")

@@ -21,20 +21,20 @@ from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..checkpoint.checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
+from ..checkpoint.initialize import start_from
+from ..checkpoint.names import model_vocabulary, with_class_counts
+from ..checkpoint.weights import load_strictly
 from ..data.build import build_test_loader, build_train_loader
 from ..data.catalog import load_dataset
-from ..errors import InputError, check_choice
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
-from ..system import uninterrupted
+from ..modeling.precision import in_precision, training_precision
+from ..utils.errors import InputError, check_choice
+from ..utils.system import uninterrupted
 from ..vocabulary import Vocabulary
-from .checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
-from .names import model_vocabulary, with_class_counts
-from .precision import in_precision, training_precision
-from .run_folder import last_checkpoint_in, results_folder
-from .starting import start_from
+from .output_dir import last_checkpoint_in, results_folder
 from .step import TrainingStep
-from .weights import load_strictly
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,14 @@ from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from ..data.catalog import load_dataset
-from ..errors import InputError, located
-from ..files import StrPath, draft_of, remove_partial_files, write_json, writing
-from ..formats import open_dataset, write_submission
+from ..datasets.open import open_dataset
 from ..formats.jsonl import graph_line, header_line
+from ..formats.open_images.submission import write_submission
 from ..metrics.report import format_result, summary
 from ..metrics.scorer import Scorer
 from ..metrics.tally import Tally
+from ..utils.errors import InputError, located
+from ..utils.files import StrPath, atomic_write, draft_file, remove_partial_files, write_json
 from ..vocabulary import Vocabulary
 from .outputs import to_scene_graph
 
@@ -68,7 +69,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         self._scorer.reset()
         self._drop_shard()
         if self._folder is not None:
-            self._shard = self._files.enter_context(draft_of(self._folder / _PREDICTIONS))
+            self._shard = self._files.enter_context(draft_file(self._folder / _PREDICTIONS))
 
     def _drop_shard(self) -> None:
         with suppress(OSError):  # its last line may have found the disk full
@@ -118,7 +119,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
 
     def _store(self, folder: Path, result: dict[str, Any], shards: Sequence[str]) -> None:
         """Each process had a run of the images, so their shards in order are the whole file."""
-        with writing(predictions := folder / _PREDICTIONS) as file:
+        with atomic_write(predictions := folder / _PREDICTIONS) as file:
             file.write(self._header)
             for name in shards:
                 with open(folder / name, "rb") as shard:

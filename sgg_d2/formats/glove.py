@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError, brief
-from ..files import reading
+from ..utils.errors import InputError, brief
+from ..utils.files import open_binary
 
 
 def read_word_vectors(path: Path, words: Collection[str], dim: int) -> dict[str, np.ndarray]:
@@ -17,7 +17,7 @@ def read_word_vectors(path: Path, words: Collection[str], dim: int) -> dict[str,
     wanted = {word.encode(): word for word in words}
     vectors: dict[str, np.ndarray] = {}
     checked = False
-    with reading(path) as file:
+    with open_binary(path) as file:
         for number, line in enumerate(file, start=1):
             parts = line.removeprefix(BOM_UTF8).split(maxsplit=1)
             if not parts or (checked and parts[0] not in wanted):

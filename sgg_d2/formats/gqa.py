@@ -5,10 +5,9 @@ from typing import Any
 
 import msgspec
 
-from ..errors import DanglingRelation, skippable
-from .named import NamedGraph, pack
-from .packed import PackedDataset, find_image_folder
-from .rows import Side, converted
+from ..utils.errors import DanglingRelation, skippable
+from .builder import NamedGraph, PackedDataset, find_image_folder, pack
+from .text.json import Side, converted
 
 
 class _Relation(msgspec.Struct, gc=False):

@@ -11,8 +11,10 @@ import msgspec
 import numpy as np
 import orjson
 
-from ..arrays import check_range, indices
-from ..errors import (
+from ..dataset import SceneGraphDataset, in_one_vocabulary
+from ..graph import MODES, SceneGraph
+from ..utils.arrays import check_range, indices
+from ..utils.errors import (
     DanglingRelation,
     InputError,
     brief,
@@ -21,16 +23,22 @@ from ..errors import (
     located,
     skippable,
 )
-from ..files import StrPath, parse_json, path_from, writing
-from ..graph import MODES, SceneGraph
-from ..images import image_size
+from ..utils.files import StrPath, atomic_write, parse_json, path_from
+from ..utils.images import image_size
 from ..vocabulary import KINDS, Vocabulary
-from .dataset import SceneGraphDataset
-from .lines import LineFile
 from .objects import ObjectSpelling, format_objects, parse_objects
-from .records import decode_base64, identifier
-from .rows import Decoder, Index, Vector, all_or_none, columns, set_column, vectors
-from .stream import in_one_vocabulary
+from .text.json import (
+    Decoder,
+    Index,
+    Vector,
+    all_or_none,
+    columns,
+    decode_base64,
+    identifier,
+    set_column,
+    vectors,
+)
+from .text.lines import LineFile
 
 FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1
@@ -274,7 +282,7 @@ def write_jsonl(
         check_choice("the mode", mode, MODES)
     vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
     about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
-    with writing(path) as file:
+    with atomic_write(path) as file:
         file.write(header_line(vocabulary, **about, logit_adjustment=logit_adjustment))
         for graph in graphs:
             file.write(graph_line(graph, path.parent))

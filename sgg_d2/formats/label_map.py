@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ..errors import InputError, located
-from ..files import parse_json, read_text
+from ..utils.errors import InputError, located
+from ..utils.files import parse_json, read_text
 from ..vocabulary import Vocabulary
-from .records import mapping
+from .text.json import mapping
 
 _KEYS = {
     "objects": "label_to_idx",

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..arrays import packed
-from ..errors import InputError
 from ..graph import SceneGraph
+from ..utils.arrays import packed
+from ..utils.errors import InputError
 from ..vocabulary import Vocabulary
-from .rows import Vector, columns, set_column, vectors
+from .text.json import Vector, columns, set_column, vectors
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ..vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """
     Attributes:
         fallback: the vocabulary of a file that has none.
@@ -25,9 +25,3 @@ class Options:
     names: Path | None = None
     category_names: Mapping[str, str] | None = None
     described_by: tuple[Path, ...] = ()
-
-
-def split_off(path: Path) -> tuple[Path, str | None]:
-    """ "a.h5#train" as the file and the split, unless a file has that very name."""
-    name, mark, split = path.name.rpartition("#")
-    return (path.with_name(name), split) if mark and name and not path.exists() else (path, None)

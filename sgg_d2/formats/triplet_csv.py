@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..arrays import pixel_count
-from ..errors import (
+from ..utils.arrays import pixel_count
+from ..utils.errors import (
     DanglingRelation,
     InBothSplits,
     InputError,
@@ -14,10 +14,9 @@ from ..errors import (
     located,
     skippable,
 )
-from .csv_rows import check_encoding, number, read_rows
-from .named import NamedGraph, names_of, pack
-from .options import Options
-from .packed import PackedDataset, find_image_folder
+from .builder import NamedGraph, PackedDataset, find_image_folder, names_of, pack
+from .options import ReadOptions
+from .text.csv import check_encoding, number, read_rows
 
 _ROLES = ("subject", "object")
 _CORNERS = ("x1", "y1", "x2", "y2")
@@ -147,7 +146,7 @@ def _check_marks(rows: list[tuple[str, Row]]) -> None:
         raise InputError(f"{place}: {text!r} is ambiguous; save numbers without thousands marks")
 
 
-def read_triplet_csv(path: Path, options: Options) -> PackedDataset:
+def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
     rows, here = list(_rows(path)), path.absolute().parent
     _check_marks(rows)
     files = [row.get("image", "").replace("\\", "/") for _, row in rows]

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import indices
-from ..errors import InputError, located, skippable
-from ..files import read_json
 from ..graph import SceneGraph
+from ..utils.arrays import indices
+from ..utils.errors import InputError, located, skippable
+from ..utils.files import read_json
 from ..vocabulary import Vocabulary
-from .packed import PackedDataset, find_image_folder
-from .records import box_column, column, listing, mapping
+from .builder import PackedDataset, find_image_folder
+from .text.json import box_column, column, listing, mapping
 
 
 def is_vrd(content: Any) -> bool:

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError, brief, located
-from ..files import plain_suffix, read_text, read_yaml
+from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
+from ..utils.errors import InputError, brief, located
+from ..utils.files import plain_suffix, read_text, read_yaml
 from ..vocabulary import Vocabulary
-from .csv_rows import number
-from .dataset import SceneGraphDataset
 from .label_map import read_label_map
-from .options import Options
-from .vg_images import PhotoFolders
+from .options import ReadOptions
+from .text.csv import number
+from .visual_genome.images import PhotoFolders
 
 _NAMES = ("classes.txt", "obj.names", "data.yaml")
 _VALUES = ("the class", "x", "y", "the width", "the height", "the score")
@@ -50,7 +50,7 @@ class YoloFolder(SceneGraphDataset):
 
     boxes_are_upright = ids_are_file_names = True
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.vocabulary = path, _read_classes(path, options.names)
         self._files = np.array(_label_files(path), dtype=str)
         self._photos = options.image_root and PhotoFolders(path, options.image_root)

@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..errors import InputError, some
-from ..formats import SceneGraphDataset
-from ..formats.memory import InMemoryDataset
-from ..formats.stream import in_one_vocabulary
+from ..dataset import InMemoryDataset, SceneGraphDataset, in_one_vocabulary
 from ..graph import SceneGraph
-from .feeding import feed
+from ..utils.errors import InputError, abbreviate
+from .parallel import feed
 from .scorer import Scorer
 
 __all__ = ["evaluate"]
@@ -63,7 +61,7 @@ def evaluate(
     if image_ids and truth.positions.keys().isdisjoint(image_ids):
         raise InputError(
             f"{source} and {truth.path} share no image: the predictions have the ids "
-            f"{some(image_ids, 3)}, and the ground truth {some(truth.positions, 3) or 'none'}"
+            f"{abbreviate(image_ids, 3)}, and the ground truth {abbreviate(truth.positions, 3) or 'none'}"
         )
     result = scorer.result(ci, seed)
     if not (mode or stated):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .chunk import Rows
+from .batch import Rows
 
 NEVER = np.iinfo(np.int32).max  # the rank of a true item that nothing hits
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, brief, check_choice, located
-from ..formats import SceneGraphDataset
-from ..formats.is_rows import vocabulary_with_is, with_is_rows
+from ..dataset import SceneGraphDataset
 from ..graph import MODES, SceneGraph
+from ..transforms.attribute_triplets import vocabulary_with_is, with_is_rows
+from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
-from . import suspicions
-from .chunk import Chunk, Graphs
+from . import warnings as score_warnings
+from .batch import Chunk, Graphs
 from .protocols import PROTOCOLS
 from .protocols.base import Settings
 from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap
@@ -115,7 +115,7 @@ class Scorer:
             truth, predicted, numbers = zip(*waiting)
             chunk = Chunk(Graphs(truth), Graphs(predicted), np.array(numbers), self._names)
             self._protocol.count(chunk, self.settings, self._tally)
-            suspicions.inspect(chunk, self.settings, self._protocol.needs_pixels, self._tally)
+            score_warnings.inspect(chunk, self.settings, self._protocol.needs_pixels, self._tally)
             self._tally.counts["true relations"] += len(chunk.truth.triplets)
             waiting.clear()
         self._waiting_rows = 0
@@ -162,7 +162,7 @@ class Scorer:
             "images_skipped": tally.counts["skipped"],
             "images_without_prediction": len(missing),
             "images_not_in_truth": len(tally.image_ids) - (images - len(missing)),
-            "warnings": suspicions.warnings(tally, self.settings, self._predicted_names),
+            "warnings": score_warnings.warnings(tally, self.settings, self._predicted_names),
         }
         if ci:
             keys = [

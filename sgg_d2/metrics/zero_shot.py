@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from ..errors import InputError, brief, located
 from ..graph import SceneGraph
+from ..utils.errors import InputError, brief, located
 from ..vocabulary import Vocabulary
 
 

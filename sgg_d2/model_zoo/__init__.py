@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
+from ..utils.errors import InputError
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
@@ -48,8 +48,8 @@ def _file(name: str) -> Path:
 
 def get_config(config_path: str, trained: bool = False) -> "CfgNode":
     """With `trained`, the config of the trained weights, with MODEL.WEIGHTS set to them."""
+    from ..checkpoint.load import pretrained_config
     from ..engine import load_config
-    from ..engine.pretrained import pretrained_config
 
     file = get_config_file(config_path)
     if not trained:
@@ -65,8 +65,8 @@ def get(config_path: str, trained: bool = False, device: str | None = None) -> A
 
     A config that states its class counts builds without its data too, with random weights.
     """
+    from ..checkpoint.initialize import start_from
     from ..engine import SceneGraphTrainer
-    from ..engine.starting import start_from
     from ..engine.trainer import build_configured
 
     cfg = get_config(config_path, trained)

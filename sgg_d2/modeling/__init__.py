@@ -1,6 +1,6 @@
 """The model's parts. Importing this package registers them with Detectron2."""
 
-from . import cached_resnet, legacy  # noqa: F401
+from . import backbones, legacy  # noqa: F401
 from .attribute_head import AttributeHead
 from .meta_arch import SceneGraphRCNN
 from .relation import (

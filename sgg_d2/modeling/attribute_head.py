@@ -11,7 +11,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..utils.errors import InputError
 
 
 class AttributeHead(nn.Module):

@@ -10,8 +10,8 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor
 
-from ..errors import InputError, check_choice
 from ..structures import first_occurrences
+from ..utils.errors import InputError, check_choice
 from .boxes import exclusive, nms_by_class
 
 # The paper's code numbers them 0, 1 and 2.

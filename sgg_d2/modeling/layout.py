@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, ROI_HEADS_REGISTRY
 
-from ..errors import InputError, check_choice
+from ..utils.errors import InputError, check_choice
 from .registries import lookup
 from .relation.predictor import predictor_class
 from .roi_heads import HostsSceneGraphHeads

@@ -19,7 +19,7 @@ from detectron2.structures import ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
-from ..errors import InputError, check_choice
+from ..utils.errors import InputError, check_choice
 from ..vocabulary import Vocabulary
 from .detections import complete_detections, to_original_size, truth_as_detections
 from .layout import TRAIN_BOXES, model_layout, relation_backbone_config

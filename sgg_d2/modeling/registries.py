@@ -4,7 +4,7 @@ from typing import Any
 
 from fvcore.common.registry import Registry
 
-from ..errors import check_choice
+from ..utils.errors import check_choice
 
 
 def lookup(registry: Registry, name: str, key: str) -> Any:

@@ -11,7 +11,7 @@ from detectron2.modeling.roi_heads import Res5ROIHeads, select_foreground_propos
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..utils.errors import InputError
 from .attribute_head import AttributeHead
 from .boxes import clipped
 from .chunks import in_chunks

@@ -11,11 +11,11 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from ..analysis.misses import judge
-from ..errors import InputError
 from ..graph import SceneGraph
+from ..utils.errors import InputError
 from .index import FIELDS, Index
 from .layout import canvas_size
-from .pages import Subject, render
+from .pages import ViewerData, render
 from .palette import colour_of
 from .panels import jpeg, panels, scaled
 
@@ -83,11 +83,11 @@ def _link(path: str, **changes: Any) -> str:
 
 
 class _Viewer:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ViewerData) -> None:
         self._subject, self._truth, self._runs = subject, subject.truth, subject.runs
         self._index = _Background(lambda report: Index(self._truth, self._runs, report))
         self._analyses = _Background(lambda report: subject.analyses())
-        self._most_k = max(MOST_K, subject.yardstick.k)
+        self._most_k = max(MOST_K, subject.metric_set.k)
 
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
         about = {"name": self._subject.name, "runs": self._runs, "path": request.path}
@@ -96,7 +96,7 @@ class _Viewer:
         )
 
     def _k(self) -> int:
-        return int(_number("k", self._subject.yardstick.k, 1, self._most_k))
+        return int(_number("k", self._subject.metric_set.k, 1, self._most_k))
 
     def _rows(self) -> np.ndarray:
         """Those that the request's search finds, in its order."""
@@ -178,7 +178,7 @@ class _Viewer:
         return self.page("analysis.html", sections=self._analyses.get())
 
 
-def create_app(subject: Subject, host_names: Collection[str] = ()) -> Flask:
+def create_app(subject: ViewerData, host_names: Collection[str] = ()) -> Flask:
     """It answers to localhost, to any address, and to `host_names`."""
     app, viewer = Flask(__name__), _Viewer(subject)
     names = {"localhost", *(name.lower() for name in host_names)}

@@ -18,11 +18,11 @@ from matplotlib.path import Path as Curve
 from matplotlib.text import Text
 from PIL import Image
 
-from ..errors import check_choice, printable
-from ..files import writing
 from ..graph import SceneGraph, Triplet
-from ..images import decode_photo
-from ..orientation import AS_STORED, upright_boxes, upright_pixels
+from ..utils.errors import check_choice, printable
+from ..utils.files import atomic_write
+from ..utils.images import decode_photo
+from ..utils.orientation import AS_STORED, upright_boxes, upright_pixels
 from .fonts import families_for
 from .layout import COLUMN_GAP, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
@@ -66,7 +66,7 @@ def draw_scene_graph(graph: SceneGraph, path: Path, **options: Any) -> None:
     """Save `render`'s picture, in the format that `path` ends in."""
     check_choice(f"{path}: the picture's format", kind := path.suffix[1:].lower(), FORMATS)
     content = render(graph, kind, **options)
-    with writing(path) as file:
+    with atomic_write(path) as file:
         file.write(content)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ..analysis.misses import judge
-from ..analysis.runs import Run
 from ..analysis.tables import Table
-from ..errors import InputError
-from ..formats import SceneGraphDataset
-from ..formats.renaming import plain_name
+from ..dataset import SceneGraphDataset
+from ..datasets.runs import Run
+from ..transforms.renaming import plain_name
+from ..utils.errors import InputError
 
 # Each search field, and the kind of names that it takes.
 FIELDS = {

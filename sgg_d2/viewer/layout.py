@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import SceneGraph
-from ..images import image_size
+from ..utils.images import image_size
 
 COLUMN_GAP, ROW_GAP = 22.0, 8.0
 

@@ -9,10 +9,10 @@ import jinja2
 
 from ..analysis.comparison import compare
 from ..analysis.error_sources import analyze
-from ..analysis.runs import Run, one_mode
 from ..analysis.tables import Table
-from ..formats import SceneGraphDataset
-from ..metrics.paired import Yardstick
+from ..dataset import SceneGraphDataset
+from ..datasets.runs import Run, one_mode
+from ..metrics.comparison import MetricSet
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -26,17 +26,17 @@ Section = tuple[str, list[tuple[Table, str | None]]]
 
 
 @dataclass
-class Subject:
+class ViewerData:
     """What is looked at. `models` has each model's files, in the order of MODES."""
 
     name: str
-    yardstick: Yardstick
+    metric_set: MetricSet
     models: list[list[Run]]
     train: Sequence[SceneGraphDataset] = ()
 
     @property
     def truth(self) -> SceneGraphDataset:
-        return self.yardstick.truth
+        return self.metric_set.truth
 
     @property
     def runs(self) -> list[Run]:
@@ -45,8 +45,8 @@ class Subject:
     def analyses(self) -> list[Section]:
         if not self.models:
             return []
-        sections = [("Scores", compare(self.yardstick, self.models))]
-        sections += [(x[0].name, analyze(self.yardstick, x, self.train)) for x in self.models]
+        sections = [("Scores", compare(self.metric_set, self.models))]
+        sections += [(x[0].name, analyze(self.metric_set, x, self.train)) for x in self.models]
         return [(title, list(map(_with_plot, own))) for title, own in sections]
 
 

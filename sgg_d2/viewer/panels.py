@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from ..analysis.misses import CAUSES, HIT, judge
-from ..analysis.runs import Run
-from ..errors import printable
+from ..datasets.runs import Run
 from ..graph import SceneGraph
+from ..utils.errors import printable
 from .layout import Ends, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
 

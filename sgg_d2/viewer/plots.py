@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analysis.tables import Table
-from ..errors import check_choice, printable
-from ..files import refuse_existing, writing
+from ..utils.errors import check_choice, printable
+from ..utils.files import atomic_write, refuse_existing
 from .fonts import families_for
 from .palette import PALETTE, colour_of
 
@@ -49,7 +49,7 @@ def plot_tradeoff(rows: np.ndarray, keys: Sequence[str], path: Path) -> None:
         axes.set_title("Logit adjustment, by its strength")
         axes.margins(0.08)
         axes.grid(alpha=0.3)
-    with writing(path) as file:
+    with atomic_write(path) as file:
         file.write(content.getvalue())
 
 

@@ -7,18 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..files import writing
+from ..utils.errors import InputError
+from ..utils.files import atomic_write
 from .index import Index
-from .pages import Subject, data_url, render
+from .pages import ViewerData, data_url, render
 from .panels import jpeg, panels
 
 _PICTURE_SIDE = 720
 
 
-def write_report(subject: Subject, path: Path, count: int, image_ids: Sequence[str] = ()) -> None:
+def write_report(
+    subject: ViewerData, path: Path, count: int, image_ids: Sequence[str] = ()
+) -> None:
     """Without `image_ids`, `count` examples span the first model's recalls from worst to best."""
-    truth, runs, k = subject.truth, subject.runs, subject.yardstick.k
+    truth, runs, k = subject.truth, subject.runs, subject.metric_set.k
     if unknown := [key for key in image_ids if key not in truth.positions]:
         raise InputError(f"{truth.path} has no image {unknown[0]!r}")
     index = Index(truth, runs)
@@ -47,5 +49,5 @@ def write_report(subject: Subject, path: Path, count: int, image_ids: Sequence[s
         style=(static / "style.css").read_text("utf-8"),
         script=(static / "hover.js").read_text("utf-8"),
     )
-    with writing(path) as file:
+    with atomic_write(path) as file:
         file.write(page)

@@ -9,7 +9,7 @@ from helpers import FIXTURES
 
 from sgg_d2 import SceneGraph, Vocabulary, evaluate, write_jsonl, write_submission, write_tsv
 from sgg_d2.cli import main
-from sgg_d2.files import read_json
+from sgg_d2.utils.files import read_json
 
 CASES = [
     (path.parent, family)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...vocabulary import Vocabulary
-from ..chunk import Chunk
+from ..batch import Chunk
 from ..statistics import Metric
 from ..tally import Tally
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..chunk import Chunk
+from ..batch import Chunk
 from ..matching import iou, join, match_greedily
 from ..statistics import AveragePrecision, Metric, by_name, mean
 from ..tally import Tally

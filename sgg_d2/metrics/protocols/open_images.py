@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ..chunk import Chunk, Rows
+from ..batch import Chunk, Rows
 from ..matching import join, match_greedily, ranks_in_image, relation_overlap
 from ..statistics import AveragePrecision, Metric, by_name, mean, weighted_sum
 from ..tally import Table, Tally

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..chunk import Chunk, Graphs, Rows
+from ..batch import Chunk, Graphs, Rows
 from ..matching import (
     NEVER,
     Candidates,

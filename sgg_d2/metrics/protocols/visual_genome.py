@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..chunk import Chunk
+from ..batch import Chunk
 from ..matching import first_hits, first_of_each, join, ranks_in_image, relation_overlap
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally

@@ -1,6 +1,6 @@
 """vrd: the relationship and phrase recall of Lu et al. (2016)."""
 
-from ..chunk import Chunk
+from ..batch import Chunk
 from ..matching import claim_in_order, join, ranks_in_image, relation_overlap
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally

@@ -4,4 +4,4 @@ There x2 and y2 are the last pixel inside a box. Boxes keep that convention thro
 1 to both only to borrow Detectron2's arithmetic, and take it off again.
 """
 
-from . import anchors, fpn, rpn  # noqa: F401
+from . import anchors, rpn  # noqa: F401

@@ -12,9 +12,9 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ...analysis.adjustment import adjusted, adjustment_factors, check_strength
-from ...errors import InputError, check_choice
 from ...structures import Relations
+from ...transforms.adjustment import adjusted, adjustment_factors, check_strength
+from ...utils.errors import InputError, check_choice
 from ..detections import copy_instances
 from ..pooler import pooled_maps
 from .features import PairBatch

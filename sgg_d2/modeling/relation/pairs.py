@@ -4,7 +4,7 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ...limits import MAX_RELATED_BOXES, check_box_count
+from ...utils.arrays import MAX_RELATED_BOXES, check_box_count
 from ..boxes import iou_matrix
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...errors import InputError, check_choice
 from ...structures import Relations, best_first, distinct_pairs
+from ...utils.errors import InputError, check_choice
 
 PREDICATES_PER_PAIR = {"constrained": 1, "top2": 2}
 MIN_SCORE = 1e-5

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
-from ....errors import InputError
+from ....utils.errors import InputError
 from ..features import PairBatch
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
 from ..prior import PriorTable

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ...boxes import sizes
 from ...chunks import in_chunks
+from ...label_embeddings import ClassEmbedding
 from ..features import PairBatch
 from ..layers import normal_linear, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from ..sampling import BalancedSampler
-from ..word_vectors import ClassEmbedding
 from .base import ContextPredictor
 from .motifs_objects import LinearContext, LSTMContext, Ordering
 

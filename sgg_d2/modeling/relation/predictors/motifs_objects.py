@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...boxes import iou_matrix, nms_by_class
+from ...label_embeddings import ClassEmbedding
 from ..features import PairBatch
 from ..layers import normal_linear, take
-from ..word_vectors import ClassEmbedding
 
 SUPPRESSING_IOU = 0.3
 

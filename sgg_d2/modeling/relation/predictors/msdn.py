@@ -9,8 +9,8 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from ....errors import check_choice
 from ....structures import first_occurrences
+from ....utils.errors import check_choice
 from ...chunks import in_chunks
 from ..features import PairBatch
 from ..layers import in_parts, mean_by, take

@@ -7,14 +7,14 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from ....errors import InputError
+from ....utils.errors import InputError
 from ...chunks import in_chunks
+from ...label_embeddings import NameVectors
 from ..features import PairBatch
 from ..geometry import BOX_VALUES, PAIR_VALUES, box_geometry, pair_geometry, unit_boxes
 from ..layers import mlp, take
 from ..losses import Loss
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
-from ..word_vectors import NameVectors
 from .pair_transformer_training import EveryPredicateSampler, every_predicate_loss
 
 HEADS, GEOMETRY_DIM = 4, 64

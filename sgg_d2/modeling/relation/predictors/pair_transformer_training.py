@@ -6,8 +6,8 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor
 
-from ....errors import check_choice
 from ....structures import Relations
+from ....utils.errors import check_choice
 from ...boxes import iou_matrix
 from ..pairs import PairProposer
 from ..predictor import PredictorOutput

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from detectron2.structures import Instances
 from torch import Tensor
 
-from ....errors import InputError
 from ....structures import Relations, distinct_pairs
+from ....utils.errors import InputError
 from ...boxes import iou_matrix
 from ...detections import followed_by_truth
 from ..losses import mean_cross_entropy

@@ -1,0 +1,1 @@
+"""Reading any saved model, loading its weights, and saving checkpoints and bundles."""

@@ -1,0 +1,62 @@
+"""Starting one of Detectron2's ResNets from timm's ImageNet weights, by name."""
+
+import os
+import re
+
+import numpy as np
+from detectron2.config import CfgNode
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..utils.errors import InputError
+from ..utils.hub import download
+
+PIXEL_MEAN = [123.675, 116.28, 103.53]
+PIXEL_STD = [58.395, 57.12, 57.375]
+
+_RENAMES = [
+    (r"^conv1\.", "stem.conv1."),
+    (r"^bn1\.", "stem.conv1.norm."),
+    (r"\.bn(\d)\.", r".conv\1.norm."),
+    (r"\.downsample\.0\.", ".shortcut."),
+    (r"\.downsample\.1\.", ".shortcut.norm."),
+    *((rf"^layer{stage}\.", f"res{stage + 1}.") for stage in range(1, 5)),
+]
+
+
+def is_timm_name(weights: str) -> bool:
+    """A name like "timm/resnet18.a1_in1k", or a folder with a copy of that model's files."""
+    if os.path.isdir(weights):
+        return os.path.isfile(os.path.join(weights, "config.json"))
+    return weights.startswith("timm/") and not os.path.exists(weights)
+
+
+def load_timm_resnet(name: str, cfg: CfgNode) -> dict[str, Tensor]:
+    """The model's tensors under the keys of Detectron2's ResNet, which `cfg` describes."""
+    _check_settings(name, cfg)
+    file, instead = "model.safetensors", "give a folder that holds that file and config.json"
+    path = os.path.join(name, file) if os.path.isdir(name) else download(name, file, instead)
+    try:
+        tensors = load_file(path)
+    except Exception as error:  # safetensors' own error has no useful base class
+        raise InputError(f"{path}: cannot read the weights: {error}") from None
+    converted = {}
+    for key, tensor in tensors.items():
+        if not key.startswith("fc.") and not key.endswith("num_batches_tracked"):
+            for pattern, replacement in _RENAMES:
+                key = re.sub(pattern, replacement, key)
+            converted[key] = tensor
+    return converted
+
+
+def _check_settings(name: str, cfg: CfgNode) -> None:
+    """With any of these wrong, the weights load cleanly and give useless features."""
+    resnet = cfg.MODEL.RESNETS
+    right = {
+        "FORMAT RGB": cfg.INPUT.FORMAT == "RGB",
+        f"PIXEL_MEAN {PIXEL_MEAN}": np.allclose(cfg.MODEL.PIXEL_MEAN, PIXEL_MEAN, atol=0.5),
+        f"PIXEL_STD {PIXEL_STD}": np.allclose(cfg.MODEL.PIXEL_STD, PIXEL_STD, atol=0.5),
+        "RESNETS.STRIDE_IN_1X1 False": resnet.DEPTH < 50 or not resnet.STRIDE_IN_1X1,
+    }
+    if wrong := [setting for setting, holds in right.items() if not holds]:
+        raise InputError(f"{name} needs a backbone with {', '.join(wrong)}")

@@ -1,0 +1,1 @@
+"""Our config keys, loading and checking a config, and plug-ins."""

@@ -1,0 +1,188 @@
+"""Our config keys. Importing this module registers every model part with Detectron2."""
+
+import torch
+from detectron2.config import CfgNode
+
+from .. import data, modeling  # noqa: F401
+
+
+def add_sgg_config(cfg: CfgNode) -> None:
+    """Add sgg_d2's keys to a Detectron2 config. docs/config.md describes them."""
+    if not torch.cuda.is_available():
+        cfg.MODEL.DEVICE = "cpu"
+
+    cfg.MODEL.ATTRIBUTE_ON = False
+    cfg.MODEL.RELATION_ON = False
+    # Treat boxes as the paper's code does: x2 and y2 are the last pixel inside, and so on.
+    cfg.MODEL.LEGACY_BOX_ARITHMETIC = False
+    _add_detection_filter(cfg)
+    _add_relation_backbone(cfg)
+    _add_attribute_head(cfg)
+    _add_relation_head(cfg)
+
+    # Outside detections: one file for each entry of DATASETS.TRAIN and DATASETS.TEST.
+    cfg.DATASETS.DETECTION_FILES_TRAIN = ()
+    cfg.DATASETS.DETECTION_FILES_TEST = ()
+    # A file with one class's names on each line, for detections that call it by another.
+    cfg.DATASETS.CLASS_ALIASES = ""
+    # "SGD" or "AdamW".
+    cfg.SOLVER.OPTIMIZER = "SGD"
+    # Any of "sgdet", "sgcls", "predcls" and "forced".
+    cfg.TEST.RELATION_MODES = ("sgdet",)
+    # A protocol of docs/protocols.md. With "", each test set's format picks it.
+    cfg.TEST.PROTOCOL = ""
+    # Divide each predicate's probability by its training frequency to this power.
+    cfg.TEST.LOGIT_ADJUSTMENT = 0.0
+    # 0 keeps every pair, whatever its score.
+    cfg.TEST.TRIPLETS_PER_IMAGE = 100
+    # Of the arithmetic in testing and predicting: "float32", "float16" or "bfloat16".
+    cfg.TEST.PRECISION = "float32"
+    _add_predict(cfg)
+
+
+def _add_predict(cfg: CfgNode) -> None:
+    # What `sgg-d2 predict` does unless it is told otherwise.
+    node = cfg.PREDICT = CfgNode()
+    # For a model without a detector of its own.
+    node.DETECTOR = "facebook/detr-resnet-50"
+    # The short side of the images that it, or one in its place, sees. 0 is the detector's own.
+    node.DETECTOR_SIZE = 0
+    node.BOX_THRESHOLD = 0.5
+    node.THRESHOLD = 0.1
+    node.TOP_K = 10
+    # Relate only boxes that overlap, whatever the head was trained and tested on.
+    node.OVERLAP_FILTER = False
+    # Leave out triplets within one class, and those that relate two classes once more.
+    node.VARIED = False
+
+
+def _add_detection_filter(cfg: CfgNode) -> None:
+    node = cfg.MODEL.DETECTION_FILTER = CfgNode()
+    # "per_class", as in Detectron2; "per_box", VinVL's; or "class_agnostic".
+    node.NAME = "per_class"
+    # Go under MODEL.ROI_HEADS.SCORE_THRESH_TEST to reach this many.
+    node.MIN_DETECTIONS = 0
+    # Return the proposals' own boxes.
+    node.IGNORE_REGRESSION = False
+    # NMS on boxes a pixel wider and higher, as the paper's code ran it until June 2021.
+    node.LEGACY_NMS = False
+
+
+def _add_relation_backbone(cfg: CfgNode) -> None:
+    # Any other key put here (RESNETS.DEPTH, FPN.OUT_CHANNELS, PIXEL_MEAN, ...) replaces the key of
+    # that name under MODEL, for this backbone alone.
+    node = cfg.MODEL.RELATION_BACKBONE = CfgNode(new_allowed=True)
+    # An entry of BACKBONE_REGISTRY (decoupled), or "" to share MODEL.BACKBONE (coupled).
+    node.NAME = ""
+    node.FREEZE_AT = 2
+    # A timm ResNet to start from, such as "timm/resnet18.a1_in1k", unless MODEL.WEIGHTS has
+    # a relation backbone. With "", it starts as a copy of the detector's.
+    node.WEIGHTS = ""
+    # "RGB" or "BGR", if not INPUT.FORMAT.
+    node.FORMAT = ""
+    # The memory that the build_cached_* backbones may fill in training.
+    node.CACHE_MB = 4096
+
+
+def _add_attribute_head(cfg: CfgNode) -> None:
+    node = cfg.MODEL.ROI_ATTRIBUTE_HEAD = CfgNode()
+    # Not counting "none". The trainer sets it from the data.
+    node.NUM_ATTRIBUTES = 0
+    node.EMBED_DIM = 256
+    node.FC_DIM = 512
+    node.LOSS_WEIGHT = 0.5
+    node.SCORE_THRESH_TEST = 0.0
+    node.MAX_PER_IMAGE = 100
+    node.MAX_PER_BOX = 16
+
+
+def _add_relation_head(cfg: CfgNode) -> None:
+    node = cfg.MODEL.ROI_RELATION_HEAD = CfgNode()
+    # An entry of RELATION_PREDICTOR_REGISTRY.
+    node.NAME = "RelDN"
+    # Not counting "no relation". The trainer sets it from the data.
+    node.NUM_PREDICATES = 0
+    # The boxes that relations are learned on: "detector", "file" or "truth".
+    node.TRAIN_BOXES = "detector"
+    # False trains the model's detector and attribute head along with the relations.
+    node.FREEZE_DETECTOR = True
+    # Consider only pairs whose boxes overlap.
+    node.OVERLAP_FILTER = False
+    # "constrained" ranks each pair's best predicate, and "top2" its best two.
+    node.RANKING = "constrained"
+    # Add a trained table to the logits, which starts as the log of the frequency prior.
+    node.USE_BIAS = False
+    # One of the paper's .npy priors, in place of counting the training set.
+    node.PRIOR_FILE = ""
+    # Replace the detector's labels and scores with the head's own, in sgdet and sgcls.
+    node.REFINE_LABELS = False
+    # Take an object's vector from the detector's box head, and not from layers of the head's own.
+    node.SHARE_BOX_FEATURES = False
+
+    # The feature maps that boxes are pooled from, if not MODEL.ROI_HEADS.IN_FEATURES.
+    node.IN_FEATURES = []
+    node.POOLER_RESOLUTION = 7
+    node.POOLER_SAMPLING_RATIO = 2
+    node.FC_DIM = 1024
+
+    # Training pairs per image, for predictors without a sampler of their own.
+    node.BATCH_SIZE_PER_IMAGE = 512
+    node.POSITIVE_FRACTION = 0.25
+    # After sampling, add the true boxes as objects without pairs.
+    node.APPEND_TRUE_BOXES = False
+    _add_predictors(node)
+
+
+def _add_predictors(node: CfgNode) -> None:
+    node.IMP = CfgNode()
+    # The width of the objects' and the pairs' states, here and below.
+    node.IMP.DIM = 512
+    node.IMP.STEPS = 2
+
+    node.MSDN = CfgNode()
+    node.MSDN.DIM = 1024
+    node.MSDN.STEPS = 2
+    # An object hears its "first" pair on each side, as in the paper's code, or the "mean" of all.
+    node.MSDN.MESSAGE = "first"
+
+    node.GRCNN = CfgNode()
+    node.GRCNN.DIM = 1024
+    node.GRCNN.FEATURE_STEPS = 2
+    node.GRCNN.SCORE_STEPS = 2
+    # How many pairs the relation proposal network keeps.
+    node.GRCNN.PAIRS_TRAIN = 512
+    node.GRCNN.PAIRS_TEST = 512
+
+    node.MOTIFS = CfgNode()
+    # Of the LSTMs.
+    node.MOTIFS.DIM = 256
+    node.MOTIFS.OBJECT_LAYERS = 0
+    node.MOTIFS.EDGE_LAYERS = 2
+    node.MOTIFS.EMBED_DIM = 100
+    node.MOTIFS.POSITION_DIM = 128
+    # Training keeps this many of an image's best boxes.
+    node.MOTIFS.BOXES_TRAIN = 64
+    # A GloVe text file that the class embeddings start from. With "", they start at random.
+    node.MOTIFS.WORD_VECTORS = ""
+
+    node.PAIR_TRANSFORMER = CfgNode()
+    node.PAIR_TRANSFORMER.DIM = 192
+    node.PAIR_TRANSFORMER.LAYERS = 1
+    node.PAIR_TRANSFORMER.DROPOUT = 0.1
+    # Read each box's pixels. With False no relation backbone is built.
+    node.PAIR_TRANSFORMER.APPEARANCE = True
+    # A Hugging Face text model that embeds the classes' names. With "", each class is learned.
+    node.PAIR_TRANSFORMER.TEXT_ENCODER = ""
+    node.PAIR_TRANSFORMER.TEXT_DIM = 384
+    # Pairs without a triplet that count as unrelated: "all", or those of related "subjects".
+    node.PAIR_TRANSFORMER.UNRELATED = "all"
+
+    node.RELDN = CfgNode()
+    # The classification sample.
+    node.RELDN.BATCH_SIZE_PER_IMAGE = 2048
+    node.RELDN.POSITIVE_FRACTION = 0.25
+    # At most this many positives, and as many negatives, on each side of the contrastive losses.
+    node.RELDN.CONTRASTIVE_SAMPLES = 128
+    node.RELDN.MARGIN = 0.2
+    # Of the class-agnostic, entity-aware and predicate-aware contrastive losses.
+    node.RELDN.LOSS_WEIGHTS = (1.0, 0.5, 0.1)

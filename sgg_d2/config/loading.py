@@ -1,0 +1,107 @@
+"""Loading a config without running code from it."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from ..utils.errors import InputError, brief
+from ..utils.files import StrPath, yaml_problem
+from .defaults import add_sgg_config
+
+logger = logging.getLogger(__name__)
+
+_OPEN_NODE = "MODEL.RELATION_BACKBONE."
+# yacs and Detectron2 report a bad key or value with any of these.
+_CONFIG_ERRORS = (KeyError, ValueError, AssertionError, TypeError, AttributeError)
+_LISTS_OF_TEXT = (
+    "DATASETS.TRAIN",
+    "DATASETS.TEST",
+    "DATASETS.DETECTION_FILES_TRAIN",
+    "DATASETS.DETECTION_FILES_TEST",
+    "TEST.RELATION_MODES",
+)
+
+
+def load_config(
+    path: StrPath, overrides: Sequence[Any] = (), *, defaults: CfgNode | None = None
+) -> CfgNode:
+    """Detectron2's defaults and ours, then a YAML file, then `overrides`: KEY, VALUE, KEY, ...
+
+    Pass `defaults` to start from a config that has further keys.
+    """
+    path = Path(path)
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(f"{path}: a config must be a .yaml file")
+    with _reported(path):
+        # Not merge_from_file, which takes a file without VERSION and with MODEL.WEIGHT for a
+        # config of the first Detectron2 and renames its keys.
+        values = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
+    return config_from_values(values, path, overrides, defaults)
+
+
+def config_from_values(
+    values: dict, source: Path, overrides: Sequence[Any] = (), defaults: CfgNode | None = None
+) -> CfgNode:
+    """`load_config` of nested `values`, which came from the file `source`."""
+    if defaults is None:
+        defaults = get_cfg()
+        add_sgg_config(defaults)
+    cfg = defaults.clone()
+    with _reported(source):
+        cfg.merge_from_other_cfg(CfgNode(values))
+    if isinstance(overrides, (str, Mapping)):
+        raise InputError(f"overrides are a list of KEY, VALUE, KEY, ..., not {brief(overrides)}")
+    if len(overrides) % 2:
+        raise InputError(f"overrides come as KEY VALUE, and {overrides[-1]!r} has no value")
+    for key, value in zip(overrides[::2], overrides[1::2]):
+        _override(cfg, key, value)
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        logger.warning("The config asks for CUDA, which is not available: using the CPU.")
+        cfg.MODEL.DEVICE = "cpu"
+    return cfg
+
+
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror or error}") from None
+    except yaml.YAMLError as error:
+        file = getattr(getattr(error, "problem_mark", None), "name", path)
+        raise InputError(f"{file}: {yaml_problem(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path}: its _BASE_ files include each other") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: save the file as UTF-8") from None
+    except _CONFIG_ERRORS as error:
+        structural = isinstance(error, (TypeError, AttributeError))
+        cause = "expected a mapping of config keys" if structural else error.args[0]
+        raise InputError(f"{path}: {cause}") from None
+
+
+def _override(cfg: CfgNode, key: str, value: Any) -> None:
+    if key in _LISTS_OF_TEXT and isinstance(value, str) and not value.startswith(("(", "[")):
+        value = (value,)  # spares users the shell quoting of '("a",)'
+    try:
+        if key.startswith(_OPEN_NODE):  # merge_from_list refuses keys that do not exist yet
+            for part in reversed(key.split(".")):
+                value = {part: value}
+            cfg.merge_from_other_cfg(_decoded(CfgNode(value)))
+        else:
+            cfg.merge_from_list([key, value])
+    except _CONFIG_ERRORS as error:
+        raise InputError(f"cannot set {key}: {error.args[0]}") from None
+
+
+def _decoded(node: CfgNode) -> CfgNode:
+    for key, value in node.items():
+        is_node = isinstance(value, CfgNode)
+        node[key] = _decoded(value) if is_node else CfgNode._decode_cfg_value(value)
+    return node

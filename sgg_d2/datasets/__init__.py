@@ -1,0 +1,1 @@
+"""Opening, joining, checking and converting datasets, whatever their format."""

@@ -1,0 +1,167 @@
+"""Telling a file's format, and opening it."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..dataset import SceneGraphDataset
+from ..formats.coco.reader import is_coco, read_coco, read_coco_results
+from ..formats.features.files import names_beside, open_extracted
+from ..formats.features.npz import NpzFiles
+from ..formats.features.oscar import OscarRows, is_oscar
+from ..formats.gqa import is_gqa, read_gqa
+from ..formats.jsonl import JsonLinesDataset
+from ..formats.label_map import read_label_map
+from ..formats.open_images.reader import read_open_images
+from ..formats.open_images.submission import Submission
+from ..formats.options import ReadOptions
+from ..formats.triplet_csv import read_triplet_csv
+from ..formats.tsv.labels import names_in_use
+from ..formats.tsv.reader import TsvDataset, TsvRows
+from ..formats.tsv.table import Table
+from ..formats.visual_genome.h5 import VgH5Dataset
+from ..formats.visual_genome.raw import raw_vg_file, read_raw_vg
+from ..formats.vrd import is_vrd, read_vrd
+from ..formats.yolo import YoloFolder, is_yolo
+from ..utils.errors import InputError, located
+from ..utils.files import StrPath, open_binary, plain_suffix, read_json, read_yaml, separate_split
+from ..vocabulary import Vocabulary
+from .builtin import BUILTIN_DATASETS, builtin_path, warn_of_other_size
+from .description import Description
+
+SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv", ".h5", ".hdf5")
+_EXPECTED = "a .jsonl, .json, .csv, .h5, .yaml or .tsv file of those in docs/formats.md"
+
+
+def open_dataset(
+    path: StrPath, *, vocabulary: Vocabulary | None = None, image_root: StrPath | None = None
+) -> SceneGraphDataset:
+    """Open ground truth, detections or predictions in any supported format.
+
+    Args:
+        path: the file, with any "#split" after it, or a built-in name. Its format is told from
+            its extension and content.
+        vocabulary: the ids that the graphs get; names are matched, not numbers. Required for a
+            lone .tsv, which has no label map.
+        image_root: the folder that image file names are relative to, if it is not the usual one.
+    """
+    root = None if image_root is None else Path(image_root).absolute()
+    dataset = open_as_stored(Path(path), ReadOptions(fallback=vocabulary, image_root=root))
+    return dataset if vocabulary is None else dataset.with_vocabulary(vocabulary)
+
+
+def open_predictions(path: StrPath, truth: SceneGraphDataset) -> SceneGraphDataset:
+    """Open a file with its own names or, if it declares none, with those of the ground truth."""
+    path, options = Path(path), ReadOptions(category_names=truth.category_names)
+    borrow = truth.declares_vocabulary or plain_suffix(path) in (".tsv", ".csv")
+    if not borrow:  # then a name that the truth happens not to use is no error
+        own = open_as_stored(path, options)
+        if own.declares_vocabulary or truth.vocabulary.union(own.vocabulary) != truth.vocabulary:
+            return own
+    return open_as_stored(path, replace(options, fallback=truth.vocabulary))
+
+
+def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    """Open a file with its own vocabulary, or with `options.fallback` if it has none."""
+    if str(path) in BUILTIN_DATASETS and not path.is_file():
+        dataset = open_as_stored(builtin_path(str(path)), options)
+        warn_of_other_size(str(path), len(dataset))
+        return dataset
+    file, split = separate_split(path)
+    options = replace(options, split=split or options.split)
+    extracted = open_extracted(file)
+    dataset = _open(file, options) if extracted is None else extracted
+    if options.split and not dataset.has_splits:
+        raise InputError(f"{file}: this file has no splits, so it has no {options.split!r}")
+    dataset.split = dataset.split or options.split
+    if split:
+        dataset.path = path
+    return dataset
+
+
+def _open(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    if path.is_dir():
+        if file := raw_vg_file(path):
+            return read_raw_vg(file, options)
+        if is_yolo(path):
+            return YoloFolder(path, options)
+    if not path.is_file():
+        cause = "this is a folder" if path.is_dir() else "there is no such file"
+        raise InputError(f"{path}: {cause}; expected {_EXPECTED}")
+    suffix = plain_suffix(path)
+    if suffix in (".yaml", ".yml"):
+        return _open_yaml(path, options)
+    if suffix in (".jsonl", ".ndjson"):
+        names = read_label_map(options.names) if options.names else options.fallback
+        return JsonLinesDataset(path, names, options.image_root)
+    if suffix in (".h5", ".hdf5"):
+        return VgH5Dataset(path, options)
+    if suffix == ".npz":
+        if (names := names_beside(path) or options.fallback) is None:
+            raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
+        return NpzFiles(path, [path], names)
+    opener = {".tsv": _open_table, ".csv": _open_csv, ".json": _open_json}.get(suffix)
+    if (dataset := opener and opener(path, options)) is None:
+        raise InputError(f"{path}: unknown format; expected {_EXPECTED}")
+    return dataset
+
+
+def _start(path: Path) -> bytes:
+    with open_binary(path) as file:
+        return file.read(1 << 16)
+
+
+def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    entries = read_yaml(path)
+    if (
+        not isinstance(entries, dict)
+        or "source" not in entries
+        or entries.keys() & {"img", "label"}
+    ):
+        return TsvDataset(path, options.fallback)
+    if path.resolve() in options.described_by:
+        raise InputError(f"{path}: its source leads back to itself")
+    with located(path):
+        description = Description.parse(path, entries)
+    options = replace(options, described_by=(*options.described_by, path.resolve()))
+    return description.apply(partial(open_as_stored, description.source), options)
+
+
+def _open_table(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    table = Table(path)
+    names = read_label_map(options.names) if options.names else options.fallback
+    if is_oscar(table):
+        return OscarRows(table, names)
+    if names is None and options.any_names:
+        return TsvRows(table, names_in_use(table, boxes_only=True), boxes_only=True)
+    if names is None:
+        raise InputError(
+            f"{path}: a .tsv file has no label map; open its dataset's .yaml file, or a "
+            'description with "names", or pass vocabulary= in Python'
+        )
+    return TsvRows(table, names)
+
+
+def _open_csv(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    start = _start(path)[:4096].lower()
+    if b"predictionstring" in start:
+        return Submission(path, options.fallback)
+    if b"labelname1" in start:
+        return read_open_images(path, options)
+    return read_triplet_csv(path, options)
+
+
+def _open_json(path: Path, options: ReadOptions) -> SceneGraphDataset | None:
+    start = _start(path)
+    if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):  # these may be too large to parse twice
+        if re.search(rb'"(objects|relationships)"\s*:', start) or raw_vg_file(path.parent, path):
+            return read_raw_vg(path, options)
+        is_results = b'"bbox"' in start or not start.strip(b"\xef\xbb\xbf[] \t\r\n")
+        return read_coco_results(path, options) if is_results else None
+    content = read_json(path)
+    if is_coco(content):
+        return read_coco(path, content, options.image_root)
+    if is_vrd(content):
+        return read_vrd(path, content, options.image_root)
+    return read_gqa(path, content, options.image_root) if is_gqa(content) else None

@@ -1,0 +1,1 @@
+"""Writing bundles and ONNX files, and importing other codebases' checkpoints."""

@@ -1,0 +1,1 @@
+"""Importing the checkpoints of the paper's code."""

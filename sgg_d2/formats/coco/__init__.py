@@ -1,0 +1,1 @@
+"""COCO JSON with relations, and COCO's results format."""

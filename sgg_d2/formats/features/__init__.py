@@ -1,0 +1,1 @@
+"""The files that `sgg-d2 extract` writes: TSV, Oscar's TSV and .npz."""

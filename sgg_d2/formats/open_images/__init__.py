@@ -1,0 +1,1 @@
+"""Open Images' visual relationship CSV, and the challenge's submission file."""

@@ -1,0 +1,1 @@
+"""The JSON, CSV and line readers that the formats share."""

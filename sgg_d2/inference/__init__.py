@@ -1,0 +1,1 @@
+"""Running models on images: the predictor, the extractor, detectors and resumable jobs."""

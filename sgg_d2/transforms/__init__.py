@@ -1,0 +1,1 @@
+"""Pure functions from graph to graph: renaming, merging, selecting and adjusting."""

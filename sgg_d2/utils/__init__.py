@@ -1,0 +1,1 @@
+"""Helpers that know nothing of scene graphs: errors, arrays, files, images and threads."""

@@ -1,0 +1,196 @@
+"""Reading text files as people save them, and writing files whole or not at all."""
+
+import errno
+import gzip
+import os
+import secrets
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from hashlib import blake2b
+from pathlib import Path
+from typing import IO, Any
+
+import orjson
+import yaml
+
+from .errors import InputError, located
+
+StrPath = str | os.PathLike[str]
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def plain_suffix(path: Path) -> str:
+    """ ".json" for both a.json and A.JSON.gz."""
+    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def separate_split(path: Path) -> tuple[Path, str | None]:
+    """ "a.h5#train" as the file and the split, unless a file has that very name."""
+    name, mark, split = path.name.rpartition("#")
+    return (path.with_name(name), split) if mark and name and not path.exists() else (path, None)
+
+
+def path_from(folder: Path, file: StrPath) -> str:
+    """For a file in `folder` to name `file`: relative where the two can move together."""
+    path, folder = Path(os.path.abspath(file)), Path(os.path.abspath(folder))
+    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+
+
+@contextmanager
+def open_binary(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, gzipped or not. Failures become an InputError that names it."""
+    opener: Any = gzip.open if is_gzipped(path) else open
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    with open_binary(path) as file:
+        data = file.read()
+    with located(path):
+        return decode_text(data)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return orjson.loads(data.removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        text = decode_text(data)
+        where = (f"line {error.lineno}, " if "\n" in text.strip() else "") + f"column {error.colno}"
+        if text[error.pos :].startswith(("NaN", "Infinity", "-Infinity")):
+            raise InputError(f"the value at {where} is not a finite number") from None
+        raise InputError(f"invalid JSON at {where}: {error.msg}") from None
+
+
+def read_json(path: Path) -> Any:
+    with open_binary(path) as file:
+        data = file.read()
+    with located(path):
+        return parse_json(data)
+
+
+def yaml_problem(error: yaml.YAMLError) -> str:
+    """A YAML error on one line."""
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return "invalid YAML: " + " ".join(str(error).split())
+    if isinstance(error, yaml.constructor.ConstructorError) and "python/" in error.problem:
+        return f"line {mark.line + 1}: Python tags are refused, because they can run code"
+    return f"line {mark.line + 1}: invalid YAML: {error.problem}"
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: {yaml_problem(error)}") from None
+
+
+@contextmanager
+def name_file_if_disk_full(path: Path) -> Iterator[None]:
+    """The system does not say which file found the disk full, so the error gets `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def draft_file(path: Path) -> Iterator[IO[bytes]]:
+    """A hidden new file beside `path`, which goes at the end unless it has been renamed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with name_file_if_disk_full(path), open(draft, "wb") as file:
+            try_lock(file)  # tells it from what a kill has left
+            yield file
+    except OSError as error:
+        if str(error.filename) == str(draft):
+            error.filename = str(path)
+        raise
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
+    with draft_file(path) as file:
+        if is_gzipped(path):
+            zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
+            with zipped:
+                yield zipped
+        else:
+            yield file
+        file.flush()
+        os.fsync(file.fileno())
+        file.close()
+        os.replace(file.name, path)
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """False if another has it. Some network file systems have no locks, nor has Windows."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (OSError, ImportError):
+        pass
+    return True
+
+
+def remove_partial_files(folder: Path, patterns: Iterable[str]) -> None:
+    """The drafts that a kill has left, of the names that match."""
+    for path in (x for name in patterns for x in folder.glob(f".{name}.????????.partial")):
+        with suppress(FileNotFoundError), open(path, "r+b") as file:
+            if try_lock(file):
+                path.unlink()
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    result = blake2b(digest_size=16)
+    for part in parts:
+        result.update(part)
+    return result.hexdigest()
+
+
+def file_digest(path: StrPath) -> str:
+    with open(path, "rb") as file:
+        return digest(iter(partial(file.read, 1 << 20), b""))
+
+
+def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    read = {path.resolve() for path in inputs}
+    if found := next((path for path in outputs if path.resolve() in read), None):
+        raise InputError(f"{found} is part of the input; choose another name for the output")
+
+
+def refuse_existing(outputs: Iterable[Path], overwrite: bool) -> None:
+    if not overwrite and (found := next((path for path in outputs if path.exists()), None)):
+        raise InputError(f"{found} exists; choose another name, or add --overwrite")
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

@@ -1,0 +1,188 @@
+"""analyze and compare, on cases that can be counted by hand."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from helpers import real_data
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
+from sgg_d2.analysis.error_sources import frequency_groups
+from sgg_d2.analysis.misses import CAUSES, HIT, judge
+from sgg_d2.analysis.tables import SUFFIXES, Table, format_tables
+from sgg_d2.cli import main
+from sgg_d2.datasets.runs import short_names
+
+NAMES = Vocabulary(["man", "horse", "hat"], ["ride", "wear", "near"])
+BOXES = [[20 * i, 0, 20 * i + 15, 15] for i in range(6)]
+LABELS = [0, 1, 2, 0, 1, 2]
+
+
+def graph(relations, image_id="a", **fields):
+    own = {"boxes": BOXES, "labels": LABELS, "vocabulary": NAMES, "width": 200, "height": 50}
+    return SceneGraph.from_relations(relations, image_id=image_id, **own | fields)
+
+
+TRUTH = graph([[0, 1, 0], [0, 2, 1], [3, 1, 0], [3, 2, 1], [3, 4, 0], [0, 5, 1]])
+FOUND = graph(
+    [[0, 1, 0], [3, 1, 2], [0, 2, 1]],
+    triplet_scores=[0.9, 0.8, 0.7],
+    boxes=[*BOXES[:5], [150, 0, 170, 15]],
+    labels=[0, 1, 2, 0, 2, 2],
+)
+
+
+def tables(capsys, *command):
+    capsys.readouterr()
+    assert main([*map(str, command), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_each_cause():
+    assert [CAUSES[x] for x in judge(TRUTH, FOUND, limit=0).causes(2)] == [
+        *("hit", "ranked too low", "wrong predicate", "pair not proposed"),
+        *("wrong class", "subject or object not found"),
+    ]
+    assert CAUSES[judge(TRUTH, FOUND, limit=3).causes(2)[3]] == "pair not in the file"
+    nothing = SceneGraph.empty(vocabulary=NAMES)
+    assert {CAUSES[x] for x in judge(TRUTH, nothing, 0).causes(9)} == {CAUSES[1]}
+
+
+@given(st.integers(0, 10_000), st.integers(1, 12))
+def test_hits_are_those_of_the_protocols(seed, k):
+    rng = np.random.default_rng(seed)
+    true = graph(np.column_stack([rng.integers(6, size=(5, 2)), rng.integers(2, size=5)]))
+    pairs = np.argwhere(rng.random((6, 6)) < 0.6)
+    found = SceneGraph(
+        image_id="a",
+        vocabulary=NAMES,
+        boxes=BOXES + rng.uniform(-4, 4, (6, 4)),
+        labels=np.where(rng.random(6) < 0.9, LABELS, 0),
+        scores=rng.random(6),
+        pairs=pairs,
+        predicate_probs=rng.dirichlet(np.ones(4), len(pairs)),
+    )
+    wanted = evaluate([true], [found], k=[k], mode="sgdet")["metrics"][f"motifs/R@{k}"]
+    assert (judge(true, found, 0).causes(k) == HIT).mean() == pytest.approx(wanted)
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_jsonl(tmp_path / "truth.jsonl", [TRUTH])
+    given_pairs = TRUTH.relations.copy()
+    given_pairs[0, 2] = 2
+    for mode, found in {
+        "sgdet": FOUND,
+        "predcls": graph(given_pairs[:4]),
+        "forced": graph(given_pairs),
+    }.items():
+        file = tmp_path / "model/inference/test" / mode / "predictions.jsonl"
+        write_jsonl(file, [found], mode=mode, triplets_per_image=100 * (mode == "sgdet"))
+    return tmp_path
+
+
+def test_analyze(run, capsys):
+    truth = run / "truth.jsonl"
+    found = tables(capsys, "analyze", truth, run / "model", "--train", truth, "--out", run / "out")
+    model, baseline = found["sources"]["rows"]
+    assert model[0] == "model" and model[1:] == pytest.approx(np.array([2, 3, 5, 1, 2, 1]) / 6)
+    assert baseline[1:4] == [0, 0, 1]  # no two boxes overlap, and the classes tell the predicate
+    *causes, misses, hits = (row[1:] for row in found["causes"]["rows"])
+    assert np.sum(causes, axis=0).tolist() == misses == [4, 3, 1] and hits == [2, 3, 5]
+    assert "keeps 100 triplets an image, so for 1 misses" in found["causes"]["notes"][0]
+    # The last true pair's union is still made, by the man and the hat that should be a horse.
+    assert found["box_pairs"]["rows"] == [["sgdet", pytest.approx(4 / 6), pytest.approx(5 / 6)]]
+    assert found["confusions"]["rows"] == [["ride", "near", 1, pytest.approx(1 / 3)]]
+    assert found["predicates"]["rows"][1][:3] == ["wear", "body", 3]
+    files = {file.name for file in (run / "out").iterdir()}
+    assert {f"table-sources.{x}" for x in SUFFIXES.values()} | {"table-causes.png"} <= files
+    assert main(["analyze", str(truth), str(run / "model"), "--out", str(run / "out")]) == 1
+    assert "add --overwrite" in capsys.readouterr().err
+
+
+def test_images_without_a_prediction_are_reported(run, capsys):
+    write_jsonl(truth := run / "more.jsonl", [TRUTH, graph([[0, 1, 0]], "b")])
+    for command, key in (("analyze", "causes"), ("compare", "scores"), ("compare", "ensembles")):
+        notes = tables(capsys, command, truth, run / "model")[key]["notes"]
+        assert "prediction for 1 of the 2 images" in notes[-1]
+
+
+def test_groups():
+    assert frequency_groups(np.array([5, 40, 30, 0, 20, 5])).tolist() == [2, 0, 0, 2, 1, 2]
+
+
+def test_compare(tmp_path, capsys):
+    true = [graph([[0, 1, 0], [0, 2, 1]], str(i)) for i in range(40)]
+    write_jsonl(tmp_path / "truth.jsonl", true)
+    said = {
+        "a": lambda i: (0 if i < 20 else 2, 2),
+        "b": lambda i: (0 if i < 20 else 2, 1 if i < 8 else 2),
+        "c": lambda i: (2 if i < 19 else 0, 2),
+    }
+    for name, says in said.items():
+        found = [graph([[0, 1, says(i)[0]], [0, 2, says(i)[1]]], str(i)) for i in range(40)]
+        write_jsonl(tmp_path / f"{name}.jsonl", found[::-1], mode="forced")
+    found = tables(capsys, "compare", *(tmp_path / f"{x}.jsonl" for x in ("truth", *said)))
+    assert found["ensembles"]["rows"][0] == ["a", 20 / 80, 28 / 80, 40 / 80]
+    assert found["similarity"]["rows"][0] == ["a", 1, 72 / 88, 41 / 119]
+    b_over_a, c_over_a, _ = found["differences"]["rows"]
+    assert b_over_a[:2] == ["b", "a"] and b_over_a[3] == pytest.approx(0.1)
+    assert (b_over_a[-1], c_over_a[-1]) == ("yes", "no")
+    # Unpaired, the two models' own intervals overlap.
+    (*_, a_high), (*_, b_low, _), _ = found["scores"]["rows"]
+    assert b_low < a_high
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("analyze truth.jsonl model model", "are both sgdet predictions"),
+        ("analyze truth.jsonl model --figure nope", "has no figure 'nope'"),
+        ("compare truth.jsonl model other.jsonl", "share no image"),
+        ("compare truth.jsonl model --mode sgcls", "not sgcls"),
+        ("compare truth.jsonl model --names a b", "2 names for 1 predictions"),
+        ("analyze other.jsonl other.jsonl", "no relation to recall"),
+        ("compare other.jsonl other.jsonl", "no relation to recall"),
+        ("analyze truth.jsonl model --train other.jsonl", "has none of the predicates"),
+        ("tradeoff truth.jsonl model --train truth.jsonl", "needs each pair's probabilities"),
+    ],
+)
+def test_bad_requests(command, message, run, monkeypatch, capsys):
+    monkeypatch.chdir(run)
+    write_jsonl("other.jsonl", [graph([], "b")])
+    assert main(command.split()) == 1
+    errors = [x for x in capsys.readouterr().err.splitlines() if ": warning: " not in x]
+    assert len(errors) == 1 and message in errors[0]
+
+
+def test_names_stay_text_in_every_format():
+    table = Table("t", "<b>", ["name", "n"], [["=1+1|<i>_x_\\%\x1b[", -0.5], ["007", None]])
+    text = {form: format_tables([table], form) for form in SUFFIXES}
+    assert "\x1b" not in text["text"] and "007" in text["text"] and "-50.00" in text["text"]
+    assert r"=1+1\|\<i\>\_x\_\\%" in text["markdown"] and r"### \<b\>" in text["markdown"]
+    assert r"\textbar{}\textless{}i\textgreater{}\_x\_\textbackslash{}\%" in text["latex"]
+    _, first, second = csv.reader(io.StringIO(text["csv"]))
+    assert first[0].startswith("'=1+1") and first[1] == "-50.00" and second == ["007", ""]
+    assert json.loads(text["json"])["t"]["rows"] == table.rows
+
+
+def test_short_names(tmp_path):
+    def names(*paths):
+        return short_names([tmp_path / path for path in paths])
+
+    end = "inference/test/predcls/predictions.jsonl"
+    assert names(f"imp/{end}", f"reldn/{end}") == ["imp", "reldn"]
+    assert names(f"imp/{end}") == ["imp"] and names("a.tsv", "a.tsv") == ["a 1", "a 2"]
+    assert names("imp", f"reldn/{end}", "c.jsonl.gz") == ["imp", "reldn", "c"]
+
+
+def test_the_baseline_is_the_model_layers_freq_overlap(tmp_path, capsys):
+    folder = real_data("vcoco-photos")
+    write_jsonl(tmp_path / "a.jsonl", open_dataset(folder / "test.json"), mode="predcls")
+    command = "analyze", folder / "test.json", tmp_path / "a.jsonl", "--k", 20
+    found = tables(capsys, *command, "--train", folder / "train.json")
+    assert found["sources"]["rows"][1][2] == pytest.approx(0.5089, abs=5e-5)

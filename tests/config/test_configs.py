@@ -1,0 +1,106 @@
+"""Every shipped config builds at full size, and a narrowed copy of it trains and is tested."""
+
+import pytest
+import torch
+from detectron2.modeling import build_model
+from helpers import ROOT
+from tiny_models import HEAD, on_data
+
+from sgg_d2 import open_dataset
+from sgg_d2.datasets.synthetic import VOCABULARY, write_shapes
+from sgg_d2.engine import SceneGraphTrainer, load_config
+from sgg_d2.engine.run import run_quietly
+from sgg_d2.utils.files import read_json
+
+CONFIGS = sorted(ROOT.glob("configs/**/*.yaml"))
+each_config = pytest.mark.parametrize("path", CONFIGS, ids=lambda p: f"{p.parent.name}/{p.stem}")
+NARROW_RESNET = {
+    "MODEL.RESNETS.DEPTH": 50,
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 4,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 4,
+    "MODEL.RESNETS.NUM_GROUPS": 2,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 1,
+}
+NARROW = {
+    "MODEL.DEVICE": "cpu",
+    "MODEL.WEIGHTS": "",
+    "MODEL.RELATION_BACKBONE.WEIGHTS": "",
+    "MODEL.PIXEL_STD": [64.0] * 3,
+    "MODEL.FPN.OUT_CHANNELS": 4,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+    **{f"MODEL.RPN.POST_NMS_TOPK_{stage}": 12 for stage in ("TRAIN", "TEST")},
+    **{f"{HEAD}.{key}": 16 for key in ("FC_DIM", "IMP.DIM", "MSDN.DIM", "GRCNN.DIM", "MOTIFS.DIM")},
+    "INPUT.MIN_SIZE_TRAIN": (64,),
+    "INPUT.MIN_SIZE_TEST": 64,
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.IMS_PER_BATCH": 2,
+    "SOLVER.MAX_ITER": 3,
+    "SOLVER.STEPS": (),
+    "SEED": 1,
+}
+
+
+def load(path, *settings):
+    return load_config(path, [x for group in settings for item in group.items() for x in item])
+
+
+@each_config
+def test_it_builds(path):
+    cfg = load(path, {"MODEL.DEVICE": "meta"})
+    states_its_counts = path.parent.name in ("VG150", "VinVL", "Ablations") or "X152" in path.name
+    with torch.device("meta"):
+        if states_its_counts:
+            assert build_model(cfg).roi_heads.num_classes in (150, 57, 1594)
+        else:
+            assert SceneGraphTrainer.build_model(cfg, VOCABULARY).roi_heads.num_classes == 3
+
+
+def test_no_two_configs_share_an_output_folder():
+    folders = [load(path).OUTPUT_DIR for path in CONFIGS if not path.name.startswith("Base-")]
+    assert len(set(folders)) == len(folders)
+
+
+@each_config
+def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tmp_path):
+    data = on_data(shapes, tmp_path)
+    resnet = {} if "R18" in path.name else NARROW_RESNET
+    cfg = load(path, NARROW, resnet, data)
+    if cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES == "file" or cfg.DATASETS.DETECTION_FILES_TEST:
+        cfg.DATASETS.DETECTION_FILES_TRAIN = data["DATASETS.TRAIN"]
+        cfg.DATASETS.DETECTION_FILES_TEST = data["DATASETS.TEST"]
+    torch.manual_seed(0)
+    fresh = SceneGraphTrainer.build_model(cfg).state_dict()
+    # In place of a trained detector, or of ImageNet weights.
+    start = {k: v * (0.2 if "conv3.norm.weight" in k else 1) for k, v in fresh.items()}
+    relation_head = {key: value for key, value in start.items() if "relation_head" in key}
+    start = {key: value for key, value in start.items() if "relation" not in key}
+    if start or cfg.MODEL.ROI_RELATION_HEAD.NAME != "Freq":
+        cfg.MODEL.WEIGHTS = str(tmp_path / "start.pth")
+        torch.save(
+            start | {k: v for k, v in relation_head.items() if "weight" in k}, cfg.MODEL.WEIGHTS
+        )
+    run_quietly(cfg)
+
+    trained = torch.load(tmp_path / "model_final.pth")["model"]
+    assert all(tensor.isfinite().all() for tensor in trained.values())
+    changed = any(not torch.equal(trained[key], value) for key, value in start.items())
+    head = cfg.MODEL.ROI_RELATION_HEAD
+    assert changed == (not cfg.MODEL.RELATION_ON or not head.FREEZE_DETECTOR)
+    learned = any(not torch.equal(trained[k], v) for k, v in relation_head.items() if "weight" in k)
+    assert learned == (cfg.MODEL.RELATION_ON and head.NAME != "Freq")
+    for mode in cfg.TEST.RELATION_MODES:
+        graphs = open_dataset(tmp_path / "inference/test" / mode / "predictions.jsonl")
+        assert len(graphs) == 4 and any(len(graph.boxes) for graph in graphs)
+        assert any(len(graph.predicates) for graph in graphs) == cfg.MODEL.RELATION_ON
+
+
+@pytest.mark.parametrize("name", ["paper_fpn", "paper_c4"])
+def test_the_papers_detectors_learn_the_shapes(name, tmp_path):
+    write_shapes(tmp_path / "train.jsonl", 800, seed=1)
+    write_shapes(tmp_path / "test.jsonl", 40, seed=2)
+    run_quietly(load(ROOT / f"configs/Demo/{name}.yaml", on_data(tmp_path, tmp_path / "run")))
+    metrics = read_json(tmp_path / "run/inference/test/sgdet/metrics.json")["metrics"]
+    assert metrics["objects/mAP"] > 0.85
+    if name == "paper_c4":
+        # Guessing gives about 1/4 for each of four colours, and 1/2 for each of two sizes.
+        assert metrics["attributes/mAP"] > 0.42

@@ -1,0 +1,296 @@
+"""sgg-d2 predict, SceneGraphPredictor, sgg-d2 export and the model zoo."""
+
+import filecmp
+import json
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, assert_same_graph, real_data, write_lines
+from PIL import Image
+from processes import start
+from tiny_models import BLIND, HEAD, on_data, tiny_config
+
+from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
+from sgg_d2.cli import main, predict
+from sgg_d2.engine.run import run_quietly
+from sgg_d2.transforms.renaming import read_merges
+from sgg_d2.utils.orientation import stored_boxes, stored_pixels
+
+EVERYTHING = "--threshold", 0, "--box-threshold", 0
+RIDER = [[200, 40, 330, 300], [120, 150, 480, 440]], ["person", "horse"]
+FIELD = np.zeros((480, 640, 3), np.uint8)
+
+
+def run(*arguments):
+    return main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def trained(shapes, tmp_path_factory):
+    """A run with its own detector and attributes."""
+    folder = tmp_path_factory.mktemp("trained")
+    own = {f"{HEAD}.NAME": "PairTransformer", "TEST.RELATION_MODES": ("sgdet",)}
+    run_quietly(tiny_config(own, on_data(shapes, folder)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def default():
+    return SceneGraphPredictor.from_pretrained("default")
+
+
+def test_the_default_model_on_a_real_photo(tmp_path, monkeypatch, capsys):
+    truth = open_dataset(real_data("vcoco-photos/val.json"))
+    riding = ("person", "skateboard instr", "skateboard")
+    rider = next(x for x in truth if len(x.boxes) == 2 and riding in [t[:3] for t in x.triplets()])
+    monkeypatch.chdir(tmp_path)
+    assert run("predict", rider.image_path) == 0
+    (file,) = tmp_path.glob("output/predict/*/predictions.jsonl")
+    (graph,) = open_dataset(file)
+    assert ("person", "riding", "skateboard") in [x[:3] for x in graph.triplets()]
+    assert (graph.image_path, graph.width) == (rider.image_path, rider.width)
+    assert " riding skateboard" in capsys.readouterr().out and list(
+        file.parent.glob("pictures/*.png")
+    )
+
+
+def test_the_default_model_on_boxes(default):
+    assert sum(x.stat().st_size for x in model_zoo.bundled_path("default").iterdir()) < 5e6
+    graph = default(FIELD, *RIDER)
+    assert [x[:3] for x in graph.triplets()] == [("person", "riding", "horse")]
+    assert graph.boxes.tolist() == RIDER[0] and default._detector is None
+    assert default(FIELD, RIDER[0], ["cowboy", "pony"]).triplets()[0][::2][:2] == ("cowboy", "pony")
+    assert len(default(FIELD, *RIDER, [0.99, 0.1]).boxes) == 1
+    assert not len(default(FIELD, [], []).boxes)
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        ((RIDER[0],), "go together"),
+        ((RIDER[0], "ab"), "as many labels"),
+        ((RIDER[0], [0, 1]), "is not text"),
+        ((*RIDER, [90, 80]), "scores are from 0 to 1"),
+        (([[9, 9, 5, 5]], ["person"]), "ends before it starts"),
+    ],
+)
+def test_bad_boxes(default, given, message):
+    with pytest.raises(InputError, match=message):
+        default(FIELD, *given)
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7])
+def test_boxes_on_a_turned_photo_are_related_upright(default, orientation, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(stored_pixels(FIELD, orientation)).save(tmp_path / "a.jpg", exif=exif)
+    boxes = stored_boxes(np.array(RIDER[0], float), (640, 480), orientation)
+    objects = [{"box": box, "label": name} for box, name in zip(boxes.tolist(), RIDER[1])]
+    write_lines(tmp_path / "boxes.jsonl", {"id": "a", "objects": objects})
+    command = "--detections", tmp_path / "boxes.jsonl", "--out", tmp_path, "--pictures", "none"
+    assert run("predict", tmp_path / "a.jpg", *command) == 0
+    saved = open_dataset(tmp_path / "predictions.jsonl")[0]
+    for graph in (saved, default(Image.open(tmp_path / "a.jpg"), boxes, RIDER[1])):
+        assert graph.triplets() == default(FIELD, *RIDER).triplets()
+        assert graph.boxes.tolist() == boxes.tolist()
+
+
+def test_paths_arrays_and_pil_images_singly_or_in_a_list(trained, shapes):
+    predictor = SceneGraphPredictor.from_pretrained(trained, threshold=0, box_threshold=0, top_k=3)
+    path = shapes / "test/0000.png"
+    first = predictor(path)
+    assert (
+        0 < len(first.predicates) <= 3 and len(first.attributes) and first.image_path == str(path)
+    )
+    for graph in predictor([str(path), Image.open(path), np.array(Image.open(path))]):
+        assert_same_graph(graph, first, ("image_loader", "image_path", "image_id"))
+        assert np.array_equal(graph.read_image(), first.read_image())
+    assert predictor([]) == []
+
+
+def test_folders_globs_and_default_folders(trained, shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command = "predict", shapes / "test/000[01].*", "--model", trained, "--pictures", "svg"
+    assert run(*command, *EVERYTHING) == 0
+    first = capsys.readouterr().out
+    assert run(*command, *EVERYTHING) == 0  # nothing is left to do, and it says the same
+    assert capsys.readouterr().out.splitlines()[:-2] == first.splitlines()[:-2]
+    assert run(*command, "--threshold", 1) == 0
+    assert "No relation to show" in capsys.readouterr().out
+    pictures = sorted(
+        str(x.relative_to("output/predict"))
+        for x in tmp_path.relative_to(tmp_path).glob("output/predict/*/*/*")
+    )
+    assert pictures == [f"000_01{x}/pictures/000{n}.svg" for x in ("-2", "") for n in (0, 1)]
+    assert run(*command, "--out", "output/predict/000_01") == 1
+    assert "differs in its" in capsys.readouterr().err
+    assert run("predict", "*.jpg") == 1 and "no image matches" in capsys.readouterr().err
+
+
+def test_an_interrupted_job_goes_on(trained, shapes, tmp_path, monkeypatch, capsys):
+    photos = shutil.copytree(shapes / "test", tmp_path / "photos")
+    (photos / "0001.png").write_text("damaged")
+    command = "predict", photos, "--model", trained, *EVERYTHING, "--quiet", "--out"
+    assert run(*command, tmp_path / "whole") == 1 and "1 of 4" in capsys.readouterr().err
+    draw = predict.draw_scene_graph
+
+    def interrupted(graph, path, **options):
+        if graph.image_id == "0002":
+            raise KeyboardInterrupt
+        draw(graph, path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(predict, "draw_scene_graph", interrupted)
+        assert run(*command, tmp_path / "parts") == 130
+    assert run(*command, tmp_path / "parts") == 1 and "2 done before" in capsys.readouterr().out
+    whole, parts = (
+        {x.name: x.read_bytes() for x in (tmp_path / name).rglob("*.*")}
+        for name in ("whole", "parts")
+    )
+    assert whole == parts and len(whole) == 4
+
+
+def test_no_photo_is_drawn_over_and_no_drawing_is_taken_for_one(
+    trained, shapes, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pictures").mkdir()
+    photo = shutil.copy(shapes / "test/0000.png", tmp_path / "pictures")
+    assert run("predict", "pictures", "--model", trained, "--out", ".", "--overwrite") == 1
+    assert run("predict", shapes / "test/0000.png", "--model", trained, "--out", ".") == 1
+    assert filecmp.cmp(photo, shapes / "test/0000.png", shallow=False)
+    for _ in range(2):
+        assert run("predict", ".", "--model", trained) == 0
+    assert "1 image (1 done before)" in capsys.readouterr().out
+
+
+def test_an_id_cannot_lead_a_picture_out_of_its_folder():
+    names = [predict._picture_name(x, "png") for x in ("../a", ".._a", "a/b", "a_b", "é" * 300)]
+    assert len(set(names)) == 5 and names[3] == "a_b.png"
+    assert all("/" not in x and x[0] != "." and len(x.encode()) < 230 for x in names)
+
+
+def test_another_detector_and_unmapped_classes(tiny_detr, shapes, tmp_path, capsys):
+    run_quietly(tiny_config(BLIND, on_data(shapes, tmp_path)))
+    photo, command = shapes / "test/0000.png", ("--model", tmp_path, *EVERYTHING, "--out")
+    assert run("predict", photo, "--detector", tiny_detr, *command, tmp_path / "a") == 0
+    graph = open_dataset(tmp_path / "a/predictions.jsonl")[0]
+    assert {graph.names.objects[x] for x in graph.labels} == {"square"}
+    objects = [{"box": [0, 0, 9, 9], "label": "Circle"}, {"box": [20, 0, 40, 9], "label": "box"}]
+    boxes = "--detections", write_lines(tmp_path / "b.jsonl", {"id": "0000", "objects": objects})
+    assert run("predict", photo, *boxes, *command, tmp_path / "b") == 0
+    assert "lacks: 'box' (1)" in capsys.readouterr().err
+    (aliases := tmp_path / "aliases.txt").write_text("square, box\n")
+    assert run("predict", photo, *boxes, "--aliases", aliases, *command, tmp_path / "c") == 0
+    assert len(open_dataset(tmp_path / "c/predictions.jsonl")[0].predicates) == 1
+
+
+def test_a_bundle_outlives_its_run_and_its_data(shapes, tmp_path):
+    data, folder = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "run"
+    run_quietly(tiny_config({f"{HEAD}.USE_BIAS": True}, on_data(data, folder)))
+    command = "predict", shapes / "test", *EVERYTHING, "--top-k", 0, "--pictures", "none"
+    command += "--set", "TEST.LOGIT_ADJUSTMENT", 0.5, "--model"
+    assert run(*command, folder, "--out", tmp_path / "before") == 0
+    assert run("export", folder, "--out", tmp_path / "bundle") == 0
+    assert run("export", folder, "--out", tmp_path / "bundle") == 1
+    for gone in (data, folder):
+        shutil.rmtree(gone)
+    assert start(*command, tmp_path / "bundle", "--out", tmp_path / "after").wait().status == 0
+    before, after = (open_dataset(tmp_path / x / "predictions.jsonl") for x in ("before", "after"))
+    for a, b in zip(before, after, strict=True):
+        assert len(a.predicates)
+        assert_same_graph(a, b)
+    texts = [(tmp_path / "bundle" / x).read_text() for x in ("README.md", "config.yaml")]
+    assert "test, sgdet, sg-benchmark-vg: motifs/R@20" in texts[0] and str(tmp_path) not in "".join(
+        texts
+    )
+
+
+@pytest.mark.parametrize(
+    "file, change, message",
+    [
+        ("model.safetensors", lambda x: x[:-100], "model.safetensors: cannot read the weights"),
+        ("model.safetensors", None, "no such file of weights"),
+        ("config.yaml", lambda x: x + b"\n: [", "config.yaml: line"),
+        ("config.yaml", None, "config.yaml: No such file"),
+        ("vocabulary.json", lambda x: x[:50], "vocabulary.json: invalid JSON"),
+        ("vocabulary.json", lambda x: x.replace(b'"version": 1', b'"version": 2'), "upgrade"),
+        ("vocabulary.json", lambda x: x.replace(b'"riding",', b""), "the model needs"),
+    ],
+)
+def test_a_damaged_or_newer_bundle(file, change, message, tmp_path):
+    folder = shutil.copytree(model_zoo.bundled_path("default"), tmp_path / "bundle")
+    content = (folder / file).read_bytes()
+    (folder / file).unlink()
+    if change:
+        (folder / file).write_bytes(change(content))
+    with pytest.raises(InputError, match=message):
+        SceneGraphPredictor.from_pretrained(folder)
+
+
+def test_a_bundle_by_its_repo_id(default, monkeypatch):
+    def download(repo_id, name, revision=None):
+        if repo_id != "lab/relations":
+            raise ConnectionError
+        asked.append(name)
+        return str(model_zoo.bundled_path("default") / name)
+
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    graph = SceneGraphPredictor.from_pretrained("lab/relations")(FIELD, *RIDER)
+    assert graph.triplets() == default(FIELD, *RIDER).triplets()
+    assert sorted(asked) == ["config.yaml", "model.safetensors", "vocabulary.json"]
+    with pytest.raises(InputError, match=r"lab/other: .*huggingface\.co.*or give a folder"):
+        SceneGraphPredictor.from_pretrained("lab/other")
+
+
+def test_without_a_network_the_message_names_the_download(shapes, tmp_path, monkeypatch):
+    for key in ("HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.setenv(key, str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "sgg_d2", "predict", shapes / "test/0000.png"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert "facebook/detr-resnet-50" in result.stderr and "--detector" in result.stderr
+
+
+def test_the_zoo(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
+    assert model_zoo.get_config("VG150/reldn_R50_FPN.yaml").MODEL.ROI_HEADS.NUM_CLASSES == 150
+    with torch.device("meta"):
+        assert model_zoo.get("VG150/imp_R50_FPN.yaml", device="meta").roi_heads.num_classes == 150
+    assert (
+        "riding"
+        in model_zoo.get("Default/pair_transformer.yaml", trained=True).vocabulary.predicates
+    )
+    for arguments in (["nope.yaml"], ["VG150/imp_R50_FPN.yaml", True]):
+        with pytest.raises(RuntimeError, match=r"MODEL_ZOO\.md"):
+            model_zoo.get_config(*arguments)
+    with pytest.raises(InputError, match="vrd_train is missing"):
+        model_zoo.get("VRD/freq.yaml")
+    listed = (ROOT / "MODEL_ZOO.md").read_text()
+    for path in ROOT.glob("configs/*/[!B]*.yaml"):
+        assert f"`{path.parent.name}/{path.stem}`" in listed
+
+
+def test_train_default(tiny_detr, shapes, tmp_path, capsys):
+    predicates = open_dataset(shapes / "train.jsonl").vocabulary.predicates
+    (merges := tmp_path / "words.txt").write_text(
+        f"by, {predicates[0]}, {predicates[1].upper()}\n-, {predicates[2]}\n"
+    )
+    command = "train-default", shapes / "train.jsonl", "--test", shapes / "test.jsonl"
+    command += "--predicates", merges, "--out", tmp_path / "out", "--set", "SOLVER.MAX_ITER", 2
+    assert run(*command, "--set", "PREDICT.DETECTOR", tiny_detr) == 0
+    names = json.loads((tmp_path / "out/bundle/vocabulary.json").read_text())
+    assert (
+        names["predicates"] == ["by", *predicates[3:]] and "motifs/R@20" in capsys.readouterr().out
+    )
+    assert run(*command) == 1 and "choose a new" in capsys.readouterr().err
+    merges.write_text("by, near\nat, near\n")
+    with pytest.raises(InputError, match="'near' is listed under 'by' and 'at'"):
+        read_merges(merges)

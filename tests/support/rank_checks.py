@@ -1,0 +1,36 @@
+"""What test_processes.py runs in each of two processes."""
+
+import argparse
+from functools import partial
+
+import torch
+from detectron2.utils import comm
+from tiny_models import tiny_config
+
+from sgg_d2.engine import SceneGraphTrainer
+from sgg_d2.engine.launch import launch, require_shared
+
+
+def on_two_ranks(function, *arguments):
+    flags = argparse.Namespace(num_gpus=2, num_machines=1, machine_rank=0, dist_url=None)
+    launch(partial(function, *arguments), flags)
+
+
+def train_in_step(settings):
+    """Each step gives one rank the image with pairs, and the other one without."""
+    torch.manual_seed(comm.get_rank())
+    trainer = SceneGraphTrainer(tiny_config(*settings))
+    trainer.resume_or_load(resume=False)
+    model, seen = trainer.model.module, []
+    head = model.roi_heads.relation_head
+    before = [x.clone() for x in head.parameters()]
+    model.register_forward_pre_hook(lambda _, x: seen.append(len(x[0][0]["relations"])))
+    trainer.train()
+    assert all(min(step) == 0 < max(step) for step in zip(*comm.all_gather(seen))) and seen
+    assert not all(map(torch.equal, before, head.parameters()))
+    first, second = comm.all_gather([x.tolist() for x in head.parameters()])
+    assert first == second
+
+
+def look_apart(folder):
+    require_shared(folder / str(comm.get_rank()))

@@ -1,0 +1,140 @@
+"""Pictures of scene graphs, and what else a graph turns into."""
+
+import io
+import itertools
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from sgg_d2 import InputError, SceneGraph, Vocabulary
+from sgg_d2.transforms.selection import best_triplets, distinct_boxes
+from sgg_d2.viewer.draw import choose, make_figure
+from sgg_d2.viewer.fonts import families_for
+from sgg_d2.viewer.layout import lay_out_graph, unfold
+
+NAMES = Vocabulary(
+    ["person", "лошадь", "$x^$ <b>&", "自行车", "دراجة", "a long name " * 9, "nul\x00"],
+    ["on", "正在骑", "to the left of"],
+    ["red", "wooden"],
+)
+
+
+def crowd(count, triplets, **fields):
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(100, 200, (count, 2))
+    return SceneGraph.from_relations(
+        np.column_stack([rng.integers(count, size=(triplets, 2)), rng.integers(3, size=triplets)]),
+        boxes=np.hstack([corners, corners + rng.uniform(5, 90, (count, 2))]),
+        labels=np.arange(count) % len(NAMES.objects),
+        attributes=[[0, 0], [0, 1]],
+        vocabulary=NAMES,
+        **{"width": 320, "height": 300} | fields,
+    )
+
+
+def overlapping(centres, sizes):
+    pairs = itertools.combinations(range(len(centres)), 2)
+    return [
+        (a, b) for a, b in pairs if (abs(centres[a] - centres[b]) < (sizes[a] + sizes[b]) / 2).all()
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), max_size=14), st.integers(0, 99))
+def test_no_two_nodes_overlap_in_any_graph(ends, seed):
+    objects, nodes = unfold(10, ends)
+    assert [(objects[s], objects[o]) for s, o in nodes] == ends
+    sizes = np.random.default_rng(seed).uniform(10, 90, (len(objects) + len(ends), 2))
+    layout = lay_out_graph(sizes[: len(objects)], sizes[len(objects) :], nodes)
+    assert (layout.curves[:, :, -1, 0] > layout.curves[:, :, 0, 0]).all()  # all point right
+    centres = np.concatenate([layout.objects, layout.predicates])
+    assert not overlapping(centres, sizes)
+    assert (centres - sizes / 2 > -1e-9).all() and (centres + sizes / 2 <= layout.size).all()
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_labels_stay_apart_in_a_crowd():
+    graph = crowd(40, 25)
+    figure = make_figure(graph, choose(graph, 0, 0), warn=False)
+    figure.draw_without_rendering()
+    boxes = np.array([x.get_bbox_patch().get_window_extent().bounds for x in figure.axes[0].texts])
+    assert len(boxes) >= 2 * 40 + 25
+    assert not overlapping(boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:] - 1)
+    assert (boxes[:, :2] >= 0).all() and (boxes[:, :2] + boxes[:, 2:] <= figure.bbox.size).all()
+
+
+def test_an_svg_keeps_names_as_text(tmp_path):
+    crowd(7, 3).draw(tmp_path / "a.svg")
+    texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert {"3 $x^$ <b>&", "4 自行车", "red, wooden", "7 nul\\x00"} <= texts
+    with pytest.raises(InputError, match="choose from png, svg"):
+        crowd(2, 1).draw(tmp_path / "a.gif")
+
+
+def test_fonts_are_found_or_reported_missing():
+    assert families_for("лошадь\n") == (["DejaVu Sans"], "")
+    assert families_for("a\U000323af")[1].endswith("\U000323af")  # too new for fonts
+    assert len(families_for("\U0001d504")[0]) == 2  # in another of Matplotlib's own fonts
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        SceneGraph.empty(vocabulary=NAMES),
+        crowd(2, 1, width=None, height=None),
+        crowd(2, 1, width=5000, height=1),
+    ],
+    ids=["empty", "no size", "thin"],
+)
+def test_a_graph_shows_itself_in_a_notebook(graph):
+    assert max(Image.open(io.BytesIO(graph._repr_png_())).size) < 2000
+
+
+def test_a_turned_photo_is_drawn_upright_with_its_boxes(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (200, 100)).save(tmp_path / "a.jpg", exif=exif)
+    own = {"vocabulary": NAMES, "image_path": str(tmp_path / "a.jpg")}
+    graph = SceneGraph(boxes=[[0, 0, 50, 20]], labels=[0], **own)
+    axes = make_figure(graph, choose(graph, 0, 0)).axes[0]
+    assert axes.images[0].get_extent() == [0, 200, 400, 0]
+    assert axes.patches[0].get_bbox().bounds == (160, 0, 40, 100)  # top left has gone top right
+
+
+def test_networkx():
+    graph = crowd(2, 0)
+    own = {"boxes": graph.boxes, "labels": [0, 1], "attributes": [[1, 1]], "vocabulary": NAMES}
+    found = SceneGraph.from_relations([[0, 1, 0], [0, 1, 2]], **own).to_networkx()
+    assert list(found.edges(data="predicate")) == [(0, 1, "on"), (0, 1, "to the left of")]
+    assert (found.nodes[1]["name"], found.nodes[1]["attributes"]) == ("лошадь", ["wooden"])
+
+
+def test_repeated_and_doubtful_boxes_go():
+    rows = np.array(
+        [
+            [0, 0, 10, 10, 0, 0.9],
+            [0, 0, 10, 7, 0, 0.8],  # the same object
+            [2, 2, 4, 4, 0, 0.8],  # a part of it
+            [0, 0, 10, 9, 1, 0.8],  # the same, under another name
+            [0, 0, 10, 7, 1, 0.7],
+            [20, 0, 30, 9, 0, 0.95],
+            [40, 0, 50, 9, 0, 0.4],
+            [60, 0, 60, 9, 0, 0.9],
+        ]
+    )
+    assert distinct_boxes(rows[:, :4], rows[:, 4], rows[:, 5], 0.5).tolist() == [5, 0, 4]
+
+
+def test_triplets_that_repeat_a_better_one_go():
+    rows = [[0, 1, 0], [1, 0, 2], [2, 1, 0], [2, 1, 1], [0, 2, 0], [2, 3, 0]]
+    own = {"boxes": np.zeros((4, 4)), "labels": [0, 1, 0, 2], "vocabulary": NAMES}
+    graph = SceneGraph.from_relations(rows, triplet_scores=[0.9, 0.8, 0.7, 0.6, 0.5, 0.1], **own)
+    assert best_triplets(graph, 5, 0.2).relations.tolist() == [rows[0], rows[2], rows[4]]
+    assert best_triplets(graph, 5, 0.2, varied=True).relations.tolist() == [rows[0]]
+    assert best_triplets(graph, 1, 0.2, [90, 10, 90]).relations.tolist() == [rows[3]]
+    assert best_triplets(graph, 1, 0.2).triplet_scores.tolist() == [0.9]
+    assert best_triplets(graph, 0, 0.2).relations.tolist() == rows[:5]
+    assert not len(best_triplets(graph, 5, 1).pairs)
