@@ -66,5 +66,5 @@ def mixing(device):
     return torch.ones(2, device=device) + torch.ones(2)
 
 
-def open_binary(device):
+def reading(device):
     return torch.ones(2, device=device).numpy()
