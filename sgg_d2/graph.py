@@ -38,6 +38,22 @@ class Triplet(NamedTuple):
     object_index: int
 
 
+def triplet_scores(
+    box_scores: np.ndarray, pairs: np.ndarray, predicate_probs: np.ndarray | None = None
+) -> np.ndarray:
+    """Return each triplet's score: subject score * object score * predicate probability.
+
+    The factors are multiplied in that order, because rounding decides ties in a ranking.
+
+    Args:
+        box_scores: (N,) the score of each object.
+        pairs: (n, 2) each triplet's subject and object index.
+        predicate_probs: (n,) the probability of each triplet's predicate. None counts as 1.
+    """
+    scores = box_scores[pairs[:, 0]] * box_scores[pairs[:, 1]]
+    return scores if predicate_probs is None else scores * predicate_probs
+
+
 _FLOAT_FIELDS = (
     *("boxes", "scores", "class_probs", "class_boxes", "features", "attribute_scores"),
     *("predicate_probs", "pair_features", "triplet_scores"),
@@ -191,9 +207,9 @@ class SceneGraph:
 
     def implied_scores(self, pairs: np.ndarray, predicates: np.ndarray) -> np.ndarray:
         """(n,) for triplets that state none: both boxes' scores, times any probability."""
-        boxes = np.ones(len(self.boxes)) if self.scores is None else self.scores
-        scores, probs = boxes[self.pairs[pairs]].prod(axis=1), self.predicate_probs
-        return scores if probs is None else scores * probs[pairs, predicates]
+        box_scores = np.ones(len(self.boxes)) if self.scores is None else self.scores
+        probs = None if self.predicate_probs is None else self.predicate_probs[pairs, predicates]
+        return triplet_scores(box_scores, self.pairs[pairs], probs)
 
     def ids_by_kind(self) -> dict[str, np.ndarray]:
         """The id behind each use of a name."""

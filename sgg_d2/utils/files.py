@@ -180,6 +180,27 @@ def file_digest(path: StrPath) -> str:
         return digest(iter(partial(file.read, 1 << 20), b""))
 
 
+def check_output(
+    outputs: Iterable[Path], *, inputs: Iterable[Path] = (), overwrite: bool = True
+) -> None:
+    """Raise an InputError unless the files `outputs` may be written.
+
+    Args:
+        outputs: The files that are about to be written.
+        inputs: The files that are being read. These are never replaced.
+        overwrite: Whether other existing files may be replaced.
+    """
+    outputs = list(outputs)
+    resolved_inputs = {path.resolve() for path in inputs}
+    # Inputs come first, so that --overwrite is never suggested where it would not help.
+    for path in outputs:
+        if path.resolve() in resolved_inputs:
+            raise InputError(f"{path} is part of the input; choose another name for the output")
+    for path in outputs:
+        if not overwrite and path.exists():
+            raise InputError(f"{path} exists; choose another name, or add --overwrite")
+
+
 def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     read = {path.resolve() for path in inputs}
     if found := next((path for path in outputs if path.resolve() in read), None):
