@@ -15,8 +15,8 @@ from .utils.errors import InputError
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from .config.defaults import add_sgg_config as add_sgg_config
-    from .data import register_scene_graphs as register_scene_graphs
+    from .config import add_sgg_config as add_sgg_config
+    from .catalog import register_scene_graphs as register_scene_graphs
     from .inference.extractor import FeatureExtractor as FeatureExtractor
     from .inference.predictor import SceneGraphPredictor as SceneGraphPredictor
 
@@ -39,8 +39,8 @@ __all__ = [
 _MODEL_LAYER = {
     "FeatureExtractor": ".inference.extractor",
     "SceneGraphPredictor": ".inference.predictor",
-    "add_sgg_config": ".config.defaults",
-    "register_scene_graphs": ".data",
+    "add_sgg_config": ".config",
+    "register_scene_graphs": ".catalog",
 }
 
 

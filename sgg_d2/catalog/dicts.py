@@ -19,11 +19,15 @@ from torch.utils.data import Dataset
 
 from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
+from ..formats.builder import PackedDataset
 from ..graph import SceneGraph
+from ..utils.errors import located
 from ..utils.files import separate_split
 from ..vocabulary import Vocabulary
 
 _PREFIX = "scene-graphs://"
+# What an annotation may have and a SceneGraph does not keep.
+_STOCK_FIELDS = ("segmentation", "keypoints", "iscrowd")
 
 # iopath's telemetry logs a traceback on every file access unless an optional package is there.
 for _manager in (PathManager, g_pathmgr):
@@ -32,7 +36,7 @@ for _manager in (PathManager, g_pathmgr):
 
 
 def open_cached(path: Path) -> SceneGraphDataset:
-    """`open_dataset`, once for each state of the file."""
+    """Open a dataset, or return the one already opened if its file has not changed."""
     path = path.absolute()
     file = separate_split(path)[0]
     return _open(path, file.stat().st_mtime_ns if file.exists() else 0)
@@ -43,11 +47,9 @@ def _open(path: Path, modified: int) -> SceneGraphDataset:
     return open_dataset(path)
 
 
-def embedded_image_name(dataset_path: Path, index: int) -> str:
-    return f"{_PREFIX}{dataset_path.absolute()}#{index}"
-
-
 class _EmbeddedImages(PathHandler):
+    """Opens an image that is stored inside a dataset's file, as `scene-graphs://PATH#INDEX`."""
+
     def _get_supported_prefixes(self) -> list[str]:
         return [_PREFIX]
 
@@ -60,6 +62,7 @@ PathManager.register_handler(_EmbeddedImages())
 
 
 def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:
+    """Return one image of a dataset as a Detectron2 dataset dict."""
     graph = dataset[index]
     if graph.normalized and graph.width:
         graph = graph.in_pixels()
@@ -80,19 +83,33 @@ def to_dataset_dict(dataset: SceneGraphDataset, index: int) -> dict[str, Any]:
         "relations": graph.relations.tolist(),
     }
     if graph.image_loader is not None:
-        record["file_name"] = embedded_image_name(dataset.path, index)
+        record["file_name"] = f"{_PREFIX}{dataset.path.absolute()}#{index}"
     elif graph.image_path is not None:
         record["file_name"] = graph.image_path
     if graph.width is not None:
         record.update(width=graph.width, height=graph.height)
     if graph.normalized:
         record["normalized"] = True
+    if isinstance(dataset, RegisteredDicts):
+        for annotation, fields in zip(record["annotations"], dataset.stock_fields[index]):
+            annotation.update(fields)
     return record
 
 
+def annotation_boxes(annotations: list[dict[str, Any]]) -> np.ndarray:
+    """Return the annotations' boxes as (N, 4) x1, y1, x2, y2."""
+    boxes = [BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYXY_ABS) for x in annotations]
+    return np.array(boxes, dtype=np.float64).reshape(-1, 4)
+
+
 def from_dataset_dict(record: dict[str, Any], vocabulary: Vocabulary) -> SceneGraph:
+    """Return a Detectron2 dataset dict, whose ids are those of `vocabulary`, as a SceneGraph."""
     annotations = record.get("annotations", [])
-    boxes = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in annotations]
+    attributes = [
+        (owner, attribute)
+        for owner, annotation in enumerate(annotations)
+        for attribute in annotation.get("attributes", ())
+    ]
     return SceneGraph.from_relations(
         record.get("relations", []),
         vocabulary=vocabulary,
@@ -100,28 +117,53 @@ def from_dataset_dict(record: dict[str, Any], vocabulary: Vocabulary) -> SceneGr
         image_path=record.get("file_name"),
         width=record.get("width"),
         height=record.get("height"),
-        boxes=np.array(boxes),
-        labels=[a["category_id"] for a in annotations],
-        attributes=[(i, x) for i, a in enumerate(annotations) for x in a.get("attributes", ())],
+        boxes=annotation_boxes(annotations),
+        labels=[annotation["category_id"] for annotation in annotations],
+        attributes=attributes,
     )
 
 
-class DatasetDicts(Dataset):
-    """Some rows of a dataset as dicts, made on demand, so that workers share the labels.
+class RegisteredDicts(PackedDataset):
+    """A dataset that the user registered with DatasetCatalog directly.
 
-    With `detections`, each dict also has "detections": that image's SceneGraph, or None.
+    Attributes:
+        stock_fields: For each image and annotation, its mask, keypoints and crowd flag, if any.
+    """
+
+    def __init__(self, name: str, records: list[dict[str, Any]], vocabulary: Vocabulary) -> None:
+        graphs = []
+        self.stock_fields = []
+        for index, record in enumerate(records):
+            with located(f"dataset {name}, record {index}"):
+                graphs.append(from_dataset_dict(record, vocabulary))
+            self.stock_fields.append(list(map(_stock_fields, record.get("annotations", []))))
+        super().__init__(Path(name), vocabulary, graphs)
+
+
+def _stock_fields(annotation: dict[str, Any]) -> dict[str, Any]:
+    return {key: annotation[key] for key in _STOCK_FIELDS if key in annotation}
+
+
+class DatasetDicts(Dataset):
+    """Some rows of a dataset as dicts, made on demand, so that a loader's workers share the labels.
+
+    Each dict also has "vocabulary", the names behind its ids. With `detections` it has
+    "detections" too: that image's SceneGraph, or None.
     """
 
     def __init__(
         self, dataset: SceneGraphDataset, rows: list[int], detections: SceneGraphDataset | None
     ) -> None:
-        self._dataset, self._rows, self._detections = dataset, np.array(rows), detections
+        self._dataset = dataset
+        self._rows = np.array(rows)
+        self._detections = detections
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         record = to_dataset_dict(self._dataset, int(self._rows[index]))
+        record["vocabulary"] = self._dataset.vocabulary
         if self._detections is not None:
             record["detections"] = self._detections.get(record["image_id"])
         return record

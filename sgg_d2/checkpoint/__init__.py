@@ -1,1 +1,6 @@
-"""Reading any saved model, loading its weights, and saving checkpoints and bundles."""
+"""Putting saved weights into a model: strictly to test or resume, and leniently to start from."""
+
+from ..saved import read_model
+from .load import load_model
+
+__all__ = ["load_model", "read_model"]

@@ -11,12 +11,20 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..engine.output_dir import TAG, checkpoints_in, last_checkpoint_in, tag_as_last
+from ..config.plugins import without_unused_plugins
+from ..saved import read_model
+from ..saved.checkpoint_file import (
+    METADATA_KEY,
+    TAG,
+    VERSION,
+    checkpoints_in,
+    last_checkpoint_in,
+    tag_as_last,
+)
+from ..saved.timm import is_timm_name
 from ..utils.errors import InputError, located
 from ..utils.files import atomic_write
-from .reading import METADATA_KEY, VERSION, read_checkpoint, stored_origins, weights_digest
-from .timm import is_timm_name
-from .weights import load_strictly
+from .load import load_strictly
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +35,28 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
     def __init__(self, model: nn.Module, cfg: CfgNode, **checkpointables: Any) -> None:
         super().__init__(model, cfg.OUTPUT_DIR, **checkpointables)
         self._cfg = cfg
-        self._origins: list[str] | None = []
+        self._started_from: list[str] | None = []
 
-    def note_origin(self, weights: str) -> None:
-        """The run starts from these. --resume can then tell them from others."""
+    def record_starting_weights(self, weights: str) -> None:
+        """Save the digest of `weights` with each checkpoint, so that --resume can recognise them."""
         if os.path.exists(weights) and not is_timm_name(weights):
-            self._origins = list(dict.fromkeys([*(self._origins or ()), weights_digest(weights)]))
+            digests = [*(self._started_from or ()), read_model(weights).digest]
+            self._started_from = list(dict.fromkeys(digests))
 
     def save(self, name: str, **kwargs: Any) -> None:
+        """Write `name`.pth, and tag it as the last. `kwargs` are saved too."""
         if not self.save_dir or not self.save_to_disk:
             return
         if not all(x.isfinite().all() for x in self.model.parameters()):
             raise FloatingPointError("the weights are not finite")  # no run could go on from them
-        head = self.model.roi_heads.relation_head
         content = {
             "model": self.model.state_dict(),
             METADATA_KEY: {
                 "version": VERSION,
                 "vocabulary": self.model.vocabulary.to_dict(),
-                "config": self._cfg.dump(),
-                "predicate_counts": None if head is None else head.predicate_counts,
-                "started_from": self._origins,
+                "config": without_unused_plugins(self._cfg).dump(),
+                "predicate_counts": self.model.predicate_counts,
+                "started_from": self._started_from,
             },
             **{key: part.state_dict() for key, part in self.checkpointables.items()},
             **kwargs,
@@ -59,12 +68,16 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         tag_as_last(path)
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
-        """Load every tensor of the model, and the named `checkpointables` (by default, all)."""
-        logger.info(f"Loading {path}")
-        checkpoint = read_checkpoint(path)
-        self._origins = stored_origins(checkpoint)
+        """Load every tensor of the model, and the named `checkpointables` (by default, all).
+
+        Returns:
+            What else the checkpoint holds.
+        """
+        saved = read_model(path)
+        load_strictly(self.model, saved, self._cfg)
+        self._started_from = saved.started_from
+        checkpoint = saved.checkpoint
         with located(path):
-            load_strictly(self.model, checkpoint, self._cfg)
             for key in self.checkpointables if checkpointables is None else checkpointables:
                 if key not in checkpoint:
                     raise InputError("it has weights but no training state to resume from")
@@ -85,19 +98,24 @@ def _save(content: dict[str, Any], file: IO[bytes]) -> None:
 
 
 def last_whole_checkpoint(cfg: CfgNode) -> Path | None:
-    """The one that the tag in OUTPUT_DIR names or, if that is gone or cut short, the newest."""
+    """Return the checkpoint in OUTPUT_DIR to resume from, if there is one.
+
+    That is the one tagged as last; or the newest whole one, if that is gone or cut short.
+    """
     folder = Path(cfg.OUTPUT_DIR)
-    tagged, others = last_checkpoint_in(folder), checkpoints_in(folder)
-    if tagged is None:  # a kill came before the first tag; or this is only where weights are kept
-        others = [path for path in others if path.resolve() != Path(cfg.MODEL.WEIGHTS).resolve()]
-    elif zipfile.is_zipfile(tagged):
-        written = (folder / TAG).stat().st_mtime_ns  # a kill can come between a file and its tag
-        later = (x for x in others if x.name > tagged.name and x.stat().st_mtime_ns > written)
-        return next(filter(zipfile.is_zipfile, later), tagged)
-    found = next(filter(zipfile.is_zipfile, others), None)
+    tagged = last_checkpoint_in(folder)
+    whole = filter(zipfile.is_zipfile, checkpoints_in(folder))
     if tagged is None:
-        return found
-    if found is None and tagged.exists():
+        # A kill came before the first tag; or the folder only holds the starting weights.
+        starting_weights = Path(cfg.MODEL.WEIGHTS).resolve()
+        return next((path for path in whole if path.resolve() != starting_weights), None)
+    if zipfile.is_zipfile(tagged):
+        # A kill can come between writing a checkpoint and tagging it.
+        tag_time = (folder / TAG).stat().st_mtime_ns
+        later = (x for x in whole if x.name > tagged.name and x.stat().st_mtime_ns > tag_time)
+        return next(later, tagged)
+    newest = next(whole, None)
+    if newest is None and tagged.exists():
         return tagged  # reading it says what is wrong
-    logger.warning(f"{tagged} is gone or cut short; going on from {found or 'the start'}.")
-    return found
+    logger.warning(f"{tagged} is gone or cut short; going on from {newest or 'the start'}.")
+    return newest

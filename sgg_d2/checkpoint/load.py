@@ -1,58 +1,152 @@
-"""Finding a trained model, which brings its own config and names."""
+"""Loading a saved model strictly, to test, predict or resume with it."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..catalog import TrainingStatistics
 from ..config.checks import check_model_config
 from ..config.loading import config_from_values, load_config
-from ..engine.output_dir import last_checkpoint_in
-from ..model_zoo import BUNDLED, bundled_path
-from ..utils.errors import InputError
+from ..modeling import SceneGraphRCNN
+from ..modeling.layout import model_layout
+from ..modeling.named_model import differing_kinds
+from ..modeling.vocabulary import model_vocabulary, predicted_kinds
+from ..saved import SavedModel, bundle, read_model
+from ..utils.errors import InputError, abbreviate, located
 from ..utils.files import StrPath
-from . import bundle
-from .bundle import download_bundle, is_repo_id
-from .names import predicted_kinds
-from .reading import read_checkpoint, stored_config
+from ..vocabulary import Vocabulary
+from .build import build_scene_graph_model
+from .name_transfer import NameTransfer
+from .weights import (
+    RELATION_PARTS,
+    check_complete,
+    copy_tensors,
+    name_parts,
+    needed_tensors,
+    self_filling_keys,
+)
+
+logger = logging.getLogger(__name__)
+
+_KEYS_OF_THE_FILES = (
+    "MODEL.WEIGHTS",
+    "MODEL.ROI_HEADS.NUM_CLASSES",
+    "MODEL.ROI_RELATION_HEAD.NUM_PREDICATES",
+    "MODEL.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES",
+)
+# These settings change what the tensors mean, and not their shapes.
+_INPUT_SETTINGS = (
+    ("INPUT", "FORMAT"),
+    ("MODEL", "PIXEL_MEAN"),
+    ("MODEL", "PIXEL_STD"),
+    ("MODEL", "LEGACY_BOX_ARITHMETIC"),
+)
 
 
-def refuse_overrides(overrides: Sequence[Any], *more: str) -> None:
-    """Of the class counts and any `more` keys, which a trained model decides."""
-    counts = ("ROI_HEADS.NUM_CLASSES", "ROI_RELATION_HEAD.NUM_PREDICATES")
-    for key in (*more, *(f"MODEL.{x}" for x in (*counts, "ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES"))):
+def load_model(
+    saved: SavedModel | None,
+    cfg: CfgNode | None = None,
+    *,
+    build: Callable[[CfgNode, Vocabulary], SceneGraphRCNN] = build_scene_graph_model,
+) -> SceneGraphRCNN:
+    """Build a saved model and load all its tensors. It is returned in eval mode.
+
+    Args:
+        saved: What `read_model` returns; or None for a model without parameters, such as Freq.
+        cfg: A config to use in place of the saved one.
+        build: What builds the model from its config and vocabulary.
+    """
+    if cfg is None:
+        assert saved is not None, "a model needs a config or saved weights"
+        cfg = saved_config(saved)
+    vocabulary = model_vocabulary(cfg, testing=True, saved=saved)
+    model = build(cfg, vocabulary)
+    if saved is not None:
+        load_strictly(model, saved, cfg)
+    elif next(model.parameters(), None) is None:
+        model.set_vocabulary(vocabulary, TrainingStatistics(cfg, vocabulary))
+    else:
+        raise InputError("there are no weights to test: train first, or set MODEL.WEIGHTS")
+    return model.eval()
+
+
+def load_strictly(model: SceneGraphRCNN, saved: SavedModel, cfg: CfgNode) -> None:
+    """Load every tensor of `model`. Only a table that can be filled from names may be missing."""
+    vocabulary = model.vocabulary
+    assert vocabulary is not None
+    logger.info(f"Loading {saved.path}")
+    state = dict(saved.tensors)
+    statistics = TrainingStatistics(cfg, vocabulary, predicate_counts=saved.predicate_counts)
+    with located(saved.path):
+        _check_names(vocabulary, saved.vocabulary, cfg)
+        # A model that reads class names can be given other classes than it was saved with.
+        transfer = NameTransfer(cfg, saved.vocabulary, vocabulary)
+        for key in transfer.axes.keys() & state.keys():
+            renumbered = needed_tensors(model)[key]
+            if transfer.copy(key, state[key], renumbered):
+                state[key] = renumbered
+        check_complete(model, state, optional=self_filling_keys(model))
+        _check_relation_stage_is_whole(model, state)
+        _warn_of_other_input(saved, cfg)
+        copy_tensors(model, state)
+        model.set_vocabulary(vocabulary, statistics)
+
+
+def _check_names(model_names: Vocabulary, saved_names: Vocabulary, cfg: CfgNode) -> None:
+    for kind in differing_kinds(model_names, saved_names):
+        if kind != "objects" or not model_layout(cfg).any_classes:
+            names = set(getattr(model_names, kind)) ^ set(getattr(saved_names, kind))
+            difference = abbreviate([repr(name) for name in sorted(names)]) or "their order differs"
+            raise InputError(f"its {kind} are not the model's: {difference}")
+
+
+def _check_relation_stage_is_whole(model: SceneGraphRCNN, state: dict[str, Any]) -> None:
+    """Raise if the model has only part of the saved relation stage, which would change its scores.
+
+    Other parts can be tested alone: the detector, or the detector with Freq.
+    """
+    stage = model.relation_stage
+    if stage is None or stage.head.loss is None:
+        return
+    keys = model.state_dict()
+    surplus = [key for key in state if key.startswith(RELATION_PARTS) and key not in keys]
+    if surplus:
+        raise InputError(f"the configured model has no place for {name_parts(surplus, state)}")
+
+
+def _warn_of_other_input(saved: SavedModel, cfg: CfgNode) -> None:
+    training_config = saved.config
+    for node, key in _INPUT_SETTINGS:
+        trained = training_config.get(node, {}).get(key)
+        if trained not in (None, cfg[node][key]):
+            logger.warning(f"{node}.{key} is {cfg[node][key]}, and was {trained} in training.")
+
+
+def check_overrides(overrides: Sequence[Any]) -> None:
+    """Raise if KEY, VALUE, ... set the weights or a class count, which a saved model decides."""
+    for key in _KEYS_OF_THE_FILES:
         if key in list(overrides)[::2]:
             raise InputError(f"cannot set {key}: the model's files decide it")
 
 
-def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
-    """The config of a bundle, a checkpoint or a run's folder, with MODEL.WEIGHTS set to it.
+def saved_config(saved: SavedModel, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Return the config to test a saved model with, whose MODEL.WEIGHTS is that model.
 
-    Text may also be the name of a bundle that ships, or a Hugging Face repo id.
+    Args:
+        overrides: KEY, VALUE, KEY, VALUE, ...
     """
-    path = Path(source).expanduser()
-    if source in BUNDLED and not bundle.is_bundle(path):
-        path = bundled_path(str(source))
-    elif isinstance(source, str) and is_repo_id(source):
-        path = download_bundle(source)
-    if not path.exists():
-        raise InputError(f"{path}: there is no such model bundle, checkpoint or run folder")
-    refuse_overrides(overrides, "MODEL.WEIGHTS")
-    if path.name == bundle.CONFIG or (
-        path.name == bundle.WEIGHTS and bundle.is_bundle(path.parent)
-    ):
-        path = path.parent
-    if path.is_dir() and not bundle.is_bundle(path):
-        if (last := last_checkpoint_in(path)) is None:
-            raise InputError(f"{path}: it is not a model bundle, nor a run that has a checkpoint")
-        path = last
-    if path.is_dir():
-        names = bundle.read_bundle_names(path)  # first: a later version may have other keys
+    check_overrides(overrides)
+    path = Path(saved.path)
+    if saved.is_bundle:
+        vocabulary = saved.vocabulary  # first, to check the version: a later one may have new keys
         cfg = load_config(path / bundle.CONFIG, overrides)
-        if lacking := [kind for kind in predicted_kinds(cfg) if not getattr(names, kind)]:
-            raise InputError(f"{path / bundle.NAMES}: it names no {lacking[0]}")
-    elif values := stored_config(read_checkpoint(str(path))):
+        for kind in predicted_kinds(cfg):
+            if not getattr(vocabulary, kind):
+                raise InputError(f"{path / bundle.NAMES}: it names no {kind}")
+    elif values := saved.config:
         values.get("MODEL", {}).pop("DEVICE", None)  # that of its training
         cfg = config_from_values(values, path, overrides)
     else:
@@ -60,7 +154,13 @@ def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode
             f"{path}: it has no config or names; if it is the paper's or VinVL's, make a bundle of "
             "it with sgg-d2 import-checkpoint"
         )
-    cfg.MODEL.WEIGHTS, cfg.OUTPUT_DIR = str(path), str(path if path.is_dir() else path.parent)
+    cfg.MODEL.WEIGHTS = saved.path
+    cfg.OUTPUT_DIR = str(path if saved.is_bundle else path.parent)
     cfg.DATASETS.TEST = ()  # those of its training need not exist any more
     check_model_config(cfg)
     return cfg
+
+
+def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Return the `saved_config` of anything that `read_model` takes."""
+    return saved_config(read_model(source), overrides)

@@ -4,7 +4,7 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from .. import __version__
@@ -34,6 +34,7 @@ _INSTALL = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="sgg-d2", description="Scene graph generation on Detectron2."
@@ -47,11 +48,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_command(command: str, arguments: Sequence[str], prog: str) -> int:
-    """Run a subcommand, and report what the user can mend in one line. Returns the exit status."""
+    """Run a subcommand, and return the exit status."""
+
+    def run() -> None:
+        import_module(f".{command.replace('-', '_')}", __name__).main(arguments, prog)
+
+    return report_errors(run, prog)
+
+
+def report_errors(run: Callable[[], None], prog: str) -> int:
+    """Call `run`, and return the exit status. An error that the user can mend becomes one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module(f".{command.replace('-', '_')}", __name__).main(arguments, prog)
+        run()
         sys.stdout.flush()
         return 0
     except BrokenPipeError:  # as after `| head`. Python would report it again when it exits.

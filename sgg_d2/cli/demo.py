@@ -12,11 +12,13 @@ from ..datasets.synthetic import write_shapes
 from ..engine import load_config
 from ..engine.output_dir import move_aside
 from ..engine.run import run_quietly
-from ..model_zoo import config_path
+from ..config.loading import config_path
 from ..utils.errors import InputError
 from ..utils.files import read_json
 
-_TRAIN_IMAGES, _TEST_IMAGES, _PICTURES = 2400, 200, 6
+_TRAIN_IMAGES = 2400
+_TEST_IMAGES = 200
+_PICTURES = 6
 _MODES = ("sgdet", "sgcls", "predcls")
 _MODELS = {"freq": "Freq", "reldn": "RelDN"}
 _MARKER = ".sgg-d2-demo"
@@ -56,20 +58,21 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 def _clear(out: Path) -> None:
     """Move an earlier demo's results aside, and never anything else."""
-    found = [out / part for part in _PARTS if (out / part).exists()]
-    if found and not (out / _MARKER).exists():
-        raise InputError(f"{found[0]} exists and is not the demo's; choose another --out")
+    earlier = [out / part for part in _PARTS if (out / part).exists()]
+    if earlier and not (out / _MARKER).exists():
+        raise InputError(f"{earlier[0]} exists and is not the demo's; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
-    if keep := move_aside(out, found):
-        print(f"The last demo's results have moved to {keep}.")
+    if archive := move_aside(out, earlier):
+        print(f"The last demo's results have moved to {archive}.")
 
 
 def _run(out: Path, name: str, weights: str = "", eval_only: bool = False) -> None:
     cfg = load_config(config_path(f"Demo/{name}.yaml"))
     cfg.DATASETS.TRAIN = (str(out / "data/train.jsonl"),)
     cfg.DATASETS.TEST = (str(out / "data/test.jsonl"),) if cfg.DATASETS.TEST else ()
-    cfg.MODEL.WEIGHTS, cfg.OUTPUT_DIR = weights, str(out / name)
+    cfg.MODEL.WEIGHTS = weights
+    cfg.OUTPUT_DIR = str(out / name)
     run_quietly(cfg, eval_only=eval_only)
 
 

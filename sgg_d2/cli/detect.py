@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from ..config import load_plugins
 from ..datasets.images import Photos
 from ..engine.launch import add_launch_flags, launch
 from ..inference.detectors import DetectorOptions, load_detector
 from ..inference.job import ImageJob
 from ..inference.writers import JsonLinesWriter
 from ..utils.errors import InputError
-from ..utils.files import refuse_replacing
-from .options import add_overrides
+from ..utils.files import check_output
+from .options import add_overrides, add_plugins
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -37,6 +38,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--size", metavar="N", type=int, help="the images' short side; default: the model's")
     add_overrides(parser, "change a key of the model's config")
     add("--overwrite", action="store_true", help="replace an earlier file")
+    add_plugins(parser)
     add_launch_flags(parser)
     return parser
 
@@ -47,12 +49,13 @@ def main(argv: Sequence[str], prog: str) -> None:
         raise InputError(
             f"{args.out}: name a .jsonl file; sgg-d2 convert makes other formats of it"
         )
-    launch(partial(_work, args), args)
+    launch(partial(_detect, args), args)
 
 
-def _work(args: argparse.Namespace) -> None:
+def _detect(args: argparse.Namespace) -> None:
+    load_plugins(args.plugins)
     photos = Photos(args.images)
-    refuse_replacing([args.out], photos.source_files())
+    check_output([args.out], inputs=photos.source_files())
     options = DetectorOptions(
         args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
     )

@@ -4,15 +4,17 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checkpoint.bundle import check_bundle_target
-from ..checkpoint.load import pretrained_config
-from ..checkpoint.names import with_class_counts
-from ..engine import SceneGraphTrainer
-from ..export.bundle import card_of, describe, export_bundle
+from ..checkpoint.load import load_model, saved_config
+from ..config import load_plugins
+from ..export.bundle import export_bundle
+from ..export.card import card_of, describe
+from ..modeling.vocabulary import with_class_counts
+from ..saved import read_model
+from ..saved.bundle import check_bundle_target
 from ..export.onnx import check_exportable, export_onnx
 from ..utils.errors import InputError
-from ..utils.files import refuse_existing
-from .options import add_overrides
+from ..utils.files import check_output
+from .options import add_overrides, add_plugins
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -26,26 +28,30 @@ def main(argv: Sequence[str], prog: str) -> None:
     add("--whole", action="store_true", help="ONNX: include the detector")
     add_overrides(parser, "change one of the model's settings")
     add("--overwrite", action="store_true", help="replace an earlier export")
+    add_plugins(parser)
     args = parser.parse_args(argv)
+    load_plugins(args.plugins)
     as_onnx = args.format == "onnx" if args.format else args.out.suffix.lower() == ".onnx"
-    cfg = pretrained_config(args.model, args.overrides)
+    saved = read_model(args.model)
+    cfg = saved_config(saved, args.overrides)
     cfg.MODEL.DEVICE = "cpu"
     if as_onnx:
         if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
             raise InputError(f"{args.out}: name an .onnx file")
-        refuse_existing([args.out], args.overwrite)
+        check_output([args.out], overwrite=args.overwrite)
         check_exportable(cfg, args.whole)
     elif args.whole:
         raise InputError("--whole is for --format onnx; a bundle is always whole")
     else:
         check_bundle_target(args.out, args.overwrite)
 
-    model = SceneGraphTrainer.load_model(cfg)
+    model = load_model(saved, cfg)
     assert model.vocabulary is not None
     cfg = with_class_counts(cfg, model.vocabulary)
     if as_onnx:
         export_onnx(model, cfg, args.out, args.whole)
     else:
-        export_bundle(model, cfg, args.out, card_of(cfg, not args.overrides), args.overwrite)
+        card = card_of(cfg, as_tested=not args.overrides)
+        export_bundle(model, cfg, args.out, card, args.overwrite)
     notes = ["The settings under PREDICT are not part of an ONNX file."] if as_onnx else []
     print("\n".join([*describe(cfg), *notes, f"Wrote {args.out}."]))

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from ..config import load_plugins
 from ..datasets.detections import GivenBoxes
 from ..datasets.images import Photos
 from ..engine.launch import add_launch_flags, launch
-from ..evaluation.outputs import FIELDS
+from ..structures import FIELDS
 from ..formats.features.files import FORMATS, FeatureFiles
 from ..inference.extractor import FeatureExtractor
 from ..inference.job import ImageJob
 from ..inference.writers import FeatureWriter
 from ..modeling.precision import PRECISIONS
 from ..utils.errors import InputError
-from .options import add_overrides
+from .options import add_overrides, add_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--precision", choices=PRECISIONS, help="of the arithmetic; default: TEST.PRECISION")
     add_overrides(parser, "change one of the model's settings, such as a threshold")
     add("--overwrite", action="store_true", help="replace a finished or different extraction")
+    add_plugins(parser)
     add_launch_flags(parser)
     return parser
 
@@ -56,10 +58,11 @@ def main(argv: Sequence[str], prog: str) -> None:
     files = FeatureFiles(args.out)
     formats = [name for name in FORMATS if name in (args.format or ["tsv"])]
     _check_request(args, files, formats)
-    launch(partial(_work, args, files, formats), args)
+    launch(partial(_extract, args, files, formats), args)
 
 
-def _work(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
+def _extract(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
+    load_plugins(args.plugins)
     extractor = FeatureExtractor.from_pretrained(
         args.model, args.overrides, fields=args.fields, precision=args.precision
     )
@@ -77,9 +80,11 @@ def _work(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> 
     photos = Photos(args.images)
     keep_labels = args.keep_labels or not extractor.has_detector
     classes = extractor.vocabulary if keep_labels else None
-    boxes = args.boxes and GivenBoxes(args.boxes, photos.names, classes, extractor._takes_any_names)
-    if extractor._takes_any_names:
-        extractor._take_on(list(boxes.used))
+    boxes = None
+    if args.boxes:
+        boxes = GivenBoxes(args.boxes, photos.names, classes, extractor.takes_any_classes)
+        if extractor.takes_any_classes:
+            extractor.add_classes(list(boxes.used))
 
     writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
     report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)
@@ -91,6 +96,7 @@ def _work(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> 
 
 
 def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) -> None:
+    """Raise an InputError at flags that do not go together, before the model is loaded."""
     if not files.is_folder and formats != ["tsv"]:
         raise InputError(f"{args.out}: the formats oscar and npz need --out to name a folder")
     if files.is_folder and args.out.suffix.lower() in (".npz", ".npy", ".json", ".jsonl", ".gz"):
@@ -98,14 +104,15 @@ def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[
     if args.out.exists() and args.out.is_dir() != files.is_folder:
         raise InputError(f"{args.out} exists, and is a {'file' if files.is_folder else 'folder'}")
     if args.boxes:
-        file, outputs = args.boxes.resolve(), [args.out, *files.tables(FORMATS).values()]
+        file = args.boxes.resolve()
+        outputs = [args.out, *files.tables(FORMATS).values()]
         in_folder = file.suffix == ".npz" and file.parent == files.folder.resolve()
         if in_folder or file in map(Path.resolve, outputs):
             raise InputError(f"{args.boxes} is among the output's files; choose another --out")
     if args.keep_labels and not args.boxes:
         raise InputError("--keep-labels needs --boxes")
-    placeless = [name for name in args.fields or () if name not in _IN_OSCAR]
-    if formats == ["oscar"] and placeless:
+    not_in_oscar = [name for name in args.fields or () if name not in _IN_OSCAR]
+    if formats == ["oscar"] and not_in_oscar:
         raise InputError(
-            f"Oscar's files have no place for {placeless[0]}; add the format tsv or npz"
+            f"Oscar's files have no place for {not_in_oscar[0]}; add the format tsv or npz"
         )

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..export.bundle import describe
+from ..config import load_plugins
+from ..export.card import describe
 from ..export.reference.importing import import_checkpoint
-from .options import add_overrides
+from .options import add_overrides, add_plugins
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -20,12 +21,14 @@ def main(argv: Sequence[str], prog: str) -> None:
     add("--out", metavar="DIR", type=Path, required=True, help="the bundle's folder")
     add_overrides(parser, "a setting that differs from the published model's")
     add("--overwrite", action="store_true", help="replace an earlier bundle")
+    add_plugins(parser)
     args = parser.parse_args(argv)
+    load_plugins(args.plugins)
     result = import_checkpoint(
         args.file, args.labelmap, args.out, args.overrides, overwrite=args.overwrite
     )
     for key in result.unused:
         print(f"{prog}: warning: unused: {key}", file=sys.stderr)
     print("\n".join(describe(result.cfg)))
-    print(f"What the tensors do not tell is as in {result.config_name}; --set changes it.")
+    print(f"Other settings are those of {result.config_name}; --set changes them.")
     print(f"Wrote {args.out}: {result.tensors} tensors, none missing, {len(result.unused)} unused.")

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from ..config import load_plugins
 from ..datasets.detections import GivenBoxes
 from ..datasets.images import Photos
 from ..datasets.open import open_dataset
@@ -22,12 +23,13 @@ from ..inference.journal import partial_path
 from ..inference.predictor import SceneGraphPredictor
 from ..inference.writers import JsonLinesWriter, holds_another_job
 from ..utils.errors import printable
-from ..utils.files import refuse_existing, refuse_replacing
+from ..utils.files import check_output
 from ..viewer.draw import FORMATS, draw_scene_graph
-from .options import add_overrides
+from .options import add_overrides, add_plugins
 
-_FILE, _DEFAULT_OUT = "predictions.jsonl", Path("output/predict")
-_PRINTED_AGAIN = 20
+_FILE = "predictions.jsonl"
+_DEFAULT_OUT = Path("output/predict")
+_PRINTED_AGAIN = 20  # graphs that are printed when a finished job is run again
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -56,11 +58,13 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--quiet", action="store_true", help="do not print the triplets")
     add_overrides(parser, "change one of the model's settings")
     add("--overwrite", action="store_true", help="replace another job's results in --out")
+    add_plugins(parser)
     return parser
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
+    load_plugins(args.plugins)
     # An earlier run's drawings are no photos, unless they are named as such.
     drawn = [_DEFAULT_OUT, *([args.out / "pictures"] if args.out else [])]
     photos = Photos(args.images, skipped=drawn)
@@ -69,18 +73,18 @@ def main(argv: Sequence[str], prog: str) -> None:
     options = {key: getattr(args, key) for key in keys}
     predictor = SceneGraphPredictor.from_pretrained(args.model, args.overrides, **options)
     if boxes:
-        predictor._expect(boxes.names)
+        predictor.add_classes(boxes.names)
     else:
-        predictor._load_detector()
+        predictor.load_detector()
 
-    job = ImageJob(predictor, photos, boxes, keep_labels=True, more={"pictures": args.pictures})
-    out = args.out or _free_folder(args.images[0], job.identity)
-    refuse_replacing([out / _FILE], [*photos.source_files(), *filter(None, [args.detections])])
+    job = ImageJob(predictor, photos, boxes, keep_labels=True, settings={"pictures": args.pictures})
+    out = args.out or _free_folder(args.images[0], job.fingerprint)
+    check_output([out / _FILE], inputs=[*photos.source_files(), *filter(None, [args.detections])])
     if args.pictures != "none":
         pictures = [out / "pictures" / _picture_name(key, args.pictures) for key in photos.ids]
-        refuse_replacing(pictures, [Path(x.path) for x in photos.names if x.path])
-        if not any(x.exists() for x in (out / _FILE, partial_path(out / _FILE))):
-            refuse_existing(pictures, args.overwrite)
+        originals = [Path(x.path) for x in photos.names if x.path]
+        holds_a_job = (out / _FILE).exists() or partial_path(out / _FILE).exists()
+        check_output(pictures, inputs=originals, overwrite=args.overwrite or holds_a_job)
     report = job.run(partial(_Outputs, out, photos, args))
     assert report is not None
     if report.resumed == report.images and not args.quiet:
@@ -97,14 +101,14 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 
 def _free_folder(first: Path, job: dict[str, Any]) -> Path:
-    """Named after the first input. Another job's results are left alone."""
+    """Return a folder named after the first input, which holds no other job's results."""
     stem = re.sub(r"[^\w-]+", "_", first.absolute().stem).strip("_")[:80] or "images"
     folders = (_DEFAULT_OUT / (stem if n == 1 else f"{stem}-{n}") for n in count(1))
     return next(x for x in folders if not holds_another_job(x / _FILE, job))
 
 
 def _picture_name(image_id: str, kind: str) -> str:
-    """An id may hold anything. One that had to change gets a digest, so that no two meet."""
+    """Return a safe file name for an image id. A changed id gets a digest, to stay unique."""
     name = re.sub(r"[^\w .-]|^\.", "_", image_id)[:50]
     if name != image_id:
         name += "-" + blake2b(image_id.encode(), digest_size=4).hexdigest()
@@ -112,22 +116,23 @@ def _picture_name(image_id: str, kind: str) -> str:
 
 
 def in_words(graph: SceneGraph) -> str:
+    """Return the graph as text for a terminal: the image's name, then a line for each triplet."""
     names = [graph.names.objects[label] for label in graph.labels]
     counts = Counter(names)
     # Where a class repeats, its objects have the numbers that the picture shows.
-    called = [name if counts[name] == 1 else f"{name} {i + 1}" for i, name in enumerate(names)]
+    labels = [name if counts[name] == 1 else f"{name} {i + 1}" for i, name in enumerate(names)]
     lines = [
-        f"  {x.score:.2f}  {called[x.subject_index]} {x.predicate} {called[x.object_index]}"
+        f"  {x.score:.2f}  {labels[x.subject_index]} {x.predicate} {labels[x.object_index]}"
         for x in graph.triplets()
     ]
     if not lines:
-        found = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
-        lines = [f"  No relation to show with confidence. Objects: {found or 'none'}."]
+        objects = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
+        lines = [f"  No relation to show with confidence. Objects: {objects or 'none'}."]
     return "\n".join(map(printable, [graph.image_path or graph.image_id, *lines]))
 
 
-def _say(text: str, file: TextIO) -> None:
-    """Above the progress bar of a terminal. Drawing that again would fill a log file."""
+def _print_above_bar(text: str, file: TextIO) -> None:
+    """Print above a terminal's progress bar. In a log file the bar is not drawn again."""
     if sys.stderr.isatty():
         tqdm.write(text, file)
     else:
@@ -135,21 +140,25 @@ def _say(text: str, file: TextIO) -> None:
 
 
 class _Outputs(JsonLinesWriter):
-    def __init__(self, out: Path, photos: Photos, args: argparse.Namespace, **about: Any) -> None:
-        super().__init__(out / _FILE, overwrite=args.overwrite, **about)
-        self._out, self._photos, self._args = out, photos, args
+    """Writes each graph as a line, and also draws and prints it."""
+
+    def __init__(self, out: Path, photos: Photos, args: argparse.Namespace, **job: Any) -> None:
+        super().__init__(out / _FILE, overwrite=args.overwrite, **job)
+        self._out = out
+        self._photos = photos
+        self._args = args
 
     def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
-        """The picture comes first, so that an image whose line is stored has one."""
+        # The picture is drawn first, so that every image whose line is stored has one.
         if isinstance(result, str):
-            _say(printable(result), sys.stderr)
+            _print_above_bar(printable(result), sys.stderr)
         else:
             if self._args.pictures != "none":
-                photo, name = self._photos[index], self._args.pictures
-                path = self._out / "pictures" / _picture_name(result.image_id, name)
+                photo = self._photos[index]
+                path = self._out / "pictures" / _picture_name(result.image_id, self._args.pictures)
                 result.image_loader = photo.read
                 draw_scene_graph(result, path, upright=photo.standalone)
                 result.image_loader = None
             if not self._args.quiet:
-                _say(in_words(result), sys.stdout)
+                _print_above_bar(in_words(result), sys.stdout)
         return super().rows(index, result)

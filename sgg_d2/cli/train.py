@@ -1,9 +1,10 @@
-"""The config that the flags of `sgg-d2 train` ask for."""
+"""sgg-d2 train, and the steps that train_net.py is made of."""
 
 import argparse
 import logging
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,35 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.engine import default_argument_parser
 
-from ..config.loading import load_config
-from ..data.catalog import load_dataset
+from ..catalog import load_dataset
+from ..config import load_config, load_plugins
+from ..config.loading import config_path
+from ..engine import SceneGraphTrainer
 from ..engine.launch import launch
-from ..engine.output_dir import CONFIG, last_checkpoint_in
+from ..engine.output_dir import CONFIG
 from ..engine.planning import plan_run
-from ..engine.run import run
-from ..model_zoo import config_path
+from ..engine.run import TrainerClass, run
+from ..saved.checkpoint_file import last_checkpoint_in
 from ..utils.errors import InputError
+from . import report_errors
+from .options import add_plugins
 
 logger = logging.getLogger(__name__)
 
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 300, 60_000
+_EPOCHS = 10
+_FEWEST_STEPS = 300
+_MOST_STEPS = 60_000
+
+Main = Callable[[argparse.Namespace], None]
 
 
-def add_data_flags(parser: argparse.ArgumentParser) -> None:
+def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
+    """Return a parser of Detectron2's training flags and ours. A script can add its own."""
+    parser = default_argument_parser(epilog="docs/training.md has examples.")
+    parser.prog = prog or parser.prog
+    parser.set_defaults(dist_url=None)
+    parser.add_argument("--overwrite", action="store_true", help="keep no earlier results")
+    add_plugins(parser)
     add = parser.add_argument_group("your own data, with or without --config-file").add_argument
     add("--train", metavar="FILE", help="the training set, in any supported format")
     add("--val", metavar="FILE", help="the set to test on")
@@ -38,22 +53,73 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--out", metavar="DIR", help="OUTPUT_DIR; default: the config's, or output/<--train's name>"
     )
+    return parser
 
 
-def config_from_flags(args: argparse.Namespace) -> CfgNode:
-    """KEY VALUE pairs win over the flags, and those over the config."""
-    path = args.config_file
+def config_from_flags(args: argparse.Namespace, defaults: CfgNode | None = None) -> CfgNode:
+    """Return the config that the flags ask for. KEY VALUE pairs win over flags, and those over files.
+
+    Args:
+        args: What `argument_parser` has parsed.
+        defaults: A config with further keys, to start from in place of `default_config()`.
+    """
+    path, settings = _config_file(args)
+    settings |= _data_settings(args)
+    overrides = [part for item in settings.items() for part in item]
+    cfg = load_config(path, [*overrides, *args.opts], defaults=defaults)
+    if not args.config_file and "SOLVER.WARMUP_ITERS" not in args.opts:  # for a shortened run
+        cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 6)
+    may_reuse_folder = args.config_file or args.resume or args.eval_only or args.overwrite
+    last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+    if last and not may_reuse_folder:
+        raise InputError(
+            f"{last} is an earlier run's; add --resume or --overwrite, or choose another --out"
+        )
+    return cfg
+
+
+def _config_file(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """Return the config file to load, and the settings that go with that choice."""
+    if not args.config_file:
+        path = _default_config_file(args.train)
+        steps = steps_for(load_config(path), len(load_dataset(args.train)))
+        name = Path(args.train).name.split(".")[0]
+        return path, {"SOLVER.MAX_ITER": steps, "OUTPUT_DIR": f"output/{name}"}
+    path = Path(args.config_file)
+    shipped = config_path(args.config_file.removeprefix("configs/"))
+    if not path.exists() and shipped.is_file():  # an installed package has our configs too
+        return shipped, {}
+    last = last_checkpoint_in(path.parent)
+    if not (last and path.name == CONFIG and (args.resume or args.eval_only)):
+        return path, {}
+    # A run's own config stands for that run, wherever its folder is now.
+    settings = {"OUTPUT_DIR": repr(str(path.parent))}
+    if args.eval_only:
+        settings["MODEL.WEIGHTS"] = repr(str(last))
+    return path, settings
+
+
+def _default_config_file(train: str) -> Path:
+    """Return PairTransformer's config, with appearance if the training set has pictures."""
+    dataset = load_dataset(train)
+    if not dataset.vocabulary.predicates:
+        raise InputError(f"{dataset.path} has no relations to learn")
+    if any(graph.has_picture for graph in dataset):
+        return config_path("Base-PairTransformer-R18.yaml")
+    example = next((f" (such as {x.image_path})" for x in dataset[:1] if x.image_path), "")
+    logger.warning(f"No picture of {train} is there{example}, so the model sees only boxes.")
+    return config_path("Base-PairTransformer.yaml")
+
+
+def _data_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the config keys that --train, --val, --out and --detections stand for."""
     settings: dict[str, Any] = {}
-    if not path:
-        path, settings = _default_model(args.train)
-        settings["OUTPUT_DIR"] = f"output/{Path(args.train).name.split('.')[0]}"
-    elif not Path(path).exists() and (ours := config_path(path.removeprefix("configs/"))).is_file():
-        path = ours  # an installed package has them too
-    elif args.resume or args.eval_only:
-        settings = _of_saved_run(Path(path), args.eval_only)
-    settings.update({"DATASETS.TRAIN": (args.train,)} if args.train else {})
-    settings.update({"DATASETS.TEST": (args.val,)} if args.val else {})
-    settings.update({"OUTPUT_DIR": repr(args.out)} if args.out else {})
+    if args.train:
+        settings["DATASETS.TRAIN"] = (args.train,)
+    if args.val:
+        settings["DATASETS.TEST"] = (args.val,)
+    if args.out:
+        settings["OUTPUT_DIR"] = repr(args.out)
     if files := args.detections:
         if len(files) > 2 or not args.train:
             raise InputError("--detections needs --train, and comes once, or twice with --val")
@@ -62,59 +128,56 @@ def config_from_flags(args: argparse.Namespace) -> CfgNode:
         if args.val:
             settings["DATASETS.DETECTION_FILES_TEST"] = (files[-1],)
             settings["TEST.RELATION_MODES"] = ("sgdet", "predcls")
-    cfg = load_config(path, [*(part for item in settings.items() for part in item), *args.opts])
-    if not args.config_file and "SOLVER.WARMUP_ITERS" not in args.opts:  # for a shortened run
-        cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 6)
-    expected = args.config_file or args.resume or args.eval_only or args.overwrite
-    if not expected and (last := last_checkpoint_in(Path(cfg.OUTPUT_DIR))):
-        raise InputError(
-            f"{last} is an earlier run's; add --resume or --overwrite, or choose another --out"
-        )
-    return cfg
-
-
-def _of_saved_run(config: Path, testing: bool) -> dict[str, Any]:
-    """A run's own config stands for that run, wherever its folder is now."""
-    if config.name != CONFIG or not (last := last_checkpoint_in(config.parent)):
-        return {}
-    weights = {"MODEL.WEIGHTS": repr(str(last))} if testing else {}
-    return {"OUTPUT_DIR": repr(str(config.parent)), **weights}
+    return settings
 
 
 def steps_for(cfg: CfgNode, images: int) -> int:
+    """Return the steps of 10 epochs over `images`, but at least 300 and at most 60,000."""
     steps = math.ceil(_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH)
     return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
 
 
-def _default_model(train: str) -> tuple[Path, dict[str, Any]]:
-    """PairTransformer, with appearance if there are pictures."""
-    dataset = load_dataset(train)
-    if not dataset.vocabulary.predicates:
-        raise InputError(f"{dataset.path} has no relations to learn")
-    path = config_path("Base-PairTransformer-R18.yaml")
-    if not any(x.has_picture for x in dataset):
-        where = next((f" (such as {x.image_path})" for x in dataset[:1] if x.image_path), "")
-        logger.warning(f"No picture of {train} is there{where}, so the model sees only boxes.")
-        path = config_path("Base-PairTransformer.yaml")
-    return path, {"SOLVER.MAX_ITER": steps_for(load_config(path), len(dataset))}
+def train_or_test(
+    cfg: CfgNode, args: argparse.Namespace, trainer_class: TrainerClass = SceneGraphTrainer
+) -> None:
+    """Train and test, resume, or only test, as the flags ask. Earlier results are kept."""
+    plan = plan_run(
+        cfg,
+        eval_only=args.eval_only,
+        resume=args.resume,
+        overwrite=args.overwrite,
+        weights_given="MODEL.WEIGHTS" in args.opts[::2],
+    )
+    run(plan, trainer_class)
 
 
-def main(argv: Sequence[str], prog: str) -> None:
-    parser = default_argument_parser(epilog="docs/training.md has examples.")
-    parser.prog = prog
-    parser.set_defaults(dist_url=None)
-    parser.add_argument("--overwrite", action="store_true", help="keep no earlier results")
-    add_data_flags(parser)
+def launch_script(main: Main, parser: argparse.ArgumentParser) -> None:
+    """Parse the command line, call `main(args)` in each process, and exit.
+
+    An error that the user can mend is reported in one line.
+    """
+    sys.exit(report_errors(partial(_launch, main, parser, sys.argv[1:]), parser.prog))
+
+
+def _launch(main: Main, parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not (args.config_file or args.train):
         parser.error("give --train and --val, or --config-file")
     try:
-        launch(partial(_work, args), args)
+        launch(partial(_in_each_process, main, args), args)
     except KeyboardInterrupt:
         hints = [] if args.eval_only else ["add --resume to go on"]
         raise KeyboardInterrupt(*hints) from None
 
 
-def _work(args: argparse.Namespace) -> None:
-    flags = {name: getattr(args, name) for name in ("eval_only", "resume", "overwrite")}
-    run(plan_run(config_from_flags(args), weights_given="MODEL.WEIGHTS" in args.opts[::2], **flags))
+def _in_each_process(main: Main, args: argparse.Namespace) -> None:
+    load_plugins(args.plugins)
+    main(args)
+
+
+def _train(args: argparse.Namespace) -> None:
+    train_or_test(config_from_flags(args), args)
+
+
+def main(argv: Sequence[str], prog: str) -> None:
+    _launch(_train, argument_parser(prog), argv)

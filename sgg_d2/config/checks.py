@@ -1,4 +1,4 @@
-"""Settings that would otherwise fail deep inside Detectron2, or be ignored without a word."""
+"""Refusing settings that would fail deep inside Detectron2, and warning of those that are unused."""
 
 import logging
 from functools import reduce
@@ -6,57 +6,70 @@ from operator import getitem
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import BACKBONE_REGISTRY
 
 from ..modeling.layout import model_layout
 from ..modeling.precision import PRECISIONS
-from ..modeling.registries import lookup
 from ..utils.errors import InputError, check_choice
+from .plugins import named_parts
 
 logger = logging.getLogger(__name__)
 
-_POSITIVE = (
+_POSITIVE_HEAD_KEYS = (
+    "FC_DIM",
+    "POOLER_RESOLUTION",
+    "IMP.DIM",
+    "IMP.STEPS",
+    "MSDN.DIM",
+    "MSDN.STEPS",
+    "GRCNN.DIM",
+    "GRCNN.FEATURE_STEPS",
+    "GRCNN.SCORE_STEPS",
+    "GRCNN.PAIRS_TRAIN",
+    "GRCNN.PAIRS_TEST",
+    "MOTIFS.DIM",
+    "MOTIFS.EDGE_LAYERS",
+    "MOTIFS.EMBED_DIM",
+    "MOTIFS.POSITION_DIM",
+    "MOTIFS.BOXES_TRAIN",
+    "PAIR_TRANSFORMER.DIM",
+    "PAIR_TRANSFORMER.TEXT_DIM",
+)
+_POSITIVE_KEYS = (
     "INPUT.MAX_SIZE_TEST",
     "SOLVER.MAX_ITER",
     "SOLVER.CHECKPOINT_PERIOD",
     "SOLVER.IMS_PER_BATCH",
     "MODEL.ROI_ATTRIBUTE_HEAD.FC_DIM",
-    *(
-        f"MODEL.ROI_RELATION_HEAD.{key}"
-        for key in (
-            *("FC_DIM", "POOLER_RESOLUTION", "IMP.DIM", "IMP.STEPS", "MSDN.DIM", "MSDN.STEPS"),
-            *("GRCNN.DIM", "GRCNN.FEATURE_STEPS", "GRCNN.SCORE_STEPS"),
-            *("GRCNN.PAIRS_TRAIN", "GRCNN.PAIRS_TEST", "MOTIFS.DIM", "MOTIFS.EDGE_LAYERS"),
-            *("MOTIFS.EMBED_DIM", "MOTIFS.POSITION_DIM", "MOTIFS.BOXES_TRAIN"),
-            *("PAIR_TRANSFORMER.DIM", "PAIR_TRANSFORMER.TEXT_DIM"),
-        )
-    ),
+    *(f"MODEL.ROI_RELATION_HEAD.{key}" for key in _POSITIVE_HEAD_KEYS),
 )
 
 
 def check_model_config(cfg: CfgNode) -> None:
-    for key in _POSITIVE:
-        if (value := reduce(getitem, key.split("."), cfg)) <= 0:
+    """Raise an InputError at a setting with which the model cannot be built or run."""
+    for key in _POSITIVE_KEYS:
+        value = reduce(getitem, key.split("."), cfg)
+        if value <= 0:
             raise InputError(f"{key} is {value}, and must be positive")
     try:
-        if torch.device(cfg.MODEL.DEVICE).type != "cuda":  # load_config has seen to that
+        if torch.device(cfg.MODEL.DEVICE).type != "cuda":  # load_config has checked for CUDA
             torch.empty(1, device=cfg.MODEL.DEVICE)
     except (RuntimeError, AssertionError, ImportError):
-        device = f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, which this machine lacks"
-        raise InputError(f"{device}; use cpu or cuda") from None
+        raise InputError(
+            f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, which this machine lacks; use cpu or cuda"
+        ) from None
     check_choice("TEST.PRECISION", cfg.TEST.PRECISION, PRECISIONS)
     if cfg.INPUT.MIN_SIZE_TEST < 0:
         raise InputError(f"INPUT.MIN_SIZE_TEST is {cfg.INPUT.MIN_SIZE_TEST}; 0 keeps each size")
-    if model_layout(cfg).backbone:
-        lookup(BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME, "MODEL.BACKBONE.NAME")
+    list(named_parts(cfg))
+    model_layout(cfg)
 
 
 def check_config(cfg: CfgNode, eval_only: bool) -> None:
-    """For a run that trains, or only tests."""
+    """Check the config of a run that trains and tests, or with `eval_only` only tests."""
     check_model_config(cfg)
-    own = cfg.MODEL.RELATION_BACKBONE
-    laid_over = own.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT", "CACHE_MB"}
-    if not own.NAME and (own.WEIGHTS or laid_over):
+    backbone = cfg.MODEL.RELATION_BACKBONE
+    added_keys = backbone.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT", "CACHE_MB"}
+    if not backbone.NAME and (backbone.WEIGHTS or added_keys):
         logger.warning("MODEL.RELATION_BACKBONE's settings are unused: it has no NAME.")
     if cfg.DATASETS.DETECTION_FILES_TEST and "sgdet" not in cfg.TEST.RELATION_MODES:
         logger.warning("DATASETS.DETECTION_FILES_TEST is unused: TEST.RELATION_MODES lacks sgdet.")

@@ -3,7 +3,7 @@
 import torch
 from detectron2.config import CfgNode
 
-from .. import data, modeling  # noqa: F401
+from .. import modeling  # noqa: F401
 
 
 def add_sgg_config(cfg: CfgNode) -> None:

@@ -1,21 +1,23 @@
 """Loading a config without running code from it."""
 
 import logging
+from ast import literal_eval
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 
 from ..utils.errors import InputError, brief
 from ..utils.files import StrPath, yaml_problem
-from .defaults import add_sgg_config
+from .plugins import default_config, named_parts
 
 logger = logging.getLogger(__name__)
 
+_PLUGIN_HINT = "if a plug-in adds this key, name that plug-in with --plugin FILE_OR_MODULE"
 _OPEN_NODE = "MODEL.RELATION_BACKBONE."
 # yacs and Detectron2 report a bad key or value with any of these.
 _CONFIG_ERRORS = (KeyError, ValueError, AssertionError, TypeError, AttributeError)
@@ -28,12 +30,21 @@ _LISTS_OF_TEXT = (
 )
 
 
+def config_path(name: str) -> Path:
+    """Return the file of one of our configs, such as "Demo/reldn.yaml"."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "configs"
+    return (installed if installed.is_dir() else package.parent / "configs") / name
+
+
 def load_config(
     path: StrPath, overrides: Sequence[Any] = (), *, defaults: CfgNode | None = None
 ) -> CfgNode:
-    """Detectron2's defaults and ours, then a YAML file, then `overrides`: KEY, VALUE, KEY, ...
+    """Load a YAML config over the defaults. Python tags in the file are refused.
 
-    Pass `defaults` to start from a config that has further keys.
+    Args:
+        overrides: KEY, VALUE, KEY, VALUE, ..., which win over the file.
+        defaults: A config with further keys, to start from in place of `default_config()`.
     """
     path = Path(path)
     if path.suffix.lower() not in (".yaml", ".yml"):
@@ -48,13 +59,14 @@ def load_config(
 def config_from_values(
     values: dict, source: Path, overrides: Sequence[Any] = (), defaults: CfgNode | None = None
 ) -> CfgNode:
-    """`load_config` of nested `values`, which came from the file `source`."""
-    if defaults is None:
-        defaults = get_cfg()
-        add_sgg_config(defaults)
-    cfg = defaults.clone()
+    """Do what `load_config` does, with nested `values` that came from the file `source`."""
+    cfg = default_config() if defaults is None else defaults.clone()
     with _reported(source):
-        cfg.merge_from_other_cfg(CfgNode(values))
+        try:
+            cfg.merge_from_other_cfg(CfgNode(values))
+        except KeyError as error:
+            list(named_parts(values))  # a missing part says more than one of its keys does
+            raise InputError(f"{error.args[0]}; {_PLUGIN_HINT}") from None
     if isinstance(overrides, (str, Mapping)):
         raise InputError(f"overrides are a list of KEY, VALUE, KEY, ..., not {brief(overrides)}")
     if len(overrides) % 2:
@@ -69,6 +81,7 @@ def config_from_values(
 
 @contextmanager
 def _reported(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in reading the config at `path` into an InputError."""
     try:
         yield
     except OSError as error:
@@ -81,8 +94,8 @@ def _reported(path: Path) -> Iterator[None]:
     except UnicodeDecodeError:
         raise InputError(f"{path}: save the file as UTF-8") from None
     except _CONFIG_ERRORS as error:
-        structural = isinstance(error, (TypeError, AttributeError))
-        cause = "expected a mapping of config keys" if structural else error.args[0]
+        is_not_a_mapping = isinstance(error, (TypeError, AttributeError))
+        cause = "expected a mapping of config keys" if is_not_a_mapping else error.args[0]
         raise InputError(f"{path}: {cause}") from None
 
 
@@ -91,17 +104,13 @@ def _override(cfg: CfgNode, key: str, value: Any) -> None:
         value = (value,)  # spares users the shell quoting of '("a",)'
     try:
         if key.startswith(_OPEN_NODE):  # merge_from_list refuses keys that do not exist yet
+            with suppress(ValueError, SyntaxError):  # then it is text, or is not text at all
+                value = literal_eval(value)
             for part in reversed(key.split(".")):
                 value = {part: value}
-            cfg.merge_from_other_cfg(_decoded(CfgNode(value)))
+            cfg.merge_from_other_cfg(CfgNode(value))
         else:
             cfg.merge_from_list([key, value])
     except _CONFIG_ERRORS as error:
-        raise InputError(f"cannot set {key}: {error.args[0]}") from None
-
-
-def _decoded(node: CfgNode) -> CfgNode:
-    for key, value in node.items():
-        is_node = isinstance(value, CfgNode)
-        node[key] = _decoded(value) if is_node else CfgNode._decode_cfg_value(value)
-    return node
+        hint = f"; {_PLUGIN_HINT}" if str(error).startswith("Non-existent") else ""
+        raise InputError(f"cannot set {key}: {error.args[0]}{hint}") from None

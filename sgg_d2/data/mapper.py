@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode, configurable
+from detectron2.data import DatasetCatalog, detection_utils
 from detectron2.data import transforms as T
-from detectron2.structures import BoxMode, Instances
+from detectron2.structures import Instances
 from detectron2.utils.file_io import PathManager
 
+from ..catalog.datasets import load_dataset, registered_vocabulary
+from ..catalog.dicts import annotation_boxes
 from ..graph import MODES, SceneGraph
 from ..modeling.layout import model_layout
+from ..modeling.vocabulary import model_vocabulary
 from ..structures import Relations
 from ..utils.errors import InputError, check_choice, located
 from ..utils.images import check_size, decode_image
 from ..vocabulary import KINDS, Vocabulary, not_discarded
+from .labels import Labels
 from .transforms import View, build_augmentations, mirrored_ids
 
-_NOTHING = SceneGraph.empty()
+_NO_BOXES = SceneGraph.empty()
 
 
 class SceneGraphMapper:
-    """Reads and augments an image, keeping its relations true.
+    """Reads and augments an image, keeping its relations true. It stands in for DatasetMapper.
 
     In training the result has the true "instances" and "relations". In testing it has what
     `mode` gives the model. A dict's "detections", if it has any, become "given_instances" in
@@ -42,83 +47,113 @@ class SceneGraphMapper:
         legacy: bool = False,
         score_thresh: float = 0.05,
         max_detections: int = 100,
+        instance_mask_format: str | None = None,
+        keypoint_hflip_indices: Sequence[int] | None = None,
+        dataset_vocabularies: Sequence[Vocabulary] = (),
     ) -> None:
         """
         Args:
-            vocabulary: the model's. Kinds of names that it lacks are left out of the result.
-            image_format: "RGB" or "BGR"; None opens no image.
-            score_thresh, max_detections: the cut on outside detections.
+            vocabulary: The model's. Kinds of names that it lacks are left out of the result.
+            image_format: "RGB" or "BGR". With None, no image is opened.
+            mode: What the model is given in testing: "sgdet", "sgcls", "predcls" or "forced".
+            legacy: Use the box arithmetic of the paper's code.
+            score_thresh, max_detections: The cut on outside detections.
+            instance_mask_format: "polygon" or "bitmask", to give `gt_masks` in training.
+            keypoint_hflip_indices: Each keypoint's mirror image, to give `gt_keypoints`.
+            dataset_vocabularies: The names behind the ids of dicts that the user has registered.
+                By default their ids are taken to be the model's.
         """
         check_choice("the mode", mode, MODES)
         if image_format is not None:
             check_choice("INPUT.FORMAT", image_format, ("RGB", "BGR"))
-        self.is_train, self.mode, self.legacy = is_train, mode, legacy
-        self.vocabulary, self.image_format = vocabulary, image_format
+        self.is_train = is_train
+        self.vocabulary = vocabulary
         self.augmentations = T.AugmentationList(list(augmentations))
-        self.score_thresh, self.max_detections = score_thresh, max_detections
+        self.image_format = image_format
+        self.mode = mode
+        self.legacy = legacy
+        self.score_thresh = score_thresh
+        self.max_detections = max_detections
+        self.instance_mask_format = instance_mask_format
+        self.keypoint_hflip_indices = keypoint_hflip_indices
+        self._dataset_vocabularies = list(dict.fromkeys(dataset_vocabularies))
         self._mirrored = {kind: mirrored_ids(vocabulary, kind) for kind in KINDS}
 
     @classmethod
     def from_config(
-        cls, cfg: CfgNode, is_train: bool = True, *, vocabulary: Vocabulary, mode: str = "sgdet"
+        cls,
+        cfg: CfgNode,
+        is_train: bool = True,
+        *,
+        vocabulary: Vocabulary | None = None,
+        mode: str = "sgdet",
     ) -> dict[str, Any]:
-        reads_pixels = model_layout(cfg).reads_pixels
+        """By default, `vocabulary` is that of the model that `cfg` builds."""
+        layout = model_layout(cfg)
+        options: dict[str, Any] = {}
+        if vocabulary is None:
+            vocabulary = model_vocabulary(cfg, testing=not is_train)
+            names = cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST
+            registered = [name for name in names if name in DatasetCatalog]
+            options["dataset_vocabularies"] = [load_dataset(x).vocabulary for x in registered]
+        if is_train and layout.trains_detector and cfg.MODEL.MASK_ON:
+            options["instance_mask_format"] = cfg.INPUT.MASK_FORMAT
+        if is_train and layout.trains_detector and cfg.MODEL.KEYPOINT_ON:
+            options["keypoint_hflip_indices"] = _keypoint_hflip_indices(cfg.DATASETS.TRAIN)
         return {
             "is_train": is_train,
             "vocabulary": vocabulary,
-            "augmentations": build_augmentations(cfg, vocabulary, is_train, reads_pixels),
-            "image_format": cfg.INPUT.FORMAT if reads_pixels else None,
+            "augmentations": build_augmentations(cfg, vocabulary, is_train, layout.reads_pixels),
+            "image_format": cfg.INPUT.FORMAT if layout.reads_pixels else None,
             "mode": mode,
             "legacy": cfg.MODEL.LEGACY_BOX_ARITHMETIC,
             "score_thresh": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            **options,
         }
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
-        annotations = record.get("annotations", [])
-        boxes = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in annotations]
-        true_boxes = np.array(boxes, dtype=np.float64).reshape(-1, 4)
-        labels = np.array([a["category_id"] for a in annotations], dtype=np.int64)
-        triplets = np.array(record.get("relations", []), dtype=np.int64).reshape(-1, 3)
-
-        image = self._read_image(record, true_boxes)
-        normalized = record.get("normalized", False)
-        view = View(image, self.augmentations.augs, self.legacy and not normalized)
+        """Return the model's input for one dataset dict, which is left unchanged."""
+        image = self._read_image(record)
+        legacy = self.legacy and not record.get("normalized", False)
+        view = View(image, self.augmentations.augs, legacy)
         result = {key: record[key] for key in ("image_id", "file_name") if key in record}
         result["height"], result["width"] = image.shape[:2]
         if self.image_format is not None:
             result["image"] = view.tensor()
 
         if self.is_train:
-            result.update(self._truth(view, true_boxes, labels, annotations, triplets))
+            result.update(self._ground_truth(view, self._labels(record).without_crowds()))
+        elif self.mode != "sgdet":
+            result.update(self._given_truth(view, record))
         if "detections" in record and (self.is_train or self.mode == "sgdet"):
-            found = record["detections"] or _NOTHING
-            size: dict = {key: record.get(key) for key in ("width", "height")}
-            with located(f"the detections of image {found.image_id!r}"):
-                found = found.in_units_of(replace(_NOTHING, normalized=normalized, **size))
-            result["given_instances"] = self._detections(view, found)
-        elif not self.is_train and self.mode != "sgdet":
-            result["given_instances"] = given = view.given(true_boxes)
-            if self.mode != "sgcls":
-                given.pred_classes = torch.from_numpy(labels)
-            if self.mode == "forced":
-                result["given_pairs"] = torch.from_numpy(self._kept(triplets)[:, :2])
+            result["given_instances"] = self._detections(view, record)
         return result
 
-    def _read_image(self, record: dict[str, Any], boxes: np.ndarray) -> np.ndarray:
-        """(H, W, 3). Where pixels are not needed it is a blank that takes no memory."""
-        stated = (record["height"], record["width"]) if record.get("width") else None
-        if record.get("normalized") and self.image_format is not None:
-            raise InputError(f"image {record.get('image_id')!r}: normalised boxes need its size")
+    def _labels(self, record: dict[str, Any]) -> Labels:
+        """Return the dict's labels in the model's ids."""
+        labels = Labels.from_dataset_dict(record)
+        with located(f"image {record.get('image_id')!r}"):
+            return labels.renumbered(self._vocabulary_of(record), self.vocabulary)
+
+    def _vocabulary_of(self, record: dict[str, Any]) -> Vocabulary:
+        """Return the names behind the dict's ids."""
+        if "vocabulary" in record:
+            return record["vocabulary"]
+        if "dataset_name" in record:
+            return registered_vocabulary(record["dataset_name"])
+        if len(self._dataset_vocabularies) > 1:
+            raise InputError(
+                'the datasets number their names differently; give each dict a "dataset_name"'
+            )
+        return next(iter(self._dataset_vocabularies), self.vocabulary)
+
+    def _read_image(self, record: dict[str, Any]) -> np.ndarray:
+        """Return (H, W, 3) pixels, or a blank that takes no memory if the model reads none."""
         if self.image_format is None:
-            if record.get("normalized"):
-                stated = (1, 1)
-            elif stated is None:  # just large enough that nothing is clipped
-                if record.get("detections") is not None:
-                    boxes = np.concatenate([boxes, record["detections"].boxes])
-                right, bottom = boxes.reshape(-1, 2).max(axis=0, initial=0)
-                stated = int(bottom) + 2, int(right) + 2
-            return np.broadcast_to(np.uint8(0), (*stated, 3))
+            return np.broadcast_to(np.uint8(0), (*_size_without_pixels(record), 3))
+        if record.get("normalized"):
+            raise InputError(f"image {record.get('image_id')!r}: normalised boxes need its size")
         if "file_name" not in record:
             raise InputError(f"image {record.get('image_id')!r} has labels but no picture")
         name = record["file_name"]
@@ -127,57 +162,132 @@ class SceneGraphMapper:
                 image = decode_image(file.read(), name)
         except OSError as error:
             raise InputError(f"{name}: {error.strerror or error}") from None
-        if stated is not None:
-            check_size(name, (image.shape[1], image.shape[0]), (stated[1], stated[0]))
+        if record.get("width"):
+            check_size(name, (image.shape[1], image.shape[0]), (record["width"], record["height"]))
         return image[:, :, ::-1] if self.image_format == "BGR" else image
 
     def _ids(self, view: View, kind: str, ids: np.ndarray) -> torch.Tensor:
+        """Return the ids as a tensor, with left and right swapped if the image was flipped."""
         return torch.from_numpy(self._mirrored[kind][ids] if view.flipped else ids)
 
-    def _kept(self, triplets: np.ndarray) -> np.ndarray:
+    def _kept_triplets(self, triplets: np.ndarray) -> np.ndarray:
+        """Drop the predicates that the paper's code discards, if this model follows that code."""
         return triplets[not_discarded(triplets[:, 2], self.vocabulary)] if self.legacy else triplets
 
-    def _truth(
-        self,
-        view: View,
-        boxes: np.ndarray,
-        labels: np.ndarray,
-        annotations: list[dict],
-        triplets: np.ndarray,
-    ) -> dict[str, Any]:
+    def _given_truth(self, view: View, record: dict[str, Any]) -> dict[str, Any]:
+        """Return the part of the ground truth that the mode gives the model."""
+        given = view.given(annotation_boxes(record.get("annotations", [])))
+        if self.mode == "sgcls":
+            return {"given_instances": given}
+        labels = self._labels(record)
+        given.pred_classes = torch.from_numpy(labels.classes)
+        if self.mode == "predcls":
+            return {"given_instances": given}
+        pairs = self._kept_triplets(labels.triplets)[:, :2]
+        return {"given_instances": given, "given_pairs": torch.from_numpy(pairs)}
+
+    def _ground_truth(self, view: View, labels: Labels) -> dict[str, Any]:
+        """Return the true "instances" and "relations", without the boxes that a crop removed."""
+        boxes = annotation_boxes(labels.annotations)
         truth = Instances(view.size, gt_boxes=view.move(boxes))
-        truth.gt_classes = self._ids(view, "objects", labels)
+        truth.gt_classes = self._ids(view, "objects", labels.classes)
         if self.vocabulary.attributes:
-            lists = [np.array(a.get("attributes", []), dtype=np.int64) for a in annotations]
-            padded = torch.full((len(lists), max(map(len, lists), default=0)), -1)
-            for row, ids in zip(padded, lists):
+            slots = max(map(len, labels.attributes), default=0)
+            truth.gt_attributes = torch.full((len(boxes), slots), -1)
+            for row, ids in zip(truth.gt_attributes, labels.attributes):
                 row[: len(ids)] = self._ids(view, "attributes", ids)
-            truth.gt_attributes = padded
+        self._add_masks_and_keypoints(truth, view, labels.annotations)
 
         keep = truth.gt_boxes.nonempty()
+        if truth.has("gt_masks"):
+            keep &= truth.gt_masks.nonempty()
         if self.legacy:  # there a box without width is still a pixel wide, unless a crop made it
             keep |= ~view.given(boxes).original_boxes.nonempty()
-        triplets = self._kept(triplets) if self.vocabulary.predicates else triplets[:0]
+        triplets = self._kept_triplets(labels.triplets)
+        if not self.vocabulary.predicates:
+            triplets = triplets[:0]
         if not self.legacy:
             # Samplers learn one predicate a pair, the first or last listed. In a fixed order the
             # others would never be learned.
             triplets = np.random.permutation(triplets)
-        ends = torch.from_numpy(triplets[:, :2])
-        renumbered = (keep.cumsum(0) - 1)[ends]
-        rows = torch.column_stack([renumbered, self._ids(view, "predicates", triplets[:, 2])])
-        relations = Relations.from_triplets(rows[keep[ends].all(dim=1)])
+        pairs = torch.from_numpy(triplets[:, :2])
+        new_indices = keep.cumsum(0) - 1
+        predicates = self._ids(view, "predicates", triplets[:, 2])
+        rows = torch.column_stack([new_indices[pairs], predicates])
+        relations = Relations.from_triplets(rows[keep[pairs].all(dim=1)])
         return {"instances": truth[keep], "relations": relations}
 
-    def _detections(self, view: View, graph: SceneGraph) -> Instances:
-        """The paper's choice among outside detections: the best that pass, and at least two."""
+    def _add_masks_and_keypoints(
+        self, truth: Instances, view: View, annotations: list[dict[str, Any]]
+    ) -> None:
+        keys = ["segmentation"] if self.instance_mask_format else []
+        if self.keypoint_hflip_indices is not None:
+            keys.append("keypoints")
+        if not (keys and annotations):
+            return
+        for key in keys:
+            if any(key not in annotation for annotation in annotations):
+                raise InputError(
+                    f'an annotation has no "{key}" to train on; register dicts that have it in '
+                    "DatasetCatalog, or set MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR True"
+                )
+        moved = [
+            detection_utils.transform_instance_annotations(
+                {key: annotation[key] for key in ("bbox", "bbox_mode", "category_id", *keys)},
+                view.transforms,
+                view.size,
+                keypoint_hflip_indices=self.keypoint_hflip_indices,
+            )
+            for annotation in annotations
+        ]
+        stock = detection_utils.annotations_to_instances(
+            moved, view.size, self.instance_mask_format
+        )
+        for field in filter(stock.has, ("gt_masks", "gt_keypoints")):
+            truth.set(field, stock.get(field))
+
+    def _detections(self, view: View, record: dict[str, Any]) -> Instances:
+        """Choose among outside detections as the paper does: the best that pass, and at least two."""
+        graph = record["detections"] or _NO_BOXES
+        image = replace(
+            _NO_BOXES,
+            normalized=record.get("normalized", False),
+            width=record.get("width"),
+            height=record.get("height"),
+        )
+        with located(f"the detections of image {graph.image_id!r}"):
+            graph = graph.in_units_of(image)
         scores = np.ones(len(graph.boxes)) if graph.scores is None else graph.scores
         given = view.given(graph.boxes)
         given.pred_classes = self._ids(view, "objects", graph.labels)
         given.scores = torch.from_numpy(scores).float()
         order = np.argsort(-scores, kind="stable")
         order = order[given.pred_boxes.nonempty().numpy()[order]]
-        second = scores[order[:2]].min(initial=self.score_thresh)
-        threshold = self.score_thresh if second > 0 else second
-        while threshold > second:
+        second_best = scores[order[:2]].min(initial=self.score_thresh)
+        threshold = self.score_thresh if second_best > 0 else second_best
+        while threshold > second_best:
             threshold /= 2
         return given[torch.from_numpy(order[scores[order] >= threshold][: self.max_detections])]
+
+
+def _size_without_pixels(record: dict[str, Any]) -> tuple[int, int]:
+    """Return the stated height and width, or else a size at which no box is clipped."""
+    if record.get("normalized"):
+        return 1, 1
+    if record.get("width"):
+        return record["height"], record["width"]
+    boxes = annotation_boxes(record.get("annotations", []))
+    if record.get("detections") is not None:
+        boxes = np.concatenate([boxes, record["detections"].boxes])
+    right, bottom = boxes.reshape(-1, 2).max(axis=0, initial=0)
+    return int(bottom) + 2, int(right) + 2
+
+
+def _keypoint_hflip_indices(datasets: Sequence[str]) -> Sequence[int]:
+    try:
+        return detection_utils.create_keypoint_hflip_indices(datasets)
+    except AttributeError:
+        raise InputError(
+            "to train keypoints, give the training sets keypoint_names and keypoint_flip_map in "
+            "MetadataCatalog, or set MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR True"
+        ) from None

@@ -112,12 +112,12 @@ class View:
         self._original_size, self._margin = image.shape[:2], int(legacy)
         augmented = T.AugInput(image)
         try:
-            self._transforms = T.AugmentationList(list(augmentations))(augmented)
+            self.transforms = T.AugmentationList(list(augmentations))(augmented)
         except ValueError:  # Pillow's, for a side that would be 0
             height, width = self._original_size
             raise InputError(f"an image of {width} x {height} is too thin to resize") from None
         self.image, self.size = augmented.image, augmented.image.shape[:2]
-        steps = self._transforms.transforms
+        steps = self.transforms.transforms
         self.flipped = sum(isinstance(step, T.HFlipTransform) for step in steps) % 2 == 1
         self._cropped = any(isinstance(step, T.CropTransform) for step in steps)
 
@@ -129,7 +129,7 @@ class View:
         return boxes.clip(0, [size[1] - self._margin, size[0] - self._margin] * 2)
 
     def move(self, boxes: np.ndarray) -> Boxes:
-        moved = self._transforms.apply_box(self._clip(boxes, self._original_size))
+        moved = self.transforms.apply_box(self._clip(boxes, self._original_size))
         return Boxes(torch.from_numpy(self._clip(moved, self.size) if self._cropped else moved))
 
     def given(self, boxes: np.ndarray) -> Instances:

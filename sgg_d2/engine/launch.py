@@ -26,6 +26,7 @@ import torch.multiprocessing as mp
 from detectron2.engine.launch import DEFAULT_TIMEOUT
 from detectron2.utils import comm
 
+from ..distributed import silenced_stdout
 from ..utils.errors import InputError, message_of
 
 Work = Callable[[], None]
@@ -161,26 +162,12 @@ def _join(url: str, rank: int, size: int, local_rank: int, local_size: int) -> N
     if on_gpus := torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
     own = tuple(range(rank - local_rank, rank - local_rank + local_size))
-    with _without_greetings():
+    with silenced_stdout():
         dist.init_process_group("nccl" if on_gpus else "gloo", url, DEFAULT_TIMEOUT, size, rank)
         for ranks in sorted(set(comm.all_gather(own))):  # every process must make every group
             group = dist.new_group(list(ranks))
             if ranks == own:
                 comm._LOCAL_PROCESS_GROUP = group
-
-
-@contextmanager
-def _without_greetings() -> Iterator[None]:
-    """gloo prints a line for each process in each new group, and has no setting for that."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def _work_and_leave(work: Work) -> None:
@@ -229,30 +216,3 @@ def _end_with_parent() -> None:
     assert process is not None
     process.join()
     os._exit(1)
-
-
-def patient_gather() -> Callable[[Any], list[Any]]:
-    """`comm.all_gather`, for shares of work that can end hours apart. Its limit is half an hour."""
-    if comm.get_world_size() == 1:
-        return comm.all_gather
-    with _without_greetings():
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    return partial(comm.all_gather, group=group)
-
-
-def require_shared(folder: Path) -> None:
-    """Find out now, and not after the work, that a machine cannot see the others' files."""
-    if comm.get_world_size() == 1:
-        return
-    mark = folder / f".{comm.all_gather(secrets.token_hex(8))[0]}.shared"
-    if comm.is_main_process():
-        folder.mkdir(parents=True, exist_ok=True)
-        mark.touch()
-    try:
-        comm.synchronize()
-        seen = comm.all_gather(mark.exists())
-    finally:
-        if comm.is_main_process():
-            mark.unlink()
-    if not all(seen):
-        raise InputError(f"{folder} must be on a disk that all machines share")

@@ -15,29 +15,11 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
 from ..utils.errors import InputError
-from ..utils.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
-CONFIG, TAG, FINAL, RESULTS = "config.yaml", "last_checkpoint", "model_final.pth", "inference"
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [*folder.glob(FINAL), *folder.glob("model_[0-9]*.pth")]
-    return sorted(found, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
-
-
-def last_checkpoint_in(folder: Path) -> Path | None:
-    """The one that the folder's tag names. Only its name counts, so the folder can move."""
-    tag = folder / TAG
-    name = Path(os.fsdecode(tag.read_bytes()).strip()).name if tag.exists() else ""
-    return folder / name if name else None
-
-
-def tag_as_last(checkpoint: Path) -> None:
-    with atomic_write(checkpoint.with_name(TAG)) as file:
-        file.write(os.fsencode(checkpoint.name))
+CONFIG = "config.yaml"
+RESULTS = "inference"
 
 
 def results_folder(cfg: CfgNode, dataset_name: str, mode: str) -> Path:

@@ -17,105 +17,112 @@ from detectron2.utils.env import seed_all_rng
 from tqdm import tqdm
 
 from ..checkpoint.checkpointer import SceneGraphCheckpointer
-from ..checkpoint.initialize import start_from
-from ..checkpoint.names import model_vocabulary
+from ..checkpoint.initialize import initialize
+from ..distributed import check_shared_folder
+from ..saved.checkpoint_file import FINAL, TAG, checkpoints_in, tag_as_last
 from ..utils.errors import InputError
-from ..utils.files import (
-    atomic_write,
-    name_file_if_disk_full,
-    refuse_replacing,
-    remove_partial_files,
-)
-from .launch import require_shared
+from ..utils.files import atomic_write, check_output, name_file_if_disk_full, remove_partial_files
 from .log import logging_to
 from .output_dir import (
     CONFIG,
-    FINAL,
     RESULTS,
-    TAG,
+    archive_files,
     backup_replaced,
-    checkpoints_in,
-    move_aside,
+    lock_output_dir,
     results_folder,
-    tag_as_last,
-    training_alone,
 )
-from .planning import Plan, learns, plan_run
+from .planning import Plan, has_trainable_parts, plan_run
 from .trainer import SceneGraphTrainer
 
 logger = logging.getLogger(__name__)
 
+TrainerClass = type[SceneGraphTrainer]
 
-def run(plan: Plan, *, quiet: bool = False) -> None:
-    """In each process. A `quiet` run shows a progress bar, and logs to OUTPUT_DIR alone."""
-    cfg, folder = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
+
+def run(
+    plan: Plan, trainer_class: TrainerClass = SceneGraphTrainer, *, quiet: bool = False
+) -> None:
+    """Carry out a plan. Every process of the run calls this.
+
+    Args:
+        quiet: Show a progress bar, and log to OUTPUT_DIR alone.
+    """
+    cfg = plan.cfg
+    folder = Path(cfg.OUTPUT_DIR)
     with (
         name_file_if_disk_full(folder),
         logging_to(folder, terminal=not quiet),
         ExitStack() as stack,
     ):
-        require_shared(folder)
+        check_shared_folder(folder)
         if comm.is_main_process() and not plan.eval_only:
-            stack.enter_context(training_alone(folder))
-        logger.info(f"Running on {cfg.MODEL.DEVICE} in {_processes()}; the log is in {folder}.")
+            stack.enter_context(lock_output_dir(folder))
+        count = comm.get_world_size()
+        processes = "1 process" if count == 1 else f"{count} processes"
+        logger.info(f"Running on {cfg.MODEL.DEVICE} in {processes}; the log is in {folder}.")
         if not quiet:
             logger.debug(f"Command: {sys.argv}\nEnvironment:\n{collect_env_info()}")
         logger.debug(f"Config:\n{cfg.dump()}")
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
         if plan.eval_only:
-            model = SceneGraphTrainer.load_model(cfg)
-            with _taking_over(plan):
-                _test(cfg, model)
+            model = trainer_class.load_model(cfg)
+            with _claim_output_dir(plan):
+                _test(trainer_class, cfg, model)
         else:
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-            _train(plan, [_ProgressBar()] if quiet else [])
+            _check_test_sets(trainer_class, plan)
+            if has_trainable_parts(cfg):
+                _train(trainer_class, plan, [_ProgressBar()] if quiet else [])
+            else:
+                _save_and_test_untrained(trainer_class, plan)
         logger.info(f"Done. Its files are in {folder}.")
 
 
 def run_quietly(cfg: CfgNode, *, eval_only: bool = False) -> None:
+    """Train and test, or only test, in this process and with a progress bar."""
     run(plan_run(cfg, eval_only=eval_only), quiet=True)
 
 
-def _processes() -> str:
-    return "1 process" if comm.get_world_size() == 1 else f"{comm.get_world_size()} processes"
+def _check_test_sets(trainer_class: TrainerClass, plan: Plan) -> None:
+    """Find a bad test set now, and not after the training."""
+    for name in plan.cfg.DATASETS.TEST:
+        for mode in plan.cfg.TEST.RELATION_MODES:
+            trainer_class.build_test_loader(plan.cfg, name, mode, plan.vocabulary)
+            trainer_class.build_evaluator(plan.cfg, name, mode, plan.vocabulary)
 
 
-def _train(plan: Plan, hooks: Sequence[HookBase]) -> None:
-    cfg, vocabulary = plan.cfg, model_vocabulary(plan.cfg)
-    for name in cfg.DATASETS.TEST:  # find a bad test set now, and not after the training
-        for mode in cfg.TEST.RELATION_MODES:
-            SceneGraphTrainer.build_test_loader(cfg, name, mode, vocabulary)
-            SceneGraphTrainer.build_evaluator(cfg, name, mode, vocabulary)
-    if not learns(cfg):
-        logger.info("This model has nothing to learn, so it is saved and tested as it starts.")
-        model = SceneGraphTrainer.build_model(cfg, vocabulary)
-        start_from(model, cfg.MODEL.WEIGHTS, cfg)
-        checkpointer = SceneGraphCheckpointer(model, cfg)
-        checkpointer.note_origin(cfg.MODEL.WEIGHTS)
-        with _taking_over(plan):
-            checkpointer.save("model_final")
-            _test(cfg, model)
-        return
+def _save_and_test_untrained(trainer_class: TrainerClass, plan: Plan) -> None:
+    logger.info("This model has nothing to learn, so it is saved and tested as it starts.")
+    model = trainer_class.build_model(plan.cfg, plan.vocabulary)
+    initialize(model, plan.cfg)
+    checkpointer = SceneGraphCheckpointer(model, plan.cfg)
+    checkpointer.record_starting_weights(plan.cfg.MODEL.WEIGHTS)
+    with _claim_output_dir(plan):
+        checkpointer.save("model_final")
+        _test(trainer_class, plan.cfg, model)
 
-    trainer = SceneGraphTrainer(cfg)
+
+def _train(trainer_class: TrainerClass, plan: Plan, hooks: Sequence[HookBase]) -> None:
+    cfg = plan.cfg
+    trainer = trainer_class(cfg)
     trainer.register_hooks(list(hooks))
     if plan.resumes:
-        trainer._resume_from(cfg.MODEL.WEIGHTS)
-        trainer.checkpointer.note_origin(plan.named)
+        trainer.resume_from(cfg.MODEL.WEIGHTS)
+        trainer.checkpointer.record_starting_weights(plan.named_weights)
     else:
         trainer.resume_or_load(resume=False)
-    with _taking_over(plan):
+    with _claim_output_dir(plan):
         if trainer.start_iter >= trainer.max_iter:
             logger.info("Training has already reached SOLVER.MAX_ITER.")
             if not Path(cfg.OUTPUT_DIR, FINAL).exists():  # a kill came just before it
                 trainer.checkpointer.save("model_final", iteration=trainer.iter)
-            _test(cfg, trainer.model)
+            _test(trainer_class, cfg, trainer.model)
             return
         try:
             trainer.train()
         except KeyboardInterrupt:
             with suppress(FloatingPointError):
-                trainer._save_last_step()
+                trainer.save_last_step()
             raise
         except FloatingPointError as error:
             raise InputError(
@@ -124,26 +131,27 @@ def _train(plan: Plan, hooks: Sequence[HookBase]) -> None:
             ) from None
 
 
-def _test(cfg: CfgNode, model: Any) -> None:
-    results = SceneGraphTrainer.test(cfg, model)
+def _test(trainer_class: TrainerClass, cfg: CfgNode, model: Any) -> None:
+    results = trainer_class.test(cfg, model)
     if comm.is_main_process():
         verify_results(cfg, results)
 
 
 @contextmanager
-def _taking_over(plan: Plan) -> Iterator[None]:
-    """From here on the run writes results. One that is refused earlier has touched none."""
+def _claim_output_dir(plan: Plan) -> Iterator[None]:
+    """Set earlier results aside and write the config. A run refused before this has touched none."""
+    cfg = plan.cfg
+    folder = Path(cfg.OUTPUT_DIR)
     comm.synchronize()  # every process has read its weights
     with ExitStack() as stack:
         if comm.is_main_process():
-            cfg, folder = plan.cfg, Path(plan.cfg.OUTPUT_DIR)
             # A test leaves the config of the training where it is.
-            beside = plan.eval_only and checkpoints_in(folder)
-            config = folder / RESULTS / CONFIG if beside else folder / CONFIG
+            tests_a_run = plan.eval_only and checkpoints_in(folder)
+            config = folder / RESULTS / CONFIG if tests_a_run else folder / CONFIG
             if not plan.eval_only:
                 remove_partial_files(folder, ["model_*.pth", TAG, CONFIG])
             if plan.rewinds or not (plan.eval_only or plan.resumes):
-                _clear(plan)
+                _archive_previous_run(plan)
             elif not plan.overwrite:
                 files = [config if plan.eval_only else folder / FINAL, *_result_files(cfg)]
                 stack.enter_context(backup_replaced(folder, [x for x in files if x.exists()]))
@@ -160,21 +168,25 @@ def _result_files(cfg: CfgNode) -> Iterator[Path]:
                 yield results_folder(cfg, name, mode) / file
 
 
-def _clear(plan: Plan) -> None:
-    """Or a later --resume could take an earlier run's checkpoint for one of this."""
-    folder, weights = Path(plan.cfg.OUTPUT_DIR), Path(plan.cfg.MODEL.WEIGHTS)
-    own = next((x for x in checkpoints_in(folder) if x.resolve() == weights.resolve()), None)
-    paths = [x for x in checkpoints_in(folder) if not (own and plan.rewinds and x.name <= own.name)]
+def _archive_previous_run(plan: Plan) -> None:
+    """Archive the previous run's files, so that --resume cannot pick up its checkpoints."""
+    folder = Path(plan.cfg.OUTPUT_DIR)
+    weights = Path(plan.cfg.MODEL.WEIGHTS)
+    paths = checkpoints_in(folder)
+    start = next((x for x in paths if x.resolve() == weights.resolve()), None)
+    if start and plan.rewinds:
+        paths = [x for x in paths if x.name > start.name]
     paths += [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
     if paths == [folder / CONFIG] and paths[0].read_bytes() == plan.cfg.dump().encode():
-        return  # this run, stopped before its first checkpoint
+        return  # the same run, stopped before its first checkpoint
     if plan.overwrite:
-        refuse_replacing(paths, [weights])
-    # Its own starting weights stay, since the same command must find them again.
-    if keep := move_aside(folder, paths, plan.overwrite, staying=own):
-        logger.warning(f"An earlier run's files have moved to {keep}.")
-    if own and plan.rewinds:
-        tag_as_last(own)
+        check_output(paths, inputs=[weights])
+    # The starting weights stay in place, since the same command must find them again.
+    archive = archive_files(folder, paths, plan.overwrite, keep_in_place=start)
+    if archive:
+        logger.warning(f"An earlier run's files have moved to {archive}.")
+    if start and plan.rewinds:
+        tag_as_last(start)
 
 
 class _ProgressBar(HookBase):

@@ -2,9 +2,6 @@
 
 import copy
 import logging
-import re
-import traceback
-import warnings
 import weakref
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, EvalHook, HookBase, TrainerBase, create_ddp_model
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
-from detectron2.modeling import META_ARCH_REGISTRY, build_model
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from detectron2.utils import comm
@@ -21,26 +17,29 @@ from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..catalog import load_dataset
+from ..checkpoint.build import build_scene_graph_model
 from ..checkpoint.checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
-from ..checkpoint.initialize import start_from
-from ..checkpoint.names import model_vocabulary, with_class_counts
-from ..checkpoint.weights import load_strictly
+from ..checkpoint.initialize import initialize
+from ..checkpoint.load import load_model
 from ..data.build import build_test_loader, build_train_loader
-from ..data.catalog import load_dataset
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
 from ..modeling.precision import in_precision, training_precision
+from ..modeling.vocabulary import model_vocabulary, with_class_counts
+from ..saved.checkpoint_file import last_checkpoint_in
+from ..saved.model import configured_weights
 from ..utils.errors import InputError, check_choice
 from ..utils.system import uninterrupted
 from ..vocabulary import Vocabulary
-from .output_dir import last_checkpoint_in, results_folder
+from .output_dir import results_folder
 from .step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
 
 class SceneGraphTrainer(DefaultTrainer):
-    """Class counts come from the data, weights load strictly, and tests cover each mode."""
+    """A DefaultTrainer that sizes its model from the data, loads strictly and tests each mode."""
 
     def __init__(self, cfg: CfgNode) -> None:
         # Not DefaultTrainer's, which needs GPUs for several processes and for mixed precision.
@@ -48,76 +47,71 @@ class SceneGraphTrainer(DefaultTrainer):
         if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
             setup_logger()
         processes = comm.get_world_size()
-        cfg = self.auto_scale_workers(with_class_counts(cfg, model_vocabulary(cfg)), processes)
-        if (images := cfg.SOLVER.IMS_PER_BATCH) % processes:
+        cfg = self.auto_scale_workers(cfg, processes)
+        if cfg.SOLVER.IMS_PER_BATCH % processes:
             raise InputError(
-                f"SOLVER.IMS_PER_BATCH is {images}, which {processes} processes cannot share evenly"
+                f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which {processes} processes "
+                "cannot share evenly"
             )
         precision = training_precision(cfg.SOLVER.AMP.ENABLED, cfg.MODEL.DEVICE)
         if precision == "bfloat16":
             logger.warning("SOLVER.AMP.ENABLED uses bfloat16 here, which is slow on most CPUs.")
+        cfg = with_class_counts(cfg, model_vocabulary(cfg))
         model = self.build_model(cfg)
-        optimizer, loader = self.build_optimizer(cfg, model), self.build_train_loader(cfg)
+        optimizer = self.build_optimizer(cfg, model)
+        loader = self.build_train_loader(cfg)
         self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=weakref.proxy(self))
-        self.cfg, self.start_iter, self.max_iter = cfg, 0, cfg.SOLVER.MAX_ITER
+        self.cfg = cfg
+        self.start_iter = 0
+        self.max_iter = cfg.SOLVER.MAX_ITER
         self.register_hooks(self.build_hooks())
 
     @classmethod
     def build_model(cls, cfg: CfgNode, vocabulary: Vocabulary | None = None) -> SceneGraphRCNN:
-        """A fresh model, sized for `vocabulary`: by default, that of the training sets."""
-        check_choice("MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE, _architectures())
-        vocabulary = vocabulary or model_vocabulary(cfg)
-        model = build_configured(with_class_counts(cfg, vocabulary))
-        model.vocabulary = vocabulary
-        return model
+        """Build a fresh model, sized for `vocabulary`: by default, that of the training sets."""
+        return build_scene_graph_model(cfg, vocabulary or model_vocabulary(cfg))
 
     @classmethod
     def load_model(cls, cfg: CfgNode) -> SceneGraphRCNN:
-        """The model with every tensor from MODEL.WEIGHTS, in eval mode. Freq needs no file."""
-        model = cls.build_model(cfg, model_vocabulary(cfg, testing=True))
-        if cfg.MODEL.WEIGHTS:
-            try:
-                SceneGraphCheckpointer(model, cfg).load(cfg.MODEL.WEIGHTS)
-            except InputError as error:
-                last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
-                if last in (None, Path(cfg.MODEL.WEIGHTS)):
-                    raise
-                raise InputError(f"{error}; to test {last}, set MODEL.WEIGHTS to it") from None
-        elif next(model.parameters(), None) is not None:
-            raise InputError("there are no weights to test: train first, or set MODEL.WEIGHTS")
-        else:
-            load_strictly(model, {"model": {}}, cfg)
-        return model.eval()
+        """Return the model in eval mode, with every tensor from MODEL.WEIGHTS. Freq needs none."""
+        saved = configured_weights(cfg)
+        try:
+            return load_model(saved, cfg, build=cls.build_model)
+        except InputError as error:
+            last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+            if saved is None or last in (None, Path(saved.path)):
+                raise
+            raise InputError(f"{error}; to test {last}, set MODEL.WEIGHTS to it") from None
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        """Build SOLVER.OPTIMIZER, with Detectron2's settings for biases, norms and clipping."""
         solver = cfg.SOLVER
         check_choice("SOLVER.OPTIMIZER", solver.OPTIMIZER, ("SGD", "AdamW"))
         # Detectron2 knows only parameters that are called "bias", and not a GRU's or an LSTM's.
-        recurrent = {re.sub(r".*\.", "", k) for k, _ in model.named_parameters() if ".bias_" in k}
-        of_biases = {"lr": solver.BASE_LR * solver.BIAS_LR_FACTOR}
+        names = {key.rpartition(".")[2] for key, _ in model.named_parameters()}
+        bias_names = ["bias", *(name for name in names if name.startswith("bias_"))]
+        bias_settings = {"lr": solver.BASE_LR * solver.BIAS_LR_FACTOR}
         if solver.WEIGHT_DECAY_BIAS is not None:
-            of_biases["weight_decay"] = solver.WEIGHT_DECAY_BIAS
+            bias_settings["weight_decay"] = solver.WEIGHT_DECAY_BIAS
         groups = get_default_optimizer_params(
             model,
             base_lr=solver.BASE_LR,
             weight_decay_norm=solver.WEIGHT_DECAY_NORM,
-            overrides=dict.fromkeys(["bias", *recurrent], of_biases),
+            overrides=dict.fromkeys(bias_names, bias_settings),
         )
-        own = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
+        options = {"fused": True}
+        if solver.OPTIMIZER == "SGD":
+            options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
         optimizer = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
-        return optimizer(
-            groups,
-            lr=solver.BASE_LR,
-            weight_decay=solver.WEIGHT_DECAY,
-            **(own if solver.OPTIMIZER == "SGD" else {"fused": True}),
-        )
+        return optimizer(groups, lr=solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, **options)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
-        return build_train_loader(cfg, model_vocabulary(cfg))
+        """Build the loader of DATASETS.TRAIN, with a SceneGraphMapper."""
+        return build_train_loader(cfg)
 
     @classmethod
     def build_test_loader(
@@ -127,7 +121,12 @@ class SceneGraphTrainer(DefaultTrainer):
         mode: str | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> Any:
-        """`mode` defaults to the first of TEST.RELATION_MODES, and `vocabulary` to the model's."""
+        """Build a loader that yields each image of a test set once.
+
+        Args:
+            mode: What the model is given. By default, the first of TEST.RELATION_MODES.
+            vocabulary: The model's. By default, that of the model that `load_model` gives.
+        """
         vocabulary = vocabulary or model_vocabulary(cfg, testing=True)
         return build_test_loader(cfg, dataset_name, vocabulary, mode or cfg.TEST.RELATION_MODES[0])
 
@@ -139,14 +138,16 @@ class SceneGraphTrainer(DefaultTrainer):
         mode: str | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> DatasetEvaluator:
-        mode, relations = mode or cfg.TEST.RELATION_MODES[0], cfg.MODEL.RELATION_ON
+        """Build an evaluator that writes into OUTPUT_DIR. Arguments are the test loader's."""
+        mode = mode or cfg.TEST.RELATION_MODES[0]
+        relations = cfg.MODEL.RELATION_ON
         limit = 0 if mode == "forced" else cfg.TEST.TRIPLETS_PER_IMAGE
         return SceneGraphEvaluator(
             dataset_name,
             mode=mode,
             protocol=cfg.TEST.PROTOCOL or None,
             train=_training_sets(cfg) if cfg.TEST.PROTOCOL == "tang" else (),
-            vocabulary=vocabulary or model_vocabulary(cfg, testing=True),
+            vocabulary=vocabulary,
             output_dir=results_folder(cfg, dataset_name, mode),
             ranking=cfg.MODEL.ROI_RELATION_HEAD.RANKING if relations else None,
             triplets_per_image=limit if relations else None,
@@ -155,9 +156,13 @@ class SceneGraphTrainer(DefaultTrainer):
 
     @classmethod
     def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:
-        """`{mode: {key: per cent}}`; with several test sets, that for each of them by name.
+        """Test the model on each of DATASETS.TEST, in each of TEST.RELATION_MODES.
 
-        `evaluators`, one for each test set, replace ours. They see every mode in turn.
+        Args:
+            evaluators: One for each test set, in place of ours. Each sees every mode in turn.
+
+        Returns:
+            `{mode: {key: per cent}}`; with several test sets, that for each of them by name.
         """
         if isinstance(evaluators, DatasetEvaluator):
             evaluators = [evaluators]
@@ -171,46 +176,53 @@ class SceneGraphTrainer(DefaultTrainer):
         for index, name in enumerate(cfg.DATASETS.TEST):
             for mode in cfg.TEST.RELATION_MODES:
                 loader = cls.build_test_loader(cfg, name, mode, vocabulary)
-                own = evaluators[index] if evaluators else None
-                evaluator = own or cls.build_evaluator(cfg, name, mode, vocabulary)
+                evaluator = evaluators[index] if evaluators else None
+                evaluator = evaluator or cls.build_evaluator(cfg, name, mode, vocabulary)
                 try:
                     with in_precision(cfg.TEST.PRECISION, cfg.MODEL.DEVICE):
                         result = inference_on_dataset(model, loader, evaluator)
                 finally:
                     if isinstance(evaluator, SceneGraphEvaluator):
-                        evaluator._drop_shard()
+                        evaluator.close()
                 results.setdefault(name, {}).update(result)
         return next(iter(results.values())) if len(results) == 1 else results
 
     def after_train(self) -> None:
-        if self.iter < self.max_iter:  # the stock hook would test after a last step that failed
+        """Run the hooks, but not the final test if training has failed."""
+        if self.iter < self.max_iter:
             self._hooks: list[HookBase] = [x for x in self._hooks if not isinstance(x, EvalHook)]
         super().after_train()
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Go on from OUTPUT_DIR's last checkpoint, or else start from MODEL.WEIGHTS."""
-        if resume and (path := last_whole_checkpoint(self.cfg)):
-            self._resume_from(str(path))
-        else:
-            start_from(self.checkpointer.model, self.cfg.MODEL.WEIGHTS, self.cfg)
-            self.checkpointer.note_origin(self.cfg.MODEL.WEIGHTS)
+        checkpoint = last_whole_checkpoint(self.cfg) if resume else None
+        if checkpoint is not None:
+            self.resume_from(str(checkpoint))
+            return
+        initialize(self.checkpointer.model, self.cfg)
+        self.checkpointer.record_starting_weights(self.cfg.MODEL.WEIGHTS)
 
-    def _resume_from(self, path: str) -> None:
+    def resume_from(self, path: str) -> None:
+        """Load a checkpoint with its training state, to go on at the step after it."""
         self.checkpointer.load(path)
         self.start_iter = self.iter + 1
 
-    def _save_last_step(self) -> None:
-        """After Ctrl-C, which can have come anywhere in the step after it."""
-        if (step := self._trainer.last_finished) is not None and step + 1 < self.max_iter:
-            self.iter, self.scheduler.last_epoch = step, step + 1
-            with uninterrupted():
-                self.checkpointer.save(f"model_{step:07d}", iteration=step)
+    def save_last_step(self) -> None:
+        """Save the last finished step, after an interruption anywhere in the step after it."""
+        step = self._trainer.last_finished
+        if step is None or step + 1 >= self.max_iter:
+            return
+        self.iter = step
+        self.scheduler.last_epoch = step + 1
+        with uninterrupted():
+            self.checkpointer.save(f"model_{step:07d}", iteration=step)
 
-    # Detectron2 0.6 forgets the optimizer on resuming. Later versions use this same key.
     def state_dict(self) -> dict[str, Any]:
+        """Return the training state. It has the optimizer's, which Detectron2 0.6 leaves out."""
         return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the training state. The learning rate and its schedule stay the config's."""
         saved = state_dict["_trainer"]["optimizer"]["param_groups"][0]
         if ("betas" in saved) != ("betas" in self.optimizer.param_groups[0]):
             raise InputError("it was trained with another SOLVER.OPTIMIZER")
@@ -220,10 +232,11 @@ class SceneGraphTrainer(DefaultTrainer):
         self._trainer.load_state_dict(state_dict["_trainer"])
         # The position in the schedule is the checkpoint's, but its shape and height the config's.
         self.scheduler.base_lrs = base_rates
-        for group, base, rate in zip(self.optimizer.param_groups, base_rates, self._rates()):
+        rates = self._current_rates()
+        for group, base, rate in zip(self.optimizer.param_groups, base_rates, rates):
             group.update(initial_lr=base, lr=rate)
 
-    def _rates(self) -> list[float]:
+    def _current_rates(self) -> list[float]:
         finished = self.scheduler.last_epoch >= self.max_iter
         return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
 
@@ -236,28 +249,10 @@ def _in_parallel(model: SceneGraphRCNN) -> nn.Module:
     return create_ddp_model(model, broadcast_buffers=False, **options)
 
 
-def build_configured(cfg: CfgNode) -> Any:
-    """Detectron2's `build_model`, with a bad setting reported in one line."""
-    # Its anchor generator calls this in a way that today's torch warns about.
-    warnings.filterwarnings("ignore", message="torch.meshgrid")
-    try:
-        return build_model(cfg)
-    except (AssertionError, KeyError) as error:  # how stock parts report a bad setting
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        if "detectron2" not in Path(where.filename).parts:
-            raise
-        cause = f"{where.name}: {where.line} ({error!r})"
-        raise InputError(f"Detectron2 cannot build the model as configured: {cause}") from None
-
-
 def _training_sets(cfg: CfgNode) -> list[str]:
-    """For zero-shot recall. A checkpoint can be tested without them."""
+    """Return the training sets for zero-shot recall, or none if one of them is missing."""
     try:
         return [name for name in cfg.DATASETS.TRAIN if load_dataset(name) is not None]
     except InputError as error:
         logger.warning(f"There is no zero-shot recall without the training set: {error}")
         return []
-
-
-def _architectures() -> list[str]:
-    return [name for name, entry in META_ARCH_REGISTRY if issubclass(entry, SceneGraphRCNN)]

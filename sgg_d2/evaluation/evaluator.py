@@ -12,17 +12,17 @@ from typing import IO, Any
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from ..data.catalog import load_dataset
+from ..catalog import load_dataset
 from ..datasets.open import open_dataset
 from ..formats.jsonl import graph_line, header_line
 from ..formats.open_images.submission import write_submission
 from ..metrics.report import format_result, summary
 from ..metrics.scorer import Scorer
 from ..metrics.tally import Tally
+from ..structures import to_scene_graph
 from ..utils.errors import InputError, located
 from ..utils.files import StrPath, atomic_write, draft_file, remove_partial_files, write_json
 from ..vocabulary import Vocabulary
-from .outputs import to_scene_graph
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,11 @@ _PREDICTIONS = "predictions.jsonl"
 
 
 class SceneGraphEvaluator(DatasetEvaluator):
-    """Gives the numbers of `sgg_d2.evaluate`, as `{mode: {key: per cent}}`."""
+    """Gives the numbers of `sgg_d2.evaluate`, as `{mode: {key: per cent}}`.
+
+    Predictions are matched with the ground truth by name, so the test set may list its classes and
+    predicates in any order.
+    """
 
     def __init__(
         self,
@@ -47,64 +51,97 @@ class SceneGraphEvaluator(DatasetEvaluator):
     ) -> None:
         """
         Args:
-            dataset_name: a registered name or a path.
-            protocol: any of docs/protocols.md. By default the dataset's format picks it.
-            train: for the zero-shot recall of "tang", the names or paths of the training sets.
-            vocabulary: the model's, if it is not the dataset's.
-            output_dir: gets predictions.jsonl, metrics.json and, on Open Images, submission.csv.
+            dataset_name: A registered name or a path.
+            mode: What the model is given: "sgdet", "sgcls", "predcls" or "forced".
+            protocol: Any of docs/protocols.md. By default the dataset's format picks it.
+            train: For the zero-shot recall of "tang", the names or paths of the training sets.
+            vocabulary: The names behind the predictions' ids. By default the model's, which come
+                with its outputs.
+            output_dir: Gets predictions.jsonl, metrics.json and, on Open Images, submission.csv.
                 All processes must see it.
-            ranking, triplets_per_image, logit_adjustment: the model's settings, for the header.
+            ranking, triplets_per_image, logit_adjustment: The model's settings, which are recorded
+                in predictions.jsonl.
         """
         self._truth = load_dataset(dataset_name)
-        self._vocabulary = vocabulary or self._truth.vocabulary
-        seen = chain(*map(load_dataset, train)) if train else None
-        self._scorer = Scorer(self._truth, self._vocabulary, protocol, mode, train=seen)
+        self._mode = mode
+        self._protocol = protocol
+        self._train = train
+        self._given_vocabulary = vocabulary
         self._folder = None if output_dir is None else Path(output_dir)
-        about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
-        self._header = header_line(self._vocabulary, **about, logit_adjustment=logit_adjustment)
+        self._settings: dict[str, Any] = {
+            "ranking": ranking,
+            "triplets_per_image": triplets_per_image,
+            "logit_adjustment": logit_adjustment,
+        }
         self._files = ExitStack()
-        self._shard: IO[bytes] | None = None  # this process's lines
+        self._shard: IO[bytes] | None = None  # this process's lines of predictions.jsonl
+        self._start_scorer(vocabulary or self._truth.vocabulary)
+
+    def _start_scorer(self, vocabulary: Vocabulary) -> None:
+        train = chain(*map(load_dataset, self._train)) if self._train else None
+        self._vocabulary = vocabulary
+        self._scorer = Scorer(self._truth, vocabulary, self._protocol, self._mode, train=train)
 
     def reset(self) -> None:
+        """Forget all images, to begin a test."""
         self._scorer.reset()
-        self._drop_shard()
+        self.close()
         if self._folder is not None:
             self._shard = self._files.enter_context(draft_file(self._folder / _PREDICTIONS))
 
-    def _drop_shard(self) -> None:
+    def close(self) -> None:
+        """Delete the draft of an unfinished test's predictions. `evaluate` does that itself."""
         with suppress(OSError):  # its last line may have found the disk full
             self._files.close()
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        """Score a batch. Each input needs its "image_id"."""
         for record, output in zip(inputs, outputs):
+            if not self._scorer.image_ids and self._given_vocabulary is None:
+                self._use_names_of(output)
             truth = self._truth.get(str(record["image_id"]))
             if truth is None:
                 raise InputError(f"{self._truth.path} has no image {record['image_id']!r}")
             if truth.image_id in self._scorer.image_ids:
-                continue  # a linelist's repeat, from a stock loader
+                continue  # a stock loader repeats an image that a linelist repeats
             image = {k: getattr(truth, k) for k in ("image_id", "image_path", "width", "height")}
             image["normalized"] = truth.normalized and truth.width is None
             with located(f"the model's output for image {truth.image_id!r}"):
-                graph = to_scene_graph(output, vocabulary=self._vocabulary, **image)
+                graph = to_scene_graph(output, self._vocabulary, **image)
                 self._scorer.add(graph, truth)
             if self._folder is not None:
                 assert self._shard is not None, "reset() comes first"
                 self._shard.write(graph_line(graph, self._folder))
 
+    def _use_names_of(self, output: dict[str, Any]) -> None:
+        vocabulary = getattr(output, "vocabulary", None)
+        if vocabulary is None:
+            vocabulary = self._truth.vocabulary
+            hint = "" if "relations" in output else " It gives no relations: use SceneGraphRCNN."
+            logger.warning(
+                f"The model's output has no names, so its ids are taken to be those of "
+                f"{self._truth.path}. If they are not, pass vocabulary= to the evaluator.{hint}"
+            )
+        if vocabulary is not self._vocabulary:
+            self._start_scorer(vocabulary)
+
     def evaluate(self) -> dict[str, dict[str, float]] | None:
+        """Return the result of all processes' images in the main process, and None in others."""
+        shard_name = None
         if self._shard is not None:
             self._shard.flush()
             os.fsync(self._shard.fileno())  # for a reader on another machine
-        shard = self._shard and Path(self._shard.name).name
-        everyone = comm.gather((self._scorer.take_tally(), shard))
-        result = self._sum_up(*zip(*everyone)) if comm.is_main_process() else None
+            shard_name = Path(self._shard.name).name
+        gathered = comm.gather((self._scorer.take_tally(), shard_name))
+        result = self._combine(*zip(*gathered)) if comm.is_main_process() else None
         comm.synchronize()  # the shards have been read
-        self._drop_shard()
+        self.close()
         return result
 
-    def _sum_up(self, tallies: Sequence[Tally], shards: Sequence[str]) -> dict[str, Any]:
+    def _combine(self, tallies: Sequence[Tally], shards: Sequence[str]) -> dict[str, Any]:
         for tally in tallies:
-            if repeated := tally.image_ids.keys() & self._scorer.image_ids.keys():
+            repeated = tally.image_ids.keys() & self._scorer.image_ids.keys()
+            if repeated:
                 raise InputError(
                     f"{self._truth.path}: two processes were given the image {min(repeated)!r}; "
                     "use SceneGraphTrainer.build_test_loader, which gives each once"
@@ -114,13 +151,14 @@ class SceneGraphEvaluator(DatasetEvaluator):
         if self._folder is not None:
             self._store(self._folder, result, shards)
         logger.info(f"Results on {self._truth.path}\n{format_result(result)}")
-        metrics = {k: 100 * v for k, v in summary(result).items() if v is not None}
+        metrics = {key: 100 * x for key, x in summary(result).items() if x is not None}
         return {result["mode"]: metrics}
 
     def _store(self, folder: Path, result: dict[str, Any], shards: Sequence[str]) -> None:
-        """Each process had a run of the images, so their shards in order are the whole file."""
-        with atomic_write(predictions := folder / _PREDICTIONS) as file:
-            file.write(self._header)
+        predictions = folder / _PREDICTIONS
+        with atomic_write(predictions) as file:
+            file.write(header_line(self._vocabulary, mode=self._mode, **self._settings))
+            # Each process had consecutive images, so the shards in order are the whole file.
             for name in shards:
                 with open(folder / name, "rb") as shard:
                     shutil.copyfileobj(shard, file)

@@ -1,43 +1,55 @@
 """A model as a function of plain tensors, for tracing. docs/export.md gives inputs and outputs."""
 
-from typing import Any
-
 import torch
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.onnx.operators import shape_as_tensor
 
-from ..modeling import SceneGraphRCNN
+from ..modeling import RelationStage, SceneGraphRCNN
 from ..modeling.detections import complete_detections
+from ..modeling.types import Features, Inputs
 
 
-class RelationStage(nn.Module):
-    """From an image, or only its size, and labelled boxes to ranked triplets."""
+class RelationGraph(nn.Module):
+    """Goes from an image, or only its size, and labelled boxes to ranked triplets.
+
+    Attributes:
+        inputs, outputs: The names of the tensors that `forward` takes and returns.
+    """
 
     def __init__(self, model: SceneGraphRCNN, reads_pixels: bool) -> None:
         super().__init__()
-        self.model, self.reads_pixels = model, reads_pixels
+        self.model = model
+        self.reads_pixels = reads_pixels
         self.inputs = ["image" if reads_pixels else "image_size", "boxes", "labels", "scores"]
         self.outputs = ["triplets", "triplet_scores"]
-        if model.roi_heads.relation_head.refine_labels:
+        if self._stage.head.refine_labels:
             self.outputs += ["refined_labels", "refined_scores"]
 
-    def forward(self, image: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
-        inputs, features, size = [], dict[str, Tensor](), image
-        if self.reads_pixels:
-            inputs, size = self._inputs(image), shape_as_tensor(image)[:2]
-            features = self.model._features(inputs, self.model._shares_box_features)[1]
-        return self._relate(inputs, features, size, *given)
+    @property
+    def _stage(self) -> RelationStage:
+        stage = self.model.relation_stage
+        assert stage is not None
+        return stage
 
-    def _inputs(self, image: Tensor) -> list[dict[str, Any]]:
+    def forward(self, image: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
+        if not self.reads_pixels:
+            return self._relate([], {}, image, *given)
+        inputs = self._model_inputs(image)
+        features = {}
+        if self._stage.reads_detector_maps or self._stage.shares_box_features:
+            features = self.model.backbone(self.model.preprocess_image(inputs).tensor)
+        return self._relate(inputs, features, shape_as_tensor(image)[:2], *given)
+
+    def _model_inputs(self, image: Tensor) -> Inputs:
         channels = image.permute(2, 0, 1).float()
         return [{"image": channels.flip(0) if self.model.input_format == "BGR" else channels}]
 
     def _relate(
         self,
-        inputs: list[dict[str, Any]],
-        features: dict[str, Tensor],
+        inputs: Inputs,
+        features: Features,
         size: Tensor,
         boxes: Tensor,
         labels: Tensor,
@@ -46,54 +58,66 @@ class RelationStage(nn.Module):
     ) -> tuple[Tensor, ...]:
         # Many of ONNX Runtime's kernels fail on empty tensors. So there are always two boxes and
         # a pair, and where any had to be added, the triplets are cut off at the end.
-        heads, count = self.model.roi_heads, shape_as_tensor(boxes)[0]
-        objects = Instances(size, pred_boxes=Boxes(_at_least(boxes, count, 2)))
-        objects.pred_classes, objects.scores = (_at_least(x, count, 2) for x in (labels, scores))
+        stage = self._stage
+        box_count = shape_as_tensor(boxes)[0]
+        objects = Instances(size, pred_boxes=Boxes(_padded(boxes, box_count, 2)))
+        objects.pred_classes = _padded(labels, box_count, 2)
+        objects.scores = _padded(scores, box_count, 2)
         if class_probs is not None:
-            objects.pred_class_probs = _at_least(class_probs, count, 2)
-        objects = complete_detections(objects, heads.num_classes)
-        if self.model._shares_box_features:
-            objects.features = heads.box_features(features, [objects.pred_boxes])
+            objects.pred_class_probs = _padded(class_probs, box_count, 2)
+        objects = complete_detections(objects, stage.num_classes)
+        if stage.shares_box_features:
+            objects.features = self.model.roi_heads.box_features(features, [objects.pred_boxes])
 
-        head = heads.relation_head
-        pairs = head.proposer(objects)
-        found = shape_as_tensor(pairs)[0]
-        maps = self.model._relation_features(inputs, features)
-        seen, probs, _ = head.score(maps, [objects], [pairs := _at_least(pairs, found, 1)])
-        rows, predicates, ranked = head.ranking.triplets(pairs, probs, seen[0].scores)
-        real = ((count >= 2) & (found >= 1)).long() * 2**62
+        pairs = stage.head.proposer(objects)
+        pair_count = shape_as_tensor(pairs)[0]
+        pairs = _padded(pairs, pair_count, 1)
+        maps = stage.feature_maps(inputs, features)
+        (objects,), probs, _ = stage.head.score(maps, [objects], [pairs])
+        rows, predicates, ranked = stage.head.ranking.triplets(pairs, probs, objects.scores)
         triplets = torch.cat([pairs[rows], predicates[:, None]], dim=1)
-        refined = [seen[0].pred_classes, seen[0].scores] if head.refine_labels else []
-        return triplets[:real], ranked[:real], *(x[:count] for x in refined)
+        limit = ((box_count >= 2) & (pair_count >= 1)).long() * 2**62  # all triplets, or none
+        refined = [objects.pred_classes, objects.scores] if stage.head.refine_labels else []
+        return triplets[:limit], ranked[:limit], *(x[:box_count] for x in refined)
 
 
-def _at_least(rows: Tensor, count: Tensor, least: int) -> Tensor:
-    """With rows of zeros added, if there are fewer."""
+def _padded(rows: Tensor, count: Tensor, least: int) -> Tensor:
+    """Add rows of zeros to the `count` rows, until there are at `least` that many."""
     return torch.cat([rows, rows.new_zeros(least, *rows.shape[1:])])[: count.clamp(min=least)]
 
 
-class WholeModel(RelationStage):
-    """From an image to its detections and their ranked triplets."""
+class WholeModelGraph(RelationGraph):
+    """Goes from an image to its detections and their ranked triplets."""
 
     def __init__(self, model: SceneGraphRCNN) -> None:
         super().__init__(model, reads_pixels=True)
-        self.inputs, self.outputs = ["image"], ["boxes", "labels", "scores", *self.outputs]
+        self.inputs = ["image"]
+        self.outputs = ["boxes", "labels", "scores", *self.outputs]
 
     def forward(self, image: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
-        heads, inputs = self.model.roi_heads, self._inputs(image)
-        images, features = self.model._features(inputs, True)
-        proposals = self.model._propose(inputs, images, features)[0]
-        # Detectron2's own inference is what our per_class filter does, and it can be traced.
-        vectors = heads.box_features(features, [proposals[0].proposal_boxes])
-        (logits, deltas), own = heads.box_predictor(vectors), heads.detection_filter
-        sources, probs = proposals[0].proposal_boxes.tensor, logits.softmax(dim=1)
-        boxes = heads.box_predictor.box2box_transform.apply_deltas(deltas, sources)
-        found, rows = fast_rcnn_inference_single_image(
-            boxes, probs, proposals[0].image_size, own.score_thresh, own.nms_thresh, own.max_count
+        heads = self.model.roi_heads
+        inputs = self._model_inputs(image)
+        images = self.model.preprocess_image(inputs)
+        features = self.model.backbone(images.tensor)
+        (proposals,), _ = self.model.proposal_generator(images, features)
+        logits, deltas = heads.box_predictor(
+            heads.box_features(features, [proposals.proposal_boxes])
         )
-        kept = torch.nonzero(found.pred_boxes.nonempty())[:, 0]
-        fields = found.pred_boxes.tensor, found.pred_classes, found.scores
-        boxes, labels, scores = (x[kept] for x in fields)
+        probs = logits.softmax(dim=1)
+        transform = heads.box_predictor.box2box_transform
+        # Detectron2's own inference is what our per_class filter does, and it can be traced.
+        detections, rows = fast_rcnn_inference_single_image(
+            transform.apply_deltas(deltas, proposals.proposal_boxes.tensor),
+            probs,
+            proposals.image_size,
+            heads.detection_filter.score_thresh,
+            heads.detection_filter.nms_thresh,
+            heads.detection_filter.max_count,
+        )
+        kept = torch.nonzero(detections.pred_boxes.nonempty())[:, 0]
+        boxes = detections.pred_boxes.tensor[kept]
+        labels = detections.pred_classes[kept]
+        scores = detections.scores[kept]
         size = shape_as_tensor(image)[:2]
         triplets = self._relate(inputs, features, size, boxes, labels, scores, probs[rows[kept]])
         return boxes, labels, scores, *triplets

@@ -1,1 +1,1 @@
-"""Running models on images: the predictor, the extractor, detectors and resumable jobs."""
+"""Running a trained model on images: one at a time in Python, or as a job that can be resumed."""

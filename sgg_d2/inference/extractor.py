@@ -1,4 +1,4 @@
-"""Region and relation features of one image."""
+"""Region and relation features of images."""
 
 import os
 from collections.abc import Sequence
@@ -9,23 +9,21 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 
-from ..checkpoint.load import pretrained_config
-from ..checkpoint.text_encoder import add_classes
-from ..checkpoint.timm import is_timm_name
+from ..checkpoint.load import load_model, pretrained_config
 from ..data.transforms import View, build_augmentations
-from ..datasets.detections import check_corners, check_scores
-from ..engine.trainer import SceneGraphTrainer
-from ..evaluation.outputs import FIELDS, to_scene_graph
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..modeling.precision import PRECISIONS, in_precision
-from ..utils.arrays import floats
+from ..saved.model import configured_weights, read_model
+from ..saved.timm import is_timm_name
+from ..structures import FIELDS, to_scene_graph
 from ..utils.errors import InputError, check_choice
 from ..utils.files import StrPath
 from ..vocabulary import Vocabulary
-from .image_model import ImageLike, ImageModel, identity_of
+from .image_model import ImageInput, ImageLike, ImageModel, given_graph, model_fingerprint
 
-_LACKING = {
+# What a model that cannot give a field has none of.
+_SOURCE_OF_FIELD = {
     "features": "vectors for objects",
     "attributes": "attribute head",
     "relations": "relation head",
@@ -38,8 +36,11 @@ class FeatureExtractor(ImageModel):
     """Gives an image's boxes, tags, attributes and triplets, with their vectors.
 
     Attributes:
-        fields: what each graph has besides boxes, labels and scores.
-        vocabulary: the names of those things.
+        model: The SceneGraphRCNN that it runs.
+        fields: What each graph has besides boxes, labels and scores.
+        vocabulary: The names of those things.
+        has_detector: It can run without given boxes and labels.
+        takes_any_classes: Given labels may be classes that it was not trained on.
     """
 
     def __init__(
@@ -47,51 +48,79 @@ class FeatureExtractor(ImageModel):
     ) -> None:
         """
         Args:
-            fields: any of "features", "attributes", "relations", "relation_features" and
+            fields: Any of "features", "attributes", "relations", "relation_features" and
                 "class_probs". By default, all that the model has, but the last.
-            precision: of the arithmetic, if not TEST.PRECISION. The vectors are always float32.
+            precision: Of the arithmetic, if not TEST.PRECISION. The vectors are always float32.
         """
-        self.cfg, self._model = cfg, SceneGraphTrainer.load_model(cfg)
-        heads, names = self._model.roi_heads, self._model.vocabulary
-        assert names is not None
-        self.has_detector: bool = heads.has_box_branch
-        self._takes_any_names = model_layout(cfg).any_classes
-        self._set_up(names, fields=fields, precision=precision)
+        self.cfg = cfg
+        without_masks = cfg.clone()  # a SceneGraph has no place for masks or keypoints
+        without_masks.defrost()
+        without_masks.MODEL.MASK_ON = without_masks.MODEL.KEYPOINT_ON = False
+        self.model = load_model(configured_weights(cfg), without_masks)
+        assert self.model.vocabulary is not None
+        layout = model_layout(cfg)
+        self.has_detector = layout.detector
+        self.takes_any_classes = layout.any_classes
+        self._set_up(self.model.vocabulary, fields, precision)
         if self.has_detector and "attributes" not in self.fields:
-            heads.attribute_head = None
+            self.model.roi_heads.attribute_head = None
 
     def _set_up(
         self, names: Vocabulary, fields: Sequence[str] | None = None, precision: str | None = None
     ) -> None:
-        cfg, self.precision = self.cfg, precision or self.cfg.TEST.PRECISION
+        self.precision = precision or self.cfg.TEST.PRECISION
         check_choice("the precision", self.precision, PRECISIONS)
-        fields = [fields] if isinstance(fields, str) else fields
-        for name in fields or ():
-            check_choice("a field", name, FIELDS)
-        self._last_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC
-        self._augmentations = build_augmentations(cfg, names, is_train=False, reads_pixels=True)
-
-        offered = self._offered()
-        wanted = {*offered} - {"class_probs"} if fields is None else {*fields}
-        if lacking := [name for name in FIELDS if name in wanted and name not in offered]:
-            cause = f"it has no {_LACKING[lacking[0]]}"
-            raise InputError(f"{cfg.MODEL.WEIGHTS}: the model gives no {lacking[0]}: {cause}")
-        wanted |= {"relations"} if "relation_features" in wanted else set()
-        self.fields = tuple(name for name in FIELDS if name in wanted)
+        self.legacy_boxes = self.cfg.MODEL.LEGACY_BOX_ARITHMETIC
+        self._augmentations = build_augmentations(
+            self.cfg, names, is_train=False, reads_pixels=True
+        )
+        self.fields = self._choose_fields([fields] if isinstance(fields, str) else fields)
         self.vocabulary = Vocabulary(
             names.objects,
-            names.predicates if "relations" in wanted else (),
-            names.attributes if "attributes" in wanted else (),
+            names.predicates if "relations" in self.fields else (),
+            names.attributes if "attributes" in self.fields else (),
         )
+
+    def _choose_fields(self, requested: Sequence[str] | None) -> tuple[str, ...]:
+        available = self._available_fields()
+        if requested is None:
+            return tuple(field for field in available if field != "class_probs")
+        for field in requested:
+            check_choice("a field", field, FIELDS)
+            if field not in available:
+                raise InputError(
+                    f"{self.cfg.MODEL.WEIGHTS}: the model gives no {field}: it has no "
+                    f"{_SOURCE_OF_FIELD[field]}"
+                )
+        implied = ["relations"] if "relation_features" in requested else []
+        return tuple(field for field in FIELDS if field in (*requested, *implied))
+
+    def _available_fields(self) -> list[str]:
+        """Find out by a trial on two boxes, since any registered predictor may give vectors."""
+        view = View(np.zeros((32, 32, 3), np.uint8), [], legacy=False)
+        given = view.given(np.array([[0.0, 0, 20, 20], [8, 8, 30, 30]]))
+        given.pred_classes = torch.zeros(2, dtype=torch.int64)
+        (output,) = self._run_model([{"image": view.tensor(), "given_instances": given}], True)
+        relations = output.get("relations")
+        available = {
+            "features": output["instances"].has("features"),
+            "attributes": output["instances"].has("pred_attributes"),
+            "relations": relations is not None,
+            "relation_features": relations is not None and relations.features is not None,
+            "class_probs": self.has_detector,
+        }
+        return [field for field in FIELDS if available[field]]
 
     @classmethod
     def from_pretrained(
         cls, model: StrPath, overrides: Sequence[Any] = (), **options: Any
     ) -> "FeatureExtractor":
-        """
+        """Load a saved model.
+
         Args:
-            model: a bundle, a checkpoint, a run's folder, or the name or folder of a timm ResNet.
-            overrides: KEY, VALUE, ...
+            model: Anything that `read_model` takes, or the name or folder of a timm ResNet.
+            overrides: KEY, VALUE, KEY, VALUE, ... of its config.
+            options: The constructor's.
         """
         if is_timm_name(os.fspath(model)):
             from .resnet import ResNetExtractor  # it is a subclass of this one
@@ -99,26 +128,13 @@ class FeatureExtractor(ImageModel):
             return ResNetExtractor(os.fspath(model), overrides, **options)
         return cls(pretrained_config(model, overrides), **options)
 
-    def _take_on(self, names: Sequence[str]) -> None:
-        """A model that `_takes_any_names` embeds those that it lacks."""
-        if new := [name for name in dict.fromkeys(names) if name not in self.vocabulary.objects]:
-            self.vocabulary = replace(self.vocabulary, objects=add_classes(self._model, new))
-
-    def _offered(self) -> list[str]:
-        """Found by a trial on two boxes, since any registered predictor may give vectors."""
-        view = View(np.zeros((32, 32, 3), np.uint8), [], legacy=False)
-        given = view.given(np.array([[0.0, 0, 20, 20], [8, 8, 30, 30]]))
-        given.pred_classes = torch.zeros(2, dtype=torch.int64)
-        output = self._infer({"image": view.tensor(), "given_instances": given}, True)
-        instances, relations = output["instances"], output.get("relations")
-        present = {
-            "features": instances.has("features"),
-            "attributes": instances.has("pred_attributes"),
-            "relations": relations is not None,
-            "relation_features": relations is not None and relations.features is not None,
-            "class_probs": self.has_detector,
-        }
-        return [name for name in FIELDS if present[name]]
+    def add_classes(self, names: Sequence[str]) -> None:
+        """Add object classes to a model that `takes_any_classes`, before images that use them."""
+        assert self.takes_any_classes and self.model.vocabulary is not None
+        objects = self.vocabulary.union(Vocabulary(list(dict.fromkeys(names)))).objects
+        if objects != self.vocabulary.objects:
+            self.model.set_vocabulary(replace(self.model.vocabulary, objects=objects))
+            self.vocabulary = replace(self.vocabulary, objects=objects)
 
     def __call__(
         self,
@@ -127,50 +143,47 @@ class FeatureExtractor(ImageModel):
         labels: Sequence[str] | None = None,
         scores: Any = None,
     ) -> SceneGraph:
-        """
+        """Return the graph of one image, with the extractor's `fields`.
+
         Args:
-            image: a file, a PIL image, or (H, W, 3) uint8 RGB. Boxes refer to its pixels as
+            image: A file, a PIL image, or (H, W, 3) uint8 RGB. Boxes refer to its pixels as
                 stored, whatever its EXIF data says.
             boxes: (N, 4) x1, y1, x2, y2, in place of the detector's. Count and order are kept.
-            labels, scores: the names and scores of those boxes, in place of the detector's.
+            labels, scores: The names and scores of those boxes, in place of the detector's.
         """
         if (boxes is None and labels is not None) or (labels is None and scores is not None):
             raise InputError("labels need their boxes, and scores their labels")
-        if self._takes_any_names and labels is not None and not isinstance(labels, str):
-            self._take_on(Vocabulary(list(dict.fromkeys(labels))).objects)
-        return self._run(image) if boxes is None else self._run(image, boxes, labels, scores)
+        given = None if boxes is None else given_graph(boxes, labels, scores)
+        if self.takes_any_classes and given is not None and given.vocabulary is not None:
+            self.add_classes(given.vocabulary.objects)
+        return self.predict([self.prepare(ImageInput.read(image, given))])[0]
 
-    def _identity(self) -> dict[str, Any]:
-        own = {"precision": self.precision, "fields": list(self.fields)}
-        return identity_of(self.cfg, self.cfg.MODEL.WEIGHTS) | own
+    def fingerprint(self) -> dict[str, Any]:
+        return self._model_fingerprint() | {"precision": self.precision, "fields": [*self.fields]}
 
-    def _input(self, pixels: np.ndarray, *given_values: Any) -> dict[str, Any]:
-        boxes, labels, scores = (*given_values, None, None, None)[:3]
-        shape = pixels.shape
-        if labels is None and not self.has_detector:
+    def _model_fingerprint(self) -> dict[str, Any]:
+        return model_fingerprint(self.cfg, read_model(self.cfg.MODEL.WEIGHTS))
+
+    def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
+        if not self.has_detector and (given is None or given.vocabulary is None):
             raise InputError("this model has no detector, so it needs boxes and their labels")
-        ordered = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
-        view = View(ordered, self._augmentations, self._last_pixel)
-        result = {"image": view.tensor(), "height": shape[0], "width": shape[1]}
-        if boxes is not None:
-            check_corners(corners := floats("boxes", boxes, (None, 4)))
-            result["given_instances"] = given = view.given(corners)
-        if labels is not None:
-            if len(labels) != len(given):
-                raise InputError(f"there are {len(given)} boxes and {len(labels)} labels")
-            given.pred_classes = torch.from_numpy(self.vocabulary.ids("objects", list(labels)))
-        if scores is not None:
-            check_scores(scores := floats("scores", scores, (len(given),), np.float32))
-            given.scores = torch.tensor(scores)
-        return result
+        channels = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
+        view = View(channels, self._augmentations, self.legacy_boxes)
+        prepared = {"image": view.tensor(), "height": pixels.shape[0], "width": pixels.shape[1]}
+        if given is None:
+            return prepared
+        instances = view.given(given.boxes)
+        if given.vocabulary is not None:
+            names = [given.vocabulary.objects[label] for label in given.labels]
+            instances.pred_classes = torch.from_numpy(self.vocabulary.ids("objects", names))
+            if given.scores is not None:
+                instances.scores = torch.tensor(given.scores, dtype=torch.float32)
+        return prepared | {"given_instances": instances}
 
-    def _infer(self, inputs: dict[str, Any], with_features: bool) -> dict[str, Any]:
-        with torch.no_grad(), in_precision(self.precision, self._model.device):
-            return self._model.inference([inputs], with_features=with_features)[0]
+    def _predict_upright(self, inputs: list[dict[str, Any]]) -> list[SceneGraph]:
+        outputs = self._run_model(inputs, with_features="features" in self.fields)
+        return [to_scene_graph(x, self.vocabulary, fields=self.fields) for x in outputs]
 
-    def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph:
-        output = self._infer(inputs, "features" in self.fields)
-        size = {side: inputs[side] for side in ("width", "height")}
-        return to_scene_graph(
-            output, self.fields, vocabulary=self.vocabulary, image_id=image_id, **size
-        )
+    def _run_model(self, inputs: list[dict[str, Any]], with_features: bool) -> Sequence[dict]:
+        with torch.no_grad(), in_precision(self.precision, self.model.device):
+            return self.model.inference(inputs, with_features=with_features)

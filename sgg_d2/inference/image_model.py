@@ -1,8 +1,8 @@
-"""What a detector from anywhere and a feature extractor have in common."""
+"""The protocol that the predictor, the feature extractor and all detectors follow."""
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 from detectron2.config import CfgNode
 from PIL import Image
 
-from ..checkpoint.reading import weights_digest
+from ..config.plugins import without_unused_plugins
+from ..datasets.detections import check_corners, check_scores
 from ..graph import SceneGraph
+from ..saved import SavedModel
 from ..utils.arrays import floats
 from ..utils.errors import InputError
 from ..utils.files import StrPath, digest
@@ -21,70 +23,133 @@ from ..vocabulary import Vocabulary
 
 ImageLike = StrPath | np.ndarray | Image.Image
 
+# Config keys that came after the first release, with the values that change nothing. They are left
+# out of a fingerprint while they have those values, so that older jobs can still be resumed.
+_LATER_KEYS = {"TEST.PRECISION": "float32"}
+
+
+@dataclass
+class ImageInput:
+    """One image to run a model on.
+
+    Attributes:
+        pixels: (H, W, 3) uint8 RGB, as stored in the image's file.
+        image_id: Becomes the id of the resulting graph.
+        orientation: The EXIF orientation, 1 to 8, by which the pixels are turned upright.
+        given: Boxes, in those stored pixels, to use in place of a detector's. If the graph has a
+            vocabulary, its labels and scores are used too.
+    """
+
+    pixels: np.ndarray
+    image_id: str = ""
+    orientation: int = AS_STORED
+    given: SceneGraph | None = None
+
+    def __post_init__(self) -> None:
+        self.pixels = pixels = np.asarray(self.pixels)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+            raise InputError(
+                f"an image must be (H, W, 3) uint8 RGB, not {pixels.shape} of {pixels.dtype}"
+            )
+        if self.given is not None:
+            check_corners(self.given.boxes)
+            check_scores(self.given.scores)
+
+    @classmethod
+    def read(cls, image: ImageLike, given: SceneGraph | None = None) -> "ImageInput":
+        """Make an input of a file, a PIL image or an array. A file's stem becomes its id."""
+        if isinstance(image, (str, os.PathLike)):
+            pixels, orientation = decode_photo(read_file(image), str(image))
+            return cls(pixels, Path(image).stem, orientation, given)
+        if isinstance(image, Image.Image):
+            with decoding(getattr(image, "filename", "") or "the PIL image"):
+                pixels, orientation = photo_pixels(image)
+            return cls(pixels, "", orientation, given)
+        return cls(image, given=given)
+
+
+def given_graph(boxes: Any, labels: Any = None, scores: Any = None) -> SceneGraph:
+    """Make an `ImageInput.given` of (N, 4) boxes and, optionally, their class names and scores."""
+    boxes = floats("boxes", boxes, (None, 4))
+    if labels is None:
+        return SceneGraph(boxes=boxes, labels=np.zeros(len(boxes)))
+    if isinstance(labels, str) or len(labels) != len(boxes):
+        raise InputError(f"{len(boxes)} boxes need a list of as many labels")
+    vocabulary = Vocabulary(list(dict.fromkeys(labels)))
+    ids = vocabulary.ids("objects", list(labels))
+    return SceneGraph(boxes=boxes, labels=ids, scores=scores, vocabulary=vocabulary)
+
 
 class ImageModel(ABC):
-    """Makes a SceneGraph of an image in two steps, of which the first is safe in threads."""
+    """Makes SceneGraphs of images in two steps: `prepare` each, then `predict` on a batch.
+
+    The model sees each image upright, and the graphs refer to its pixels as stored. A subclass
+    implements `_prepare_upright`, `_predict_upright` and `fingerprint`.
+
+    Attributes:
+        vocabulary: The names that its graphs use.
+        legacy_boxes: x2 and y2 are the last pixel inside a box, as in the paper's code.
+        turns_given_boxes: If False, an image with given boxes is shown to the model as stored.
+    """
 
     vocabulary: Vocabulary
-    _last_pixel = False  # x2 and y2 are the last pixel inside a box
-    _turns_given_boxes = False  # else an image with given boxes is shown to the model as stored
+    legacy_boxes = False
+    turns_given_boxes = False
+
+    def prepare(self, image: ImageInput) -> dict[str, Any]:
+        """Turn, resize and convert one image for `predict`. This is safe to call from threads."""
+        given = image.given
+        orientation = image.orientation if given is None or self.turns_given_boxes else AS_STORED
+        if given is not None and orientation != AS_STORED:
+            height, width = image.pixels.shape[:2]
+            boxes = upright_boxes(given.boxes, self._extent(width, height), orientation)
+            given = replace(given, boxes=boxes)
+        prepared = self._prepare_upright(upright_pixels(image.pixels, orientation), given)
+        return prepared | {"image_id": image.image_id, "orientation": orientation}
+
+    def predict(self, inputs: list[dict[str, Any]]) -> list[SceneGraph]:
+        """Return the graph of each prepared image."""
+        graphs = self._predict_upright(inputs)
+        for graph, prepared in zip(graphs, inputs):
+            graph.image_id = prepared["image_id"]
+        return [self._as_stored(graph, x["orientation"]) for graph, x in zip(graphs, inputs)]
 
     @abstractmethod
-    def _input(self, pixels: np.ndarray, *given: Any) -> dict[str, Any]:
-        """From (H, W, 3) uint8 RGB."""
+    def fingerprint(self) -> dict[str, Any]:
+        """Return all that decides the results, as plain values. A job resumes only on the same."""
 
     @abstractmethod
-    def _graph(self, inputs: dict[str, Any], image_id: str) -> SceneGraph: ...
+    def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
+        """Make the model's input of (H, W, 3) uint8 RGB pixels, and of boxes on those pixels."""
 
     @abstractmethod
-    def _identity(self) -> dict[str, Any]:
-        """All that decides the results, as plain values."""
+    def _predict_upright(self, inputs: list[dict[str, Any]]) -> list[SceneGraph]:
+        """Return graphs that have the upright images' `width` and `height`."""
 
-    def _prepare(self, pixels: Any, orientation: int, *given: Any) -> dict[str, Any]:
-        pixels = np.asarray(pixels)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
-            found = f"{pixels.shape} of {pixels.dtype}"
-            raise InputError(f"an image must be (H, W, 3) uint8 RGB, not {found}")
-        if given and orientation != AS_STORED:
-            extent = np.subtract(pixels.shape[1::-1], int(self._last_pixel))
-            boxes = upright_boxes(floats("boxes", given[0], (None, 4)), extent, orientation)
-            given = boxes, *given[1:]
-        return {**self._input(upright_pixels(pixels, orientation), *given), "turned": orientation}
+    def _extent(self, width: int, height: int) -> np.ndarray:
+        """Return the largest x and y that a box can have."""
+        return np.array([width, height]) - int(self.legacy_boxes)
 
-    def _predict(self, prepared: dict[str, Any], image_id: str) -> SceneGraph:
-        graph, orientation = self._graph(prepared, image_id), prepared["turned"]
+    def _as_stored(self, graph: SceneGraph, orientation: int) -> SceneGraph:
         if orientation == AS_STORED:
             return graph
         assert graph.width and graph.height
-        size = graph.width, graph.height
-        extent = np.subtract(size, int(self._last_pixel))
-        width, height = stored_size(size, orientation)
-        boxes = stored_boxes(graph.boxes, extent, orientation).round(5)
-        return replace(graph, boxes=boxes, width=width, height=height)
-
-    def _run(self, image: ImageLike, *given: Any) -> SceneGraph:
-        prepared = self._prepare_any(image, *given)
-        return self._predict(prepared, prepared["image_id"])
-
-    def _prepare_any(self, image: ImageLike, *given: Any) -> dict[str, Any]:
-        image_id, orientation = "", AS_STORED
-        if isinstance(image, (str, os.PathLike)):
-            image_id = Path(image).stem
-            image, orientation = decode_photo(read_file(image), str(image))
-        elif isinstance(image, Image.Image):
-            with decoding(getattr(image, "filename", "") or "the PIL image"):
-                pixels, orientation = photo_pixels(image)
-            image = pixels
-        turned = orientation if self._turns_given_boxes or not given else AS_STORED
-        return {**self._prepare(image, turned, *given), "image_id": image_id}
+        boxes = stored_boxes(graph.boxes, self._extent(graph.width, graph.height), orientation)
+        width, height = stored_size((graph.width, graph.height), orientation)
+        return replace(graph, boxes=boxes.round(5), width=width, height=height)
 
 
-def identity_of(cfg: CfgNode, weights: str) -> dict[str, Any]:
-    """Without paths or the device, so that a job can go on elsewhere."""
-    cfg = cfg.clone()
+def model_fingerprint(cfg: CfgNode, saved: SavedModel) -> dict[str, Any]:
+    """Identify a model without its paths or its device, so that a job can go on elsewhere."""
+    cfg = without_unused_plugins(cfg)
     cfg.defrost()
     cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
-    if cfg.TEST.PRECISION == "float32":  # as in jobs that were begun before there was this key
-        del cfg.TEST["PRECISION"]
+    for key, neutral_value in _LATER_KEYS.items():
+        *parents, name = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node[parent]
+        if node[name] == neutral_value:
+            del node[name]
     settings = digest(node.dump().encode() for node in (cfg.MODEL, cfg.INPUT, cfg.TEST))
-    return {"model": weights_digest(weights), "settings": settings}
+    return {"model": saved.digest, "settings": settings}

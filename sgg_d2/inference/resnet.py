@@ -8,13 +8,14 @@ import torch
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
 
-from ..checkpoint.timm import PIXEL_MEAN, PIXEL_STD, load_timm_resnet
-from ..checkpoint.weights import load_whole
+from ..checkpoint.weights import load_stock_model
 from ..config.checks import check_model_config
 from ..config.loading import config_from_values
+from ..graph import SceneGraph
 from ..modeling.detections import complete_detections, to_original_size
 from ..modeling.pooler import BoxPooler
 from ..modeling.precision import in_precision
+from ..saved.timm import PIXEL_MEAN, PIXEL_STD, load_timm_resnet
 from ..utils.errors import InputError, located
 from ..utils.files import digest
 from ..vocabulary import Vocabulary
@@ -27,64 +28,68 @@ _SETTINGS = {
         "PIXEL_MEAN": PIXEL_MEAN,
         "PIXEL_STD": PIXEL_STD,
         "RESNETS": {"STRIDE_IN_1X1": False, "OUT_FEATURES": ["res5"]},
-        "ROI_HEADS": {"NAME": "SceneGraphROIHeads"},
     },
 }
-# By the number of convolutions in res4.
+# A ResNet's depth, by the number of convolutions in the blocks of res4.
 _DEPTHS = {4: 18, 12: 34, 18: 50, 69: 101, 108: 152}
 
 
 class ResNetExtractor(FeatureExtractor):
-    """A box's vector is the mean of the last stage's map over it. Names are only passed on."""
+    """A box's vector is the mean of the last stage's map over it. Labels are only passed on."""
 
-    has_detector, _takes_any_names = False, True
+    has_detector = False
+    takes_any_classes = True
 
     def __init__(self, name: str, overrides: Sequence[Any] = (), **options: Any) -> None:
+        """`name` is that of a timm ResNet, or its folder."""
         self.cfg = cfg = config_from_values(_SETTINGS, Path(name), overrides)
         check_model_config(cfg)
         state = load_timm_resnet(name, cfg)
-        convolutions = sum(x.ndim == 4 for k, x in state.items() if k.startswith("res4.")) - 1
-        if (depth := _DEPTHS.get(convolutions)) is None:
+        convolutions = sum(x.ndim == 4 for key, x in state.items() if key.startswith("res4."))
+        depth = _DEPTHS.get(convolutions - 1)  # one is the shortcut
+        if depth is None:
             raise InputError(f"{name} is not a plain ResNet of depth 18, 34, 50, 101 or 152")
-        cfg.MODEL.WEIGHTS, cfg.MODEL.RESNETS.DEPTH = name, depth
+        cfg.MODEL.WEIGHTS = name
+        cfg.MODEL.RESNETS.DEPTH = depth
         cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = 64 if depth < 50 else 256
         self._resnet = build_resnet_backbone(cfg, ShapeSpec(channels=3))
         with located(name):
-            load_whole(self._resnet, state)
+            load_stock_model(self._resnet, state)
         self._resnet.to(cfg.MODEL.DEVICE).eval()
         self._pooler = BoxPooler(7, [self._resnet.output_shape()["res5"]], 0, legacy=False)
         self._set_up(Vocabulary(), **options)
 
-    def _offered(self) -> list[str]:
+    def _available_fields(self) -> list[str]:
         return ["features"]
 
-    def _take_on(self, names: Sequence[str]) -> None:
+    def add_classes(self, names: Sequence[str]) -> None:
         self.vocabulary = self.vocabulary.union(Vocabulary(list(dict.fromkeys(names))))
 
     def __call__(
         self, image: Any, boxes: Any = None, labels: Any = None, scores: Any = None
-    ) -> Any:
+    ) -> SceneGraph:
         if boxes is not None and labels is None:
             labels = [_UNNAMED] * len(boxes)
         return super().__call__(image, boxes, labels, scores)
 
-    def _identity(self) -> dict[str, Any]:
+    def _model_fingerprint(self) -> dict[str, Any]:
         tensors = (x.cpu().numpy().tobytes() for x in self._resnet.state_dict().values())
-        own = {"precision": self.precision, "fields": list(self.fields)}
-        return {
-            "model": digest(tensors),
-            "settings": digest([self.cfg.INPUT.dump().encode()]),
-            **own,
-        }
+        return {"model": digest(tensors), "settings": digest([self.cfg.INPUT.dump().encode()])}
+
+    def _run_model(self, inputs: list[dict[str, Any]], with_features: bool) -> Sequence[dict]:
+        return list(map(self._run_on_image, inputs))
 
     @torch.no_grad()
-    def _infer(self, inputs: dict[str, Any], with_features: bool) -> dict[str, Any]:
+    def _run_on_image(self, prepared: dict[str, Any]) -> dict[str, Any]:
         device = self.cfg.MODEL.DEVICE
-        mean, spread = (torch.tensor(x).view(3, 1, 1) for x in (PIXEL_MEAN, PIXEL_STD))
+        mean = torch.tensor(PIXEL_MEAN).view(3, 1, 1)
+        std = torch.tensor(PIXEL_STD).view(3, 1, 1)
+        image = (prepared["image"] - mean) / std
         with in_precision(self.precision, device):
-            maps = self._resnet(((inputs["image"] - mean) / spread)[None].to(device))["res5"]
-        found = complete_detections(
-            inputs["given_instances"].to(device), len(self.vocabulary.objects)
-        )
-        found.features = self._pooler([maps.float()], [found.pred_boxes]).mean(dim=[2, 3])
-        return {"instances": to_original_size(found, inputs["height"], inputs["width"], False)}
+            feature_map = self._resnet(image[None].to(device))["res5"]
+        given = prepared["given_instances"].to(device)
+        instances = complete_detections(given, len(self.vocabulary.objects))
+        pooled = self._pooler([feature_map.float()], [instances.pred_boxes])
+        instances.features = pooled.mean(dim=[2, 3])
+        size = prepared["height"], prepared["width"]
+        return {"instances": to_original_size(instances, *size, legacy=False)}

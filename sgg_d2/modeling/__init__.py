@@ -1,7 +1,9 @@
 """The model's parts. Importing this package registers them with Detectron2."""
 
+from ..catalog import TrainingStatistics
 from . import backbones, legacy  # noqa: F401
 from .attribute_head import AttributeHead
+from .label_embeddings import NameEmbedding
 from .meta_arch import SceneGraphRCNN
 from .relation import (
     RELATION_PREDICTOR_REGISTRY,
@@ -11,18 +13,39 @@ from .relation import (
     RelationHead,
     RelationPredictor,
 )
-from .roi_heads import GivenBoxesROIHeads, SceneGraphRes5ROIHeads, SceneGraphROIHeads
+from .relation.losses import Loss, balanced_loss
+from .relation.pairs import PairProposer
+from .relation.ranking import Ranking
+from .relation.sampling import BalancedSampler, Sample, Sampler
+from .relation_stage import RelationStage
+from .roi_heads import (
+    GivenBoxesROIHeads,
+    SceneGraphCascadeROIHeads,
+    SceneGraphRes5ROIHeads,
+    SceneGraphROIHeads,
+)
 
 __all__ = [
     "RELATION_PREDICTOR_REGISTRY",
     "AttributeHead",
+    "BalancedSampler",
     "BoxFeatures",
     "GivenBoxesROIHeads",
+    "Loss",
+    "NameEmbedding",
     "PairBatch",
+    "PairProposer",
     "PredictorOutput",
+    "Ranking",
     "RelationHead",
     "RelationPredictor",
+    "RelationStage",
+    "Sample",
+    "Sampler",
+    "SceneGraphCascadeROIHeads",
     "SceneGraphRCNN",
     "SceneGraphROIHeads",
     "SceneGraphRes5ROIHeads",
+    "TrainingStatistics",
+    "balanced_loss",
 ]

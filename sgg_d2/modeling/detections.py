@@ -6,18 +6,22 @@ they also have `features` (N, D).
 """
 
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, ROIMasks
 
 from .boxes import clipped
 
 
 def copy_instances(instances: Instances) -> Instances:
-    """A new Instances on the same tensors, so that setting a field leaves the input alone."""
+    """Return new Instances on the same tensors, so that setting a field leaves the input alone."""
     return Instances(instances.image_size, **instances.get_fields())
 
 
 def complete_detections(given: Instances, num_classes: int) -> Instances:
-    """Fill in what boxes with labels lack: score 1, the rest on background, their own box."""
+    """Return a copy of labelled boxes that has all the fields of a detection.
+
+    A missing score is 1. Missing probabilities put the score on the label, and the rest on
+    background. Missing class boxes are the box itself.
+    """
     result = copy_instances(given)
     boxes = result.pred_boxes.tensor
     if not result.has("scores"):
@@ -34,19 +38,23 @@ def complete_detections(given: Instances, num_classes: int) -> Instances:
 
 
 def truth_as_detections(truth: Instances, num_classes: int) -> Instances:
+    """Return the ground truth's boxes and classes as detections with a score of 1."""
     given = Instances(truth.image_size, pred_boxes=truth.gt_boxes, pred_classes=truth.gt_classes)
     return complete_detections(given, num_classes)
 
 
 def followed_by_truth(objects: Instances, truth: Instances, num_classes: int) -> Instances:
-    """The detections and then the true boxes, with the fields that both have."""
-    true = truth_as_detections(truth, num_classes)
-    fields = {name: objects.get(name) for name in true.get_fields()}
-    return Instances.cat([Instances(truth.image_size, **fields), true])
+    """Return the detections followed by the true boxes, with the fields that both have."""
+    true_objects = truth_as_detections(truth, num_classes)
+    fields = {name: objects.get(name) for name in true_objects.get_fields()}
+    return Instances.cat([Instances(truth.image_size, **fields), true_objects])
 
 
 def to_original_size(detections: Instances, height: int, width: int, legacy: bool) -> Instances:
-    """Like `detector_postprocess`, but no box is dropped, so relation indices stay true."""
+    """Scale detections, with their masks and keypoints, to an image of `height` by `width`.
+
+    Unlike Detectron2's `detector_postprocess`, this drops no box, so relations stay valid.
+    """
     result = Instances((height, width), **detections.get_fields())
     old_height, old_width = detections.image_size
     boxes = detections.pred_boxes.tensor
@@ -58,6 +66,12 @@ def to_original_size(detections: Instances, height: int, width: int, legacy: boo
     else:
         boxes = boxes * scale  # Boxes.clip would wait for a GPU
         result.pred_boxes = Boxes(boxes if legacy else clipped(boxes, (height, width), legacy))
+    if result.has("pred_masks"):
+        masks = ROIMasks(result.pred_masks[:, 0].float())
+        result.pred_masks = masks.to_bitmasks(result.pred_boxes, height, width).tensor
+    if result.has("pred_keypoints"):
+        positions, scores = result.pred_keypoints.split([2, 1], dim=2)
+        result.pred_keypoints = torch.cat([positions * scale[:2], scores], dim=2)
     return result
 
 

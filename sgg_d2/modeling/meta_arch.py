@@ -17,36 +17,23 @@ from detectron2.modeling import (
 )
 from detectron2.structures import ImageList, Instances
 from detectron2.utils.events import get_event_storage
-from torch import Tensor, nn
+from torch import nn
 
+from ..structures import ModelOutput
 from ..utils.errors import InputError, check_choice
-from ..vocabulary import Vocabulary
 from .detections import complete_detections, to_original_size, truth_as_detections
-from .layout import TRAIN_BOXES, model_layout, relation_backbone_config
+from .images import batch_images, padded_size
+from .layout import TRAIN_BOXES, model_layout
 from .legacy.rpn import LegacyRPN
-from .roi_heads import Features, Shapes
-
-Inputs = list[dict[str, Any]]
-
-
-def _build_rpn(cfg: CfgNode, shape: Shapes) -> nn.Module | None:
-    if cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.PROPOSAL_GENERATOR.NAME == "RPN":
-        return LegacyRPN(cfg, shape)
-    return build_proposal_generator(cfg, shape)
-
-
-def _mode(x: dict[str, Any]) -> str:
-    """Labels without scores are true ones, and labels with scores are some detector's."""
-    given = x.get("given_instances")
-    if given is not None and not given.has("pred_classes"):
-        return "sgcls"
-    if given is None or given.has("scores"):
-        return "sgdet"
-    return "forced" if "given_pairs" in x else "predcls"
+from .named_model import NamedModel
+from .relation_stage import PixelNormalizer, RelationStage, relation_backbone_config
+from .roi_heads import SceneGraphROIHeadsBase
+from .types import Features, Inputs, Losses, Shapes
+from .vocabulary import with_missing_counts
 
 
 @META_ARCH_REGISTRY.register()
-class SceneGraphRCNN(GeneralizedRCNN):
+class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
     """Takes an image and, optionally, boxes, their labels and pairs, and fills in the rest.
 
     Each input is Detectron2's usual dict, in which "image" is needed only if the model reads
@@ -60,7 +47,13 @@ class SceneGraphRCNN(GeneralizedRCNN):
     Each output has "instances" and, with a relation head, "relations".
     """
 
-    vocabulary: Vocabulary | None = None  # set by whoever knows the names
+    backbone: Any
+    proposal_generator: Any
+    roi_heads: Any
+    device: torch.device
+    input_format: str
+    vis_period: int
+    visualize_training: Any
 
     @configurable
     def __init__(
@@ -74,54 +67,67 @@ class SceneGraphRCNN(GeneralizedRCNN):
         freeze_detector: bool = False,
         test_proposals: int = 1000,
         legacy: bool = False,
+        data_config: CfgNode | None = None,
         **kwargs: Any,
     ) -> None:
         """
         Args:
-            relation_backbone: the relation head's own backbone; with None it shares `backbone`.
-            relation_pixel_mean, relation_pixel_std, relation_swaps_channels: how that backbone's
+            relation_backbone: The relation head's own backbone. With None it shares `backbone`.
+            relation_pixel_mean, relation_pixel_std, relation_swaps_channels: How that backbone's
                 input differs from the detector's.
-            train_boxes: relations are learned on the boxes of the "detector", those given in
-                the input ("file") or the "truth".
-            freeze_detector: train the relation stage alone.
-            test_proposals: how many proposals a detector in training turns into detections.
+            train_boxes: Relations are learned on the boxes of the "detector", on those given in
+                the input ("file"), or on the "truth".
+            freeze_detector: Train the relation stage alone.
+            test_proposals: How many proposals a detector in training turns into detections.
+            legacy: Use the box arithmetic of the paper's code.
+            data_config: A config that says where the names are, unless `set_vocabulary` is called.
             kwargs: GeneralizedRCNN's, where `backbone` and `proposal_generator` may be None.
         """
         super().__init__(**kwargs)
         check_choice("MODEL.ROI_RELATION_HEAD.TRAIN_BOXES", train_boxes, TRAIN_BOXES)
         self.relation_backbone = relation_backbone
-        for name, own in (("pixel_mean", relation_pixel_mean), ("pixel_std", relation_pixel_std)):
-            values = torch.tensor(own or kwargs[name], dtype=torch.float32).view(-1, 1, 1)
-            self.register_buffer(f"relation_{name}", values, persistent=False)
-        self.relation_swaps_channels = relation_swaps_channels
-        self.train_boxes, self.freeze_detector = train_boxes, freeze_detector
-        self.test_proposals, self.legacy = test_proposals, legacy
+        self.relation_normalizer = PixelNormalizer(
+            relation_pixel_mean or kwargs["pixel_mean"],
+            relation_pixel_std or kwargs["pixel_std"],
+            relation_swaps_channels,
+        )
+        self.train_boxes = train_boxes
+        self.freeze_detector = freeze_detector
+        self.test_proposals = test_proposals
+        self.legacy = legacy
+        self._data_config = data_config
+        if self.roi_heads.relation_head is not None:
+            self.roi_heads.relation_head.is_in_stage = True
         for part in self._frozen_parts():
             part.requires_grad_(False).eval()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        hosts = [name for name, x in ROI_HEADS_REGISTRY if issubclass(x, SceneGraphROIHeadsBase)]
         layout = model_layout(cfg)
+        check_choice("MODEL.ROI_HEADS.NAME", cfg.MODEL.ROI_HEADS.NAME, hosts)
+        cfg = with_missing_counts(cfg)
         backbone = build_backbone(cfg) if layout.backbone else None
         shape = {} if backbone is None else backbone.output_shape()
         if layout.detector or cfg.MODEL.ATTRIBUTE_ON:
             for name in cfg.MODEL.ROI_HEADS.IN_FEATURES:
                 check_choice("MODEL.ROI_HEADS.IN_FEATURES", name, shape)
-        relation: dict[str, Any] = {}
+        relation_parts: dict[str, Any] = {}
+        relation_shape = shape
         if layout.relation_backbone:
-            own = relation_backbone_config(cfg)
-            relation = {
-                "relation_backbone": build_backbone(own),
-                "relation_pixel_mean": own.MODEL.PIXEL_MEAN,
-                "relation_pixel_std": own.MODEL.PIXEL_STD,
-                "relation_swaps_channels": own.INPUT.FORMAT != cfg.INPUT.FORMAT,
+            backbone_cfg = relation_backbone_config(cfg)
+            relation_parts = {
+                "relation_backbone": build_backbone(backbone_cfg),
+                "relation_pixel_mean": backbone_cfg.MODEL.PIXEL_MEAN,
+                "relation_pixel_std": backbone_cfg.MODEL.PIXEL_STD,
+                "relation_swaps_channels": backbone_cfg.INPUT.FORMAT != cfg.INPUT.FORMAT,
             }
-        relation_shape = relation["relation_backbone"].output_shape() if relation else shape
-        heads = ROI_HEADS_REGISTRY.get(cfg.MODEL.ROI_HEADS.NAME)
+            relation_shape = relation_parts["relation_backbone"].output_shape()
+        roi_heads = ROI_HEADS_REGISTRY.get(cfg.MODEL.ROI_HEADS.NAME)
         return {
             "backbone": backbone,
             "proposal_generator": _build_rpn(cfg, shape) if layout.detector else None,
-            "roi_heads": heads(cfg, shape, relation_shape=relation_shape),
+            "roi_heads": roi_heads(cfg, shape, relation_shape=relation_shape),
             "input_format": cfg.INPUT.FORMAT,
             "vis_period": cfg.VIS_PERIOD,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
@@ -130,69 +136,93 @@ class SceneGraphRCNN(GeneralizedRCNN):
             "freeze_detector": layout.frozen_detector,
             "test_proposals": cfg.MODEL.RPN.POST_NMS_TOPK_TEST,
             "legacy": cfg.MODEL.LEGACY_BOX_ARITHMETIC,
-            **relation,
+            "data_config": cfg.clone(),
+            **relation_parts,
         }
+
+    @property
+    def relation_stage(self) -> RelationStage | None:
+        """The relation head and its backbone as one callable, or None without a relation head.
+
+        It is not a submodule, because checkpoints have its parts under the keys
+        `roi_heads.relation_head` and `relation_backbone`.
+        """
+        if self.roi_heads.relation_head is None:
+            return None
+        return RelationStage(
+            head=self.roi_heads.relation_head,
+            num_classes=self.roi_heads.num_classes,
+            backbone=self.relation_backbone,
+            normalizer=self.relation_normalizer,
+        )
+
+    @property
+    def predicate_counts(self) -> list[int] | None:
+        """How often the training set had each predicate, if that is known."""
+        head = self.roi_heads.relation_head
+        return None if head is None else head.predicate_counts
 
     def _frozen_parts(self) -> list[nn.Module]:
         if not self.freeze_detector:
             return []
-        heads = [part for name, part in self.roi_heads.named_children() if name != "relation_head"]
-        return [p for p in (self.backbone, self.proposal_generator, *heads) if p is not None]
+        parts = [self.backbone, self.proposal_generator]
+        parts += [x for name, x in self.roi_heads.named_children() if name != "relation_head"]
+        return [part for part in parts if part is not None]
 
     def train(self, mode: bool = True) -> "SceneGraphRCNN":
-        """A frozen detector stays in eval mode, so that training sees test-time detections."""
+        """Set the mode. A frozen detector stays in eval mode, to give its test-time detections."""
         super().train(mode)
         for part in self._frozen_parts():
             part.eval()
         return self
 
+    def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        """Normalise and pad the inputs' images for the detector's backbone."""
+        images = [x["image"].to(self.device) for x in batched_inputs]
+        images = [(image - self.pixel_mean) / self.pixel_std for image in images]
+        return batch_images(images, self.backbone)
+
     def forward(self, batched_inputs: Inputs) -> Any:
-        """The losses in training, and otherwise the outputs of `inference`."""
+        """Return a dict of losses in training, and otherwise the outputs of `inference`."""
         if not self.training:
             return self.inference(batched_inputs)
+        self._settle_names()
         heads = self.roi_heads
+        stage = self.relation_stage
         truth = [x["instances"].to(self.device) for x in batched_inputs]
         trains_boxes = heads.has_box_branch and not self.freeze_detector
         trains_attributes = heads.attribute_head is not None and not self.freeze_detector
-        detects = heads.relation_head is not None and self.train_boxes == "detector"
-        needed = trains_boxes or trains_attributes or detects or self._shares_box_features
-        images, features = self._features(batched_inputs, needed)
+        detects = stage is not None and self.train_boxes == "detector"
+        runs_box_head = trains_boxes or trains_attributes or detects
+        images, features = self._detector_maps(batched_inputs, stage, runs_box_head)
 
-        losses: dict[str, Tensor] = {}
+        losses: Losses = {}
         proposals = None
         if trains_boxes or detects:
             proposals, losses = self._propose(batched_inputs, images, features, truth)
             if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
                 self.visualize_training(batched_inputs, proposals)
         if trains_boxes or trains_attributes:
-            losses.update(heads(images, features, proposals, truth)[1])
-        if heads.relation_head is not None:
+            losses |= heads(images, features, proposals, truth)[1]
+        if stage is not None:
             objects = self._training_objects(batched_inputs, features, proposals, truth)
-            relations = [x["relations"].to(self.device) for x in batched_inputs]
-            maps = self._relation_features(batched_inputs, features)
-            losses.update(heads.relation_head.losses(maps, objects, truth, relations))
+            if stage.shares_box_features and not detects:
+                heads.set_features(features, objects)
+            losses |= stage(batched_inputs, features, objects)
         return losses
 
     def _training_objects(
         self, inputs: Inputs, features: Features, proposals: Any, truth: list[Instances]
     ) -> list[Instances]:
-        heads = self.roi_heads
+        """Return the labelled boxes that relations are learned on."""
+        num_classes = self.roi_heads.num_classes
         if self.train_boxes == "truth":
-            objects = [truth_as_detections(x, heads.num_classes) for x in truth]
-        elif self.train_boxes == "file":
+            return [truth_as_detections(x, num_classes) for x in truth]
+        if self.train_boxes == "file":
             given = [x["given_instances"].to(self.device) for x in inputs]
-            objects = [complete_detections(x, heads.num_classes) for x in given]
-        else:
-            with torch.no_grad(), inference_context(self):
-                return heads.detect(features, [x[: self.test_proposals] for x in proposals])
-        if self._shares_box_features:
-            heads.set_features(features, objects)
-        return objects
-
-    @property
-    def _shares_box_features(self) -> bool:
-        head = self.roi_heads.relation_head
-        return head is not None and head.predictor.shares_box_features
+            return [complete_detections(x, num_classes) for x in given]
+        with torch.no_grad(), inference_context(self):
+            return self.roi_heads.detect(features, [x[: self.test_proposals] for x in proposals])
 
     def inference(
         self,
@@ -201,14 +231,16 @@ class SceneGraphRCNN(GeneralizedRCNN):
         do_postprocess: bool = True,
         *,
         with_features: bool = False,
-    ) -> Inputs:
-        """
+    ) -> list[ModelOutput]:
+        """Return each input's "instances" and, with a relation head, its "relations".
+
         Args:
-            detected_instances: another way to pass each input's "given_instances".
-            do_postprocess: scale the boxes to each input's "height" and "width".
-            with_features: give the boxes `features` even where nothing else needs the box head.
+            detected_instances: Another way to pass each input's "given_instances".
+            do_postprocess: Scale the boxes to each input's "height" and "width".
+            with_features: Give the boxes `features` even where nothing else needs the box head.
         """
         assert not self.training
+        self._settle_names()
         if detected_instances is not None:
             batched_inputs = [
                 {**x, "given_instances": given}
@@ -216,64 +248,79 @@ class SceneGraphRCNN(GeneralizedRCNN):
             ]
         groups = defaultdict(list)
         for index, x in enumerate(batched_inputs):
-            groups[self._group(x)].append(index)
-        outputs: dict[int, dict[str, Any]] = {}
+            groups[self._batch_key(x)].append(index)
+        outputs = [ModelOutput() for _ in batched_inputs]
         for indices in groups.values():
-            inputs = [batched_inputs[i] for i in indices]
-            outputs.update(zip(indices, self._infer(inputs, with_features)))
-        for index, x in enumerate(batched_inputs if do_postprocess else ()):
-            found = outputs[index]["instances"]
-            size = x.get("height") or found.image_size[0], x.get("width") or found.image_size[1]
-            outputs[index]["instances"] = to_original_size(found, *size, self.legacy)
-        return [outputs[index] for index in range(len(batched_inputs))]
+            results = self._infer([batched_inputs[i] for i in indices], with_features)
+            for index, result in zip(indices, results):
+                outputs[index].update(result)
+        for x, output in zip(batched_inputs, outputs):
+            output.vocabulary = self.vocabulary
+            if do_postprocess:
+                instances = output["instances"]
+                height = x.get("height") or instances.image_size[0]
+                width = x.get("width") or instances.image_size[1]
+                output["instances"] = to_original_size(instances, height, width, self.legacy)
+        return outputs
 
-    def _group(self, x: dict[str, Any]) -> tuple:
-        """Inputs run together if they are given the same, and padded as they would be alone."""
+    def _batch_key(self, x: dict[str, Any]) -> tuple:
+        """Inputs run together if they are given the same, and are padded as they would be alone."""
         backbones = [b for b in (self.backbone, self.relation_backbone) if b is not None]
-        steps = [max(backbone.size_divisibility, 1) for backbone in backbones]
-        padded = [-(-side // step) for step in steps for side in x["image"].shape[-2:]]
-        return _mode(x), "given_instances" in x, *padded
+        sizes = [padded_size(x["image"].shape[1], x["image"].shape[2], b) for b in backbones]
+        return _mode(x), "given_instances" in x, *sizes
 
-    def _infer(self, inputs: Inputs, with_features: bool) -> Inputs:
+    def _infer(self, inputs: Inputs, with_features: bool) -> list[dict[str, Any]]:
         heads = self.roi_heads
+        stage = self.relation_stage
         given = [x["given_instances"].to(self.device) for x in inputs if "given_instances" in x]
-        labelled = bool(given) and given[0].has("pred_classes")
-        needed = not labelled or heads.attribute_head is not None or self._shares_box_features
-        needed = needed or (with_features and heads.has_box_branch)
-        images, features = self._features(inputs, needed)
+        is_labelled = bool(given) and given[0].has("pred_classes")
+        runs_box_head = (
+            not is_labelled
+            or heads.describes_boxes
+            or (with_features and heads.has_box_branch)
+            or (stage is not None and stage.shares_box_features)
+        )
+        images, features = self._detector_maps(inputs, stage, runs_box_head)
         if given:
-            instances = heads.forward_with_given_boxes(features if needed else {}, given)
+            instances = heads.forward_with_given_boxes(features if runs_box_head else {}, given)
         else:
-            instances, _ = heads(images, features, self._propose(inputs, images, features)[0])
-        if heads.relation_head is None:
+            proposals, _ = self._propose(inputs, images, features)
+            instances, _ = heads(images, features, proposals)
+        if stage is None:
             return [{"instances": x} for x in instances]
-        pairs = [x["given_pairs"].to(self.device) if "given_pairs" in x else None for x in inputs]
-        maps = self._relation_features(inputs, features)
-        return heads.relation_head(maps, instances, pairs, _mode(inputs[0]))
+        return stage(inputs, features, instances, _mode(inputs[0]))
 
-    def _features(self, inputs: Inputs, needed: bool) -> tuple[ImageList | None, Features]:
-        """The detector backbone's maps, if they are `needed` or the relation head shares them."""
-        head = self.roi_heads.relation_head
-        shared = head is not None and head.pooler is not None and self.relation_backbone is None
-        if self.backbone is None or not (needed or shared):
+    def _detector_maps(
+        self, inputs: Inputs, stage: RelationStage | None, runs_box_head: bool
+    ) -> tuple[ImageList | None, Features]:
+        """Run the detector's backbone, unless neither the ROI heads nor the stage read its maps."""
+        is_shared = stage is not None and (stage.reads_detector_maps or stage.shares_box_features)
+        if self.backbone is None or not (runs_box_head or is_shared):
             return None, {}
         images = self.preprocess_image(inputs)
         return images, self.backbone(images.tensor)
 
     def _propose(
         self, inputs: Inputs, images: Any, features: Features, truth: list[Instances] | None = None
-    ) -> tuple[list[Instances], dict[str, Tensor]]:
+    ) -> tuple[list[Instances], Losses]:
         if self.proposal_generator is not None:
             return self.proposal_generator(images, features, truth)
         if self.roi_heads.has_box_branch and "proposals" in inputs[0]:
             return [x["proposals"].to(self.device) for x in inputs], {}
         raise InputError('this model has no detector, so each input needs "given_instances"')
 
-    def _relation_features(self, inputs: Inputs, detector_features: Features) -> Features:
-        if self.relation_backbone is None:
-            return detector_features
-        images = [x["image"].to(self.device) for x in inputs]
-        images = [x.flip(0) if self.relation_swaps_channels else x for x in images]
-        images = [(x - self.relation_pixel_mean) / self.relation_pixel_std for x in images]
-        padded = ImageList.from_tensors(images, self.relation_backbone.size_divisibility)
-        return self.relation_backbone(padded.tensor)
+
+def _build_rpn(cfg: CfgNode, shape: Shapes) -> nn.Module | None:
+    if cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.PROPOSAL_GENERATOR.NAME == "RPN":
+        return LegacyRPN(cfg, shape)
+    return build_proposal_generator(cfg, shape)
+
+
+def _mode(x: dict[str, Any]) -> str:
+    """Tell the mode from what an input gives. Labels with scores are a detector's, not true ones."""
+    given = x.get("given_instances")
+    if given is not None and not given.has("pred_classes"):
+        return "sgcls"
+    if given is None or given.has("scores"):
+        return "sgdet"
+    return "forced" if "given_pairs" in x else "predcls"

@@ -1,4 +1,4 @@
-"""Arithmetic in fewer bits."""
+"""Mixed precision, on any device."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,7 +10,7 @@ PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 def in_precision(precision: str, device: torch.device | str) -> AbstractContextManager:
-    """float32 leaves a caller's own autocast as it is."""
+    """Return a context that computes in one of PRECISIONS. float32 leaves any autocast as it is."""
     if precision == "float32":
         return nullcontext()
     check_choice("the precision", precision, PRECISIONS)
@@ -18,7 +18,7 @@ def in_precision(precision: str, device: torch.device | str) -> AbstractContextM
 
 
 def training_precision(mixed: bool, device: torch.device | str) -> str:
-    """float16 on a GPU, as in Detectron2. Few CPUs compute in that."""
+    """Return the precision to train in. Mixed is float16 on a GPU, and bfloat16 on a CPU."""
     if not mixed:
         return "float32"
     return "bfloat16" if torch.device(device).type == "cpu" else "float16"

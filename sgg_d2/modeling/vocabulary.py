@@ -1,85 +1,147 @@
-"""Deciding a model's vocabulary, and with it the sizes of its layers."""
+"""Working out a configured model's vocabulary, and with it the sizes of its layers."""
 
 from collections.abc import Sequence
 from functools import reduce
 
 from detectron2.config import CfgNode
 
-from ..data.catalog import load_dataset
-from ..modeling.layout import model_layout
+from ..catalog import load_dataset
+from ..saved.model import SavedModel, configured_weights
 from ..utils.errors import InputError, abbreviate
 from ..vocabulary import Vocabulary
-from .reading import read_checkpoint, stored_vocabulary
-from .timm import is_timm_name
+from .layout import model_layout
 
 
 def predicted_kinds(cfg: CfgNode) -> list[str]:
-    on = {
+    """Return which of "objects", "predicates" and "attributes" the configured model predicts."""
+    predicted = {
         "objects": True,
         "predicates": cfg.MODEL.RELATION_ON,
         "attributes": cfg.MODEL.ATTRIBUTE_ON,
     }
-    return [kind for kind, predicted in on.items() if predicted]
+    return [kind for kind in predicted if predicted[kind]]
 
 
-def model_vocabulary(cfg: CfgNode, *, testing: bool = False) -> Vocabulary:
-    """The names in the training sets, of the kinds that the model predicts.
+def model_vocabulary(
+    cfg: CfgNode, *, testing: bool = False, saved: SavedModel | None = None
+) -> Vocabulary:
+    """Return the configured model's vocabulary, of the kinds of names that it predicts.
 
-    Those in MODEL.WEIGHTS win wherever its tensors depend on their order: in testing, for a
-    frozen detector, and where the data has the same names.
+    These are the names in the training sets. Those saved with the weights are used in their place
+    wherever tensors depend on their order: in testing, for a frozen detector, and where the
+    training sets have the same names.
+
+    Args:
+        testing: The model will only be tested, so its training sets need not exist any more.
+        saved: MODEL.WEIGHTS, if it has been opened already.
     """
-    weights = cfg.MODEL.WEIGHTS
-    has_file = weights and not is_timm_name(weights)
-    stored = stored_vocabulary(read_checkpoint(weights)) if has_file else Vocabulary()
-    sources = cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
-
-    names, codes = {}, dict(stored.codes)
+    saved = saved or configured_weights(cfg)
+    saved_vocabulary = saved.vocabulary if saved else Vocabulary()
+    names = {}
+    codes = dict(saved_vocabulary.codes)
     for kind in predicted_kinds(cfg):
-        theirs = getattr(stored, kind)
-        if testing and theirs:  # the training set need not exist any more
-            names[kind] = theirs
+        saved_names = getattr(saved_vocabulary, kind)
+        if testing and saved_names:
+            names[kind] = saved_names
             if kind == "objects" and model_layout(cfg).any_classes:
-                names[kind] = (*theirs, *_classes_only_tested(cfg, theirs))
+                names[kind] += _test_only_classes(cfg, saved_names)
             continue
-        vocabularies = (load_dataset(name).vocabulary for name in sources)
-        united = reduce(Vocabulary.union, vocabularies, Vocabulary())
-        ours = getattr(united, kind)
-        codes.update(united.codes)
-        if kind == "objects" and ours and not testing:
-            ours = (*ours, *_classes_only_tested(cfg, ours))
-        if not ours:
-            where = abbreviate(sources) or "DATASETS.TRAIN, which is empty"
-            raise InputError(f"the model predicts {kind}, and none are named in {where}")
-        frozen = bool(theirs) and kind != "predicates" and model_layout(cfg).frozen_detector
-        if frozen and (new := [repr(name) for name in ours if name not in theirs]):
-            raise InputError(
-                f"{weights}: the frozen detector lacks the {kind} {abbreviate(new)}; train it too, "
-                "with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
-            )
-        names[kind] = theirs if frozen or set(theirs) == set(ours) else ours
+        data_vocabulary = _data_vocabulary(cfg, kind)
+        data_names = getattr(data_vocabulary, kind)
+        codes.update(data_vocabulary.codes)
+        if kind == "objects" and not testing:
+            data_names += _test_only_classes(cfg, data_names)
+        names[kind] = _training_names(cfg, kind, data_names, saved_names)
     return Vocabulary(**names, codes=codes)
 
 
-def _classes_only_tested(cfg: CfgNode, known: Sequence[str]) -> list[str]:
-    """Those that a test will give the model.
+def _data_vocabulary(cfg: CfgNode, kind: str) -> Vocabulary:
+    """Return the union of the training sets' vocabularies, which must have names of `kind`."""
+    datasets = cfg.DATASETS.TRAIN or cfg.DATASETS.TEST
+    vocabularies = (load_dataset(name).vocabulary for name in datasets)
+    vocabulary = reduce(Vocabulary.union, vocabularies, Vocabulary())
+    if not getattr(vocabulary, kind):
+        where = abbreviate(datasets) or "DATASETS.TRAIN, which is empty"
+        raise InputError(f"the model predicts {kind}, and none are named in {where}")
+    return vocabulary
 
-    A model that learns each class takes them only from a file without a vocabulary of its own.
+
+def _training_names(
+    cfg: CfgNode, kind: str, data_names: Sequence[str], saved_names: Sequence[str]
+) -> Sequence[str]:
+    """Choose between the data's names of one kind and those of the starting weights."""
+    is_frozen = kind != "predicates" and model_layout(cfg).frozen_detector
+    if not (saved_names and is_frozen):
+        return saved_names if set(saved_names) == set(data_names) else data_names
+    unknown = [repr(name) for name in data_names if name not in saved_names]
+    if unknown:
+        raise InputError(
+            f"{cfg.MODEL.WEIGHTS}: the frozen detector lacks the {kind} {abbreviate(unknown)}; "
+            "train it too, with MODEL.ROI_RELATION_HEAD.FREEZE_DETECTOR False"
+        )
+    return saved_names
+
+
+def _test_only_classes(cfg: CfgNode, known: Sequence[str]) -> tuple[str, ...]:
+    """Return the object classes that occur only in the test sets, if the model will be given them.
+
+    A model that reads class names takes all of them. Other models without a detector accept new
+    classes only from a test file that declares no class list.
     """
     layout = model_layout(cfg)
-    gets_labels = not layout.detector and {"predcls", "forced"} & {*cfg.TEST.RELATION_MODES}
-    if not (layout.any_classes or gets_labels):
-        return []
-    tests = list(map(load_dataset, cfg.DATASETS.TEST))
-    tests = [x for x in tests if layout.any_classes or not x.declares_vocabulary]
-    return sorted({name for x in tests for name in x.vocabulary.objects} - {*known})
+    is_given_labels = bool({"predcls", "forced"} & set(cfg.TEST.RELATION_MODES))
+    if not (layout.any_classes or (is_given_labels and not layout.detector)):
+        return ()
+    classes: set[str] = set()
+    for dataset in map(load_dataset, cfg.DATASETS.TEST):
+        if layout.any_classes or not dataset.declares_vocabulary:
+            classes.update(dataset.vocabulary.objects)
+    return tuple(sorted(classes - set(known)))
+
+
+def _count_keys(cfg: CfgNode) -> dict[str, tuple[CfgNode, str]]:
+    """Return, for each kind of names, the node and the key that hold their count."""
+    return {
+        "objects": (cfg.MODEL.ROI_HEADS, "NUM_CLASSES"),
+        "predicates": (cfg.MODEL.ROI_RELATION_HEAD, "NUM_PREDICATES"),
+        "attributes": (cfg.MODEL.ROI_ATTRIBUTE_HEAD, "NUM_ATTRIBUTES"),
+    }
 
 
 def with_class_counts(cfg: CfgNode, vocabulary: Vocabulary) -> CfgNode:
-    """A frozen copy of `cfg` whose counts are those of `vocabulary`."""
+    """Return a frozen copy of `cfg` that counts as many names as `vocabulary` has."""
     cfg = cfg.clone()
     cfg.defrost()
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(vocabulary.objects)
-    cfg.MODEL.ROI_RELATION_HEAD.NUM_PREDICATES = len(vocabulary.predicates)
-    cfg.MODEL.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES = len(vocabulary.attributes)
+    for kind, (node, key) in _count_keys(cfg).items():
+        node[key] = len(getattr(vocabulary, kind))
     cfg.freeze()
     return cfg
+
+
+def with_missing_counts(cfg: CfgNode) -> CfgNode:
+    """Return `cfg`; or, if it leaves a count at 0, a copy with all counts taken from the data."""
+    keys = _count_keys(cfg)
+    unset = [keys[kind][1] for kind in predicted_kinds(cfg) if not keys[kind][0][keys[kind][1]]]
+    if not unset:
+        return cfg
+    try:
+        vocabulary = model_vocabulary(cfg, testing=not _has_training_sets(cfg))
+    except InputError as error:
+        raise InputError(f"{unset[0]} is not set, and the data cannot tell it: {error}") from None
+    return with_class_counts(cfg, vocabulary)
+
+
+def _has_training_sets(cfg: CfgNode) -> bool:
+    try:
+        return bool([load_dataset(name) for name in cfg.DATASETS.TRAIN])
+    except (InputError, OSError):
+        return False
+
+
+def check_class_counts(cfg: CfgNode, vocabulary: Vocabulary) -> None:
+    """Raise an InputError unless `cfg` counts as many names as `vocabulary` has."""
+    for kind in predicted_kinds(cfg):
+        node, key = _count_keys(cfg)[kind]
+        count = len(getattr(vocabulary, kind))
+        if node[key] != count:
+            raise InputError(f"{key} is {node[key]}, but the data or weights name {count} {kind}")

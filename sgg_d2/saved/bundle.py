@@ -1,7 +1,6 @@
 """Model bundles: folders that hold all that a model needs. docs/bundles.md gives the format."""
 
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Mapping, Sequence
@@ -16,39 +15,47 @@ from ..utils.errors import InputError, check_version, located
 from ..utils.files import read_json, write_json
 from ..utils.hub import download
 from ..vocabulary import Vocabulary
-from . import bundle
 
 FORMAT = "sgg_d2.bundle"
 VERSION = 1
-CONFIG, NAMES, WEIGHTS, CARD = "config.yaml", "vocabulary.json", "model.safetensors", "README.md"
+CONFIG = "config.yaml"
+NAMES = "vocabulary.json"
+WEIGHTS = "model.safetensors"
+CARD = "README.md"
 
 # Detectron2 0.6 refuses a config that has these keys of later versions.
-_NOT_IN_EVERY_DETECTRON2 = (
+_LATER_DETECTRON2_KEYS = (
     "FLOAT32_PRECISION",
     "DATALOADER.REPEAT_SQRT",
-    *(f"SOLVER.{key}" for key in ("BASE_LR_END", "NUM_DECAYS", "RESCALE_INTERVAL")),
-    *(
-        f"MODEL.ROI_BOX_HEAD.{key}"
-        for key in (
-            *("USE_FED_LOSS", "USE_SIGMOID_CE"),
-            *("FED_LOSS_FREQ_WEIGHT_POWER", "FED_LOSS_NUM_CLASSES"),
-        )
-    ),
+    "SOLVER.BASE_LR_END",
+    "SOLVER.NUM_DECAYS",
+    "SOLVER.RESCALE_INTERVAL",
+    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS",
+    "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE",
+    "MODEL.ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER",
+    "MODEL.ROI_BOX_HEAD.FED_LOSS_NUM_CLASSES",
 )
-# Places on the machine that made the bundle.
-_EMPTIED = (
-    *(f"DATASETS.{a}{b}" for a in ("", "DETECTION_FILES_") for b in ("TRAIN", "TEST")),
-    *("MODEL.WEIGHTS", "MODEL.RELATION_BACKBONE.WEIGHTS", "MODEL.ROI_RELATION_HEAD.PRIOR_FILE"),
-    *("MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS", "DATASETS.CLASS_ALIASES"),
+# These name files on the machine that made the bundle, so a bundle has them empty.
+_LOCAL_PATH_KEYS = (
+    "DATASETS.TRAIN",
+    "DATASETS.TEST",
+    "DATASETS.DETECTION_FILES_TRAIN",
+    "DATASETS.DETECTION_FILES_TEST",
+    "DATASETS.CLASS_ALIASES",
+    "MODEL.WEIGHTS",
+    "MODEL.RELATION_BACKBONE.WEIGHTS",
+    "MODEL.ROI_RELATION_HEAD.PRIOR_FILE",
+    "MODEL.ROI_RELATION_HEAD.MOTIFS.WORD_VECTORS",
 )
 
 
 def is_bundle(path: Path) -> bool:
+    """Return whether `path` is a bundle's folder."""
     return (path / NAMES).is_file()
 
 
 def read_bundle_names(folder: Path) -> Vocabulary:
-    """Checks the bundle's version too."""
+    """Read a bundle's vocabulary, and refuse a bundle of a later version."""
     if not is_bundle(folder):
         raise InputError(f"{folder}: this is not a model bundle, which has a {NAMES}")
     content = read_json(folder / NAMES)
@@ -60,10 +67,11 @@ def read_bundle_names(folder: Path) -> Vocabulary:
 
 
 def check_bundle_target(folder: Path, overwrite: bool) -> None:
-    """Only an earlier bundle is ever replaced, and only if asked."""
+    """Raise unless `folder` is new, is empty, or is a bundle that `overwrite` lets us replace."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    if not is_bundle(folder) or {x.name for x in folder.iterdir()} - {CONFIG, NAMES, WEIGHTS, CARD}:
+    bundle_files = {CONFIG, NAMES, WEIGHTS, CARD}
+    if not is_bundle(folder) or any(file.name not in bundle_files for file in folder.iterdir()):
         raise InputError(f"{folder} exists and holds more than a model bundle; choose another")
     if not overwrite:
         raise InputError(f"{folder} is a model bundle already; add --overwrite to replace it")
@@ -78,7 +86,14 @@ def write_bundle(
     overwrite: bool = False,
     predicate_counts: Sequence[int] | None = None,
 ) -> None:
-    """The folder appears whole or not at all."""
+    """Write a bundle to `folder`, which appears whole or not at all.
+
+    Args:
+        state: The model's tensors by key.
+        card: The text of the bundle's README.
+        overwrite: Replace an earlier bundle in that folder.
+        predicate_counts: How often the training set had each predicate.
+    """
     check_bundle_target(folder, overwrite)
     folder = folder.resolve()
     partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
@@ -105,12 +120,12 @@ def write_bundle(
 
 def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
     # safetensors refuses tensors that share memory, as slices and tied weights do.
-    own = {
+    copies = {
         key: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, x in state.items()
     }
     try:
-        save_file(own, path)
+        save_file(copies, path)
     except Exception as error:  # safetensors' own error has no useful base class
         raise OSError(None, f"cannot write the weights: {error}") from None
     with open(path, "rb") as file:
@@ -118,36 +133,27 @@ def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
 
 
 def _portable(cfg: CfgNode) -> CfgNode:
+    """Return a copy of `cfg` that loads on any machine, and with any version of Detectron2."""
     cfg = cfg.clone()
     cfg.defrost()
-    for key in (*_EMPTIED, *_NOT_IN_EVERY_DETECTRON2, "MODEL.DEVICE", "OUTPUT_DIR"):
+    for key in (*_LOCAL_PATH_KEYS, *_LATER_DETECTRON2_KEYS, "MODEL.DEVICE", "OUTPUT_DIR"):
         *parents, name = key.split(".")
         node = cfg
         for parent in parents:
             node = node[parent]
-        if key in _EMPTIED:
+        if key in _LOCAL_PATH_KEYS:
             node[name] = node[name][:0]
         else:
             node.pop(name, None)
     return cfg
 
 
-_FILES = bundle.NAMES, bundle.CONFIG, bundle.WEIGHTS
-_SUFFIXES = (".pth", ".pkl", ".safetensors", ".yaml")
-
-
-def is_repo_id(name: str) -> bool:
-    """ "owner/name", unless it is a path, or looks like a mistyped one."""
-    shaped = re.fullmatch(r"[A-Za-z0-9][\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES)
-    return bool(shaped) and not Path(name).exists()
-
-
 def download_bundle(repo_id: str) -> Path:
-    """The folder in Hugging Face's cache. Only a bundle's own files are fetched."""
-    instead = f"give a folder that holds a model bundle: {', '.join(_FILES)}"
-    # The smallest first: it tells a repo that is no bundle, and fixes the others' revision.
-    folder = download(repo_id, bundle.NAMES, instead).parent
-    bundle.read_bundle_names(folder)
-    for name in _FILES[1:]:
+    """Download a bundle's own files from Hugging Face, and return their folder in its cache."""
+    instead = f"give a folder that holds a model bundle: {NAMES}, {CONFIG}, {WEIGHTS}"
+    # The smallest file comes first: it shows whether the repo is a bundle, and fixes the revision.
+    folder = download(repo_id, NAMES, instead).parent
+    read_bundle_names(folder)
+    for name in (CONFIG, WEIGHTS):
         download(repo_id, name, instead, revision=folder.name)
     return folder

@@ -1,5 +1,9 @@
-"""Reading a file of weights without running code from it. docs/training.md gives our format."""
+"""Checkpoint files: finding them in a run's folder, and reading one without running code from it.
 
+docs/training.md gives our format.
+"""
+
+import os
 import pickle
 import warnings
 import zipfile
@@ -8,18 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
-from ..utils.arrays import floats
 from ..utils.errors import InputError, brief, check_version, located
-from ..utils.files import file_digest, read_json, read_text
-from ..vocabulary import Vocabulary
-from . import bundle
+from ..utils.files import atomic_write
 
 VERSION = 1
 METADATA_KEY = "sgg_d2"
+TAG = "last_checkpoint"
+FINAL = "model_final.pth"
 
 # All that the .pkl files of Detectron2's model zoo need.
 _PLAIN_DATA = {
@@ -34,6 +36,8 @@ _PLAIN_DATA = {
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """Unpickles numpy arrays and plain values, and refuses everything else."""
+
     def find_class(self, module: str, name: str) -> Any:
         current = module.replace("numpy.core.", "numpy._core.")
         if (current, name) not in _PLAIN_DATA:
@@ -70,14 +74,10 @@ def _read(path: str) -> Any:
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
-    """A .pth, .safetensors or .pkl file, or a bundle, as a dict with tensors under "model"."""
-    if (folder := Path(path)).is_dir():
-        about = {
-            "vocabulary": bundle.read_bundle_names(folder).to_dict(),
-            "config": read_text(folder / bundle.CONFIG),
-            "predicate_counts": read_json(folder / bundle.NAMES).get("predicate_counts"),
-        }
-        return {**read_checkpoint(str(folder / bundle.WEIGHTS)), METADATA_KEY: about}
+    """Read a .pth, .safetensors or .pkl file as a dict that has its tensors under "model".
+
+    Our metadata, if the file has any, is under METADATA_KEY.
+    """
     with located(path):
         try:
             content = _read(PathManager.get_local_path(path))
@@ -88,8 +88,12 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         except Exception as error:  # a damaged file can fail in any way
             cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
             raise InputError(f"cannot read the weights: {cause}") from None
-        checkpoint = content if isinstance(content, dict) and "model" in content else None
-        checkpoint = checkpoint or {"model": content}
+        is_checkpoint = isinstance(content, dict) and "model" in content
+        checkpoint = content if is_checkpoint else {"model": content}
+        # Detectron2's checkpointer saves none of our metadata, but a state dict has the names.
+        names = getattr(checkpoint["model"], "_metadata", {}).get("", {}).get("vocabulary")
+        if names:
+            checkpoint.setdefault(METADATA_KEY, {"vocabulary": names})
         checkpoint["model"] = _tensors(checkpoint["model"])
         version = checkpoint.get(METADATA_KEY, {}).get("version", VERSION)
         check_version("checkpoint", version, VERSION)
@@ -109,28 +113,22 @@ def _tensors(state: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def stored_vocabulary(checkpoint: dict[str, Any]) -> Vocabulary:
-    """The names that a checkpoint of ours carries. Those of other checkpoints are empty."""
-    return Vocabulary.from_dict(checkpoint.get(METADATA_KEY, {}).get("vocabulary", {}))
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the checkpoints in a run's folder, newest first."""
+    paths = [*folder.glob(FINAL), *folder.glob("model_[0-9]*.pth")]
+    return sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
 
 
-def stored_predicate_counts(checkpoint: dict[str, Any]) -> list[int] | None:
-    """How often the training set had each predicate, if the checkpoint says."""
-    counts = checkpoint.get(METADATA_KEY, {}).get("predicate_counts")
-    if counts is not None:
-        floats("predicate_counts", counts, (len(stored_vocabulary(checkpoint).predicates),))
-    return counts
+def last_checkpoint_in(folder: Path) -> Path | None:
+    """Return the checkpoint that the folder's `last_checkpoint` file names, if it has that file."""
+    tag = folder / TAG
+    if not tag.exists():
+        return None
+    name = Path(os.fsdecode(tag.read_bytes()).strip()).name  # so that the folder can move
+    return folder / name if name else None
 
 
-def stored_origins(checkpoint: dict[str, Any]) -> list[str] | None:
-    """The `weights_digest` of each file that its run started or went on from, if it says."""
-    return checkpoint.get(METADATA_KEY, {}).get("started_from")
-
-
-def weights_digest(path: str) -> str:
-    return file_digest(Path(path, bundle.WEIGHTS) if Path(path).is_dir() else path)
-
-
-def stored_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The config that a checkpoint of ours was trained with, as plain values. Else empty."""
-    return yaml.safe_load(checkpoint.get(METADATA_KEY, {}).get("config", "{}"))
+def tag_as_last(checkpoint: Path) -> None:
+    """Name `checkpoint` in the `last_checkpoint` file beside it."""
+    with atomic_write(checkpoint.with_name(TAG)) as file:
+        file.write(os.fsencode(checkpoint.name))

@@ -10,21 +10,21 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor
 
-from ...checkpoint.bundle import check_bundle_target, write_bundle
-from ...checkpoint.load import refuse_overrides
-from ...checkpoint.names import predicted_kinds, with_class_counts
-from ...checkpoint.reading import METADATA_KEY, read_checkpoint
+from ...checkpoint.build import build_shapes_only
+from ...checkpoint.load import check_overrides
 from ...config.checks import check_model_config
-from ...config.loading import load_config
-from ...engine.trainer import SceneGraphTrainer
+from ...config.loading import config_path, load_config
+from ...config.plugins import without_unused_plugins
 from ...formats.label_map import read_label_map
-from ...model_zoo import config_path
 from ...modeling import SceneGraphRCNN
 from ...modeling.legacy.anchors import LegacyAnchorGenerator
+from ...modeling.vocabulary import predicted_kinds, with_class_counts
+from ...saved.bundle import check_bundle_target, write_bundle
+from ...saved.checkpoint_file import METADATA_KEY, read_checkpoint
 from ...utils.errors import InputError, located
 from ...utils.files import StrPath
 from ...vocabulary import Vocabulary
-from ..bundle import imported_card
+from ..card import imported_card
 from .structure import Structure
 from .tensors import Conversion, convert_reference_tensors, plain_keys
 
@@ -33,7 +33,14 @@ _ANCHORS = "rpn.anchor_generator.cell_anchors."
 
 @dataclass
 class Imported:
-    """The bundle's config, the published config that it started from, and the keys left over."""
+    """What an import has written.
+
+    Attributes:
+        cfg: The bundle's config.
+        config_name: The published config that it is based on.
+        tensors: How many tensors the bundle has.
+        unused: The checkpoint's keys that were left over.
+    """
 
     cfg: CfgNode
     config_name: str
@@ -49,44 +56,48 @@ def import_checkpoint(
     *,
     overwrite: bool = False,
 ) -> Imported:
-    """Write a model bundle to `out`. A missing key is an error that lists them all.
+    """Convert a checkpoint of the paper's code to a model bundle in the folder `out`.
 
-    `overrides` are KEY, VALUE, ... for settings that differ from the published models'.
+    If tensors are missing, the error lists them all.
+
+    Args:
+        labelmap: The file that names the checkpoint's classes.
+        overrides: KEY, VALUE, ... for settings that differ from the published models'.
     """
     check_bundle_target(Path(out), overwrite)
-    refuse_overrides(overrides, "MODEL.WEIGHTS")
+    check_overrides(overrides)
     if Path(file).is_dir():
         raise InputError(f"{file}: this is a folder; name the checkpoint's .pth file")
     names = read_label_map(Path(labelmap))
     checkpoint = read_checkpoint(str(file))
     tensors = checkpoint["model"]
-    asked = dict(zip(overrides[::2], map(str, overrides[1::2])))
+    requested = dict(zip(overrides[::2], map(str, overrides[1::2])))
     with located(file):
         if METADATA_KEY in checkpoint:
             raise InputError("this is one of sgg_d2's own, and needs no import")
-        structure = Structure(plain_keys(tensors), asked.get("MODEL.RELATION_ON") != "False")
-    found = chain(*structure.settings.items())
-    cfg = load_config(config_path(structure.config_name), [*found, *overrides])
+        structure = Structure(plain_keys(tensors), requested.get("MODEL.RELATION_ON") != "False")
+    settings = chain(*structure.settings.items())
+    cfg = load_config(config_path(structure.config_name), [*settings, *overrides])
     check_model_config(cfg)
     with located(labelmap):
-        vocabulary = _fitting(names, cfg, structure.counts)
+        vocabulary = _model_vocabulary(names, cfg, structure.counts)
     cfg = with_class_counts(cfg, vocabulary)
 
-    model = _shapes_only(cfg, vocabulary)
+    model = build_shapes_only(cfg, vocabulary)
     with located(file):
         result = convert_reference_tensors(tensors, model.state_dict(), structure.predictor)
-        _refuse_gaps(result)
+        _check_complete(result)
         anchors = _check_anchors(tensors, cfg, model)
         if broken := [key for key, x in result.state.items() if not x.sum().isfinite()]:
             raise InputError(f"{broken[0]} would not be finite: the weights are damaged")
     unused = [key for key in result.unused if key not in anchors]
     card = imported_card(Path(file).name, structure.config_name, cfg, unused)
-    write_bundle(Path(out), cfg, vocabulary, result.state, card, overwrite)
+    write_bundle(Path(out), without_unused_plugins(cfg), vocabulary, result.state, card, overwrite)
     return Imported(cfg, structure.config_name, len(result.state), unused)
 
 
-def _fitting(names: Vocabulary, cfg: CfgNode, counts: Mapping[str, int]) -> Vocabulary:
-    """The kinds of names that the model predicts, which must be as many as it has."""
+def _model_vocabulary(names: Vocabulary, cfg: CfgNode, counts: Mapping[str, int]) -> Vocabulary:
+    """Return the kinds of `names` that the model predicts. Raise unless they match `counts`."""
     kept = {kind: getattr(names, kind) for kind in predicted_kinds(cfg)}
     for kind, listed in kept.items():
         if not listed or len(listed) != counts.get(kind, len(listed)):
@@ -95,15 +106,7 @@ def _fitting(names: Vocabulary, cfg: CfgNode, counts: Mapping[str, int]) -> Voca
     return Vocabulary(**kept)
 
 
-def _shapes_only(cfg: CfgNode, vocabulary: Vocabulary) -> SceneGraphRCNN:
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.DEVICE = "meta"
-    with torch.device("meta"):
-        return SceneGraphTrainer.build_model(cfg, vocabulary)
-
-
-def _refuse_gaps(result: Conversion) -> None:
+def _check_complete(result: Conversion) -> None:
     if not (result.missing or result.misshaped):
         return
     unused = [key for key in result.unused if not key.startswith(_ANCHORS)]
@@ -114,17 +117,21 @@ def _refuse_gaps(result: Conversion) -> None:
 
 
 def _check_anchors(tensors: Mapping[str, Tensor], cfg: CfgNode, model: SceneGraphRCNN) -> set[str]:
-    """In the paper's code saved anchors win over the config's. Returns the keys that agree."""
+    """Raise if the saved anchors, which the paper's code uses, are not the config's.
+
+    Returns:
+        The keys of the anchors.
+    """
     if model.proposal_generator is None:
         return set()
     shapes = model.backbone.output_shape()
     generator = LegacyAnchorGenerator(cfg, [shapes[name] for name in cfg.MODEL.RPN.IN_FEATURES])
-    ours = {f"{_ANCHORS}{level}": x for level, x in enumerate(generator.cell_anchors)}
-    for key, anchors in ours.items():
-        theirs = tensors.get(key, anchors).float()
-        if theirs.shape != anchors.shape or not torch.allclose(theirs, anchors, atol=1e-3):
+    configured = {f"{_ANCHORS}{level}": x for level, x in enumerate(generator.cell_anchors)}
+    for key, anchors in configured.items():
+        saved = tensors.get(key, anchors).float()
+        if saved.shape != anchors.shape or not torch.allclose(saved, anchors, atol=1e-3):
             raise InputError(
                 f"{key} is not the published models' anchors; give this model's with --set "
                 "MODEL.ANCHOR_GENERATOR.SIZES and MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS"
             )
-    return set(ours)
+    return set(configured)

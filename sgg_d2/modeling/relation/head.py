@@ -12,11 +12,14 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ...catalog import TrainingStatistics
 from ...structures import Relations
 from ...transforms.adjustment import adjusted, adjustment_factors, check_strength
 from ...utils.errors import InputError, check_choice
+from ...vocabulary import Vocabulary
 from ..detections import copy_instances
 from ..pooler import pooled_maps
+from ..types import Features, Losses, Shapes
 from .features import PairBatch
 from .losses import Loss
 from .pairs import PairProposer
@@ -28,9 +31,14 @@ from .sampling import Sample, Sampler
 
 
 class RelationHead(nn.Module):
-    """Relates labelled boxes. It never moves them, and relabels them only with `refine_labels`."""
+    """Relates labelled boxes. It never moves them, and relabels them only with `refine_labels`.
 
-    predicate_counts: list[int] | None = None  # in training; set by whoever loads the weights
+    Attributes:
+        predicate_counts: How often the training set had each predicate, if that is known.
+    """
+
+    predicate_counts: list[int] | None = None
+    is_in_stage = False  # a RelationStage calls it, so it will not be left out
 
     @configurable
     def __init__(
@@ -47,35 +55,56 @@ class RelationHead(nn.Module):
         refine_labels: bool = False,
         logit_adjustment: float = 0.0,
     ) -> None:
+        """
+        Args:
+            predictor: Gives the logits of pairs.
+            proposer: Chooses the pairs that are considered.
+            ranking: Turns the pairs' probabilities into triplets, best first.
+            sampler, loss: Choose the training pairs, and score the predictor on them. A predictor
+                that learns nothing needs neither.
+            in_features, pooler: The feature maps that boxes are pooled from, and the pooler. A
+                predictor that reads no pixels needs neither.
+            frequency_bias: A table that is added to the logits.
+            refine_labels: Replace the boxes' labels with the predictor's, in sgdet and sgcls.
+            logit_adjustment: Divide probabilities by the predicates' frequencies to this power.
+        """
         super().__init__()
-        self.refine_labels, self.logit_adjustment = refine_labels, logit_adjustment
-        self.predictor, self.proposer, self.ranking = predictor, proposer, ranking
-        self.sampler, self.loss = sampler, loss
-        self.in_features, self.pooler = in_features, pooler
+        self.predictor = predictor
+        self.proposer = proposer
+        self.ranking = ranking
+        self.sampler = sampler
+        self.loss = loss
+        self.in_features = in_features
+        self.pooler = pooler
         self.frequency_bias = frequency_bias
+        self.refine_labels = refine_labels
+        self.logit_adjustment = logit_adjustment
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        node, method = cfg.MODEL.ROI_RELATION_HEAD, predictor_class(cfg)
+    def from_config(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
+        node = cfg.MODEL.ROI_RELATION_HEAD
+        method = predictor_class(cfg)
         if node.NUM_PREDICATES <= 0:
             raise InputError(
-                "MODEL.ROI_RELATION_HEAD.NUM_PREDICATES is not set; set it, or build the model "
-                "with SceneGraphTrainer.build_model, which takes it from the data"
+                "MODEL.ROI_RELATION_HEAD.NUM_PREDICATES is not set; set it, or build a "
+                "SceneGraphRCNN, which takes it from the data"
             )
         parts = cls._init_pooler(cfg, input_shape) if method.reads_pixels(cfg) else {}
         parts["loss"] = method.build_loss(cfg)
         if node.USE_BIAS:
             if parts["loss"] is None:
                 raise InputError(f"{node.NAME} learns nothing, so it cannot have USE_BIAS")
-            counts = cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES
-            parts["frequency_bias"] = PriorTable(*counts, trained=True, log=True)
+            parts["frequency_bias"] = PriorTable(
+                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, trained=True, log=True
+            )
         predictor = method(cfg, parts.pop("pooled_shape", None))
-        for key, possible in (
-            ("REFINE_LABELS", predictor.classifies_objects),
-            ("SHARE_BOX_FEATURES", predictor.shares_box_features),
-            ("APPEND_TRUE_BOXES", predictor.classifies_objects and not node.SHARE_BOX_FEATURES),
-        ):
-            if node[key] and not possible:
+        supported = {
+            "REFINE_LABELS": predictor.classifies_objects,
+            "SHARE_BOX_FEATURES": predictor.shares_box_features,
+            "APPEND_TRUE_BOXES": predictor.classifies_objects and not node.SHARE_BOX_FEATURES,
+        }
+        for key in supported:
+            if node[key] and not supported[key]:
                 raise InputError(f"{node.NAME}, as configured, cannot have {key}")
         return {
             "predictor": predictor,
@@ -88,32 +117,44 @@ class RelationHead(nn.Module):
         }
 
     @classmethod
-    def _init_pooler(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        node, legacy = cfg.MODEL.ROI_RELATION_HEAD, cfg.MODEL.LEGACY_BOX_ARITHMETIC
+    def _init_pooler(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
+        node = cfg.MODEL.ROI_RELATION_HEAD
         in_features = node.IN_FEATURES or cfg.MODEL.ROI_HEADS.IN_FEATURES
         for name in in_features:
             check_choice("MODEL.ROI_RELATION_HEAD.IN_FEATURES", name, input_shape)
         shapes = [input_shape[name] for name in in_features]
         if len({shape.channels for shape in shapes}) > 1:
             raise InputError(f"the maps {in_features} differ in channels; pool from one, or an FPN")
-        size, channels = node.POOLER_RESOLUTION, shapes[0].channels
+        size = node.POOLER_RESOLUTION
+        legacy = cfg.MODEL.LEGACY_BOX_ARITHMETIC
         return {
             "in_features": in_features,
-            "pooled_shape": ShapeSpec(channels=channels, height=size, width=size),
+            "pooled_shape": ShapeSpec(channels=shapes[0].channels, height=size, width=size),
             "pooler": RelationPooler(size, shapes, node.POOLER_SAMPLING_RATIO, legacy),
         }
 
+    def set_vocabulary(self, vocabulary: Vocabulary, statistics: TrainingStatistics | None) -> None:
+        """Keep the predicates' counts. They are counted only if logit adjustment needs them."""
+        if statistics is None:
+            return
+        if statistics.predicate_counts is not None:
+            self.predicate_counts = statistics.predicate_counts
+        elif self.logit_adjustment and self.predicate_counts is None:
+            self.predicate_counts = statistics.count_predicates()
+
     def predict(
         self,
-        features: dict[str, Tensor],
+        features: Features,
         objects: list[Instances],
         pairs: list[Tensor],
         mode: str = "sgdet",
         object_targets: Tensor | None = None,
     ) -> PredictorOutput:
-        """The output, with the frequency bias, for each image's (P, 2) pairs, end to end.
+        """Run the predictor on each image's (P, 2) `pairs`, and add the frequency bias.
 
-        It has `object_labels` only where they replace those of `objects`.
+        Returns:
+            The output for all images, end to end. It has `object_labels` only if they replace the
+            labels of `objects`.
         """
         refines = self.refine_labels and mode in ("sgdet", "sgcls")
         maps = pooled_maps(features, self.in_features)
@@ -129,7 +170,7 @@ class RelationHead(nn.Module):
             wants_object_logits=self.training or refines,
         )
         output = self.predictor(batch)
-        labels = _own_labels(output) if refines else None
+        labels = _refined_labels(output) if refines else None
         logits = output.logits
         if self.frequency_bias is not None:
             logits = logits + self.frequency_bias(batch, labels)
@@ -137,22 +178,28 @@ class RelationHead(nn.Module):
 
     def forward(
         self,
-        features: dict[str, Tensor],
+        features: Features,
         objects: list[Instances],
         given_pairs: Sequence[Tensor | None] | None = None,
         mode: str = "sgdet",
     ) -> list[dict[str, Any]]:
-        """Each image's "instances" and ranked "relations". `given_pairs` are all answered."""
+        """Return each image's "instances" and its ranked "relations".
+
+        Args:
+            given_pairs: For each image, (n, 2) pairs that all get a triplet, whatever its score;
+                or None to let the proposer choose.
+        """
         given_pairs = given_pairs or [None] * len(objects)
         pairs = [self.proposer(x) if p is None else p for x, p in zip(objects, given_pairs)]
-        seen, all_probs, output = self.score(features, objects, pairs, mode)
-        counts, results = [len(x) for x in pairs], []
-        for i, (instances, probs) in enumerate(zip(seen, all_probs.split(counts))):
+        objects, all_probs, output = self.score(features, objects, pairs, mode)
+        counts = [len(x) for x in pairs]
+        results = []
+        for i, (instances, probs) in enumerate(zip(objects, all_probs.split(counts))):
             relations = self.ranking(
                 pairs[i],
                 probs,
                 instances.scores,
-                features=partial(_features_from, output, sum(counts[:i])),
+                features=partial(_pair_features, output, sum(counts[:i])),
                 keep_all=given_pairs[i] is not None,
             )
             results.append({"instances": instances, "relations": relations})
@@ -160,77 +207,85 @@ class RelationHead(nn.Module):
 
     def score(
         self,
-        features: dict[str, Tensor],
+        features: Features,
         objects: list[Instances],
         pairs: list[Tensor],
         mode: str = "sgdet",
     ) -> tuple[list[Instances], Tensor, PredictorOutput]:
-        """The objects as the head sees them, all pairs' (P, K + 1) probabilities, and the rest."""
-        output = self.predict(features, objects, pairs, mode)
-        probs = self._adjusted(self.predictor.probabilities(output.logits))
-        return _as_the_head_sees(objects, output), probs, output
+        """Compute the probabilities of `pairs`.
 
-    def _adjusted(self, probs: Tensor) -> Tensor:
+        Returns:
+            The objects, with the predictor's vectors and any refined labels; the (P, K + 1)
+            probabilities of all images' pairs; and the predictor's output.
+        """
+        output = self.predict(features, objects, pairs, mode)
+        probs = self._adjust(self.predictor.probabilities(output.logits))
+        return _updated_objects(objects, output), probs, output
+
+    def _adjust(self, probs: Tensor) -> Tensor:
         if not self.logit_adjustment:
             return probs
         if self.predicate_counts is None:
             raise InputError("TEST.LOGIT_ADJUSTMENT needs the relation head's predicate_counts")
         counts = tuple(self.predicate_counts)
-        return adjusted(probs, _factors(counts, self.logit_adjustment, probs.device))
+        return adjusted(probs, _adjustment_factors(counts, self.logit_adjustment, probs.device))
 
     def losses(
         self,
-        features: dict[str, Tensor],
+        features: Features,
         objects: list[Instances],
         truth: list[Instances],
         relations: list[Relations],
-    ) -> dict[str, Tensor]:
-        """`relations` are the true ones among `truth`; the head learns them on `objects`."""
+    ) -> Losses:
+        """Return the losses of learning, on `objects`, the true `relations` among `truth`."""
         if self.loss is None:
             return {}
         assert self.sampler is not None, "a head with a loss needs a sampler"
         samples = [self.sampler(*image, self.proposer) for image in zip(objects, truth, relations)]
         return self.loss(self.predict_samples(features, samples), samples)
 
-    def predict_samples(
-        self, features: dict[str, Tensor], samples: list[Sample]
-    ) -> PredictorOutput:
-        targets = [s.object_targets for s in samples if s.object_targets is not None]
-        objects, pairs = [s.objects for s in samples], [s.pairs for s in samples]
-        return self.predict(
-            features, objects, pairs, "sgdet", torch.cat(targets) if targets else None
-        )
+    def predict_samples(self, features: Features, samples: list[Sample]) -> PredictorOutput:
+        """Run `predict` on the sampler's choice for each image."""
+        objects = [sample.objects for sample in samples]
+        pairs = [sample.pairs for sample in samples]
+        targets = [x.object_targets for x in samples if x.object_targets is not None]
+        object_targets = torch.cat(targets) if targets else None
+        return self.predict(features, objects, pairs, "sgdet", object_targets)
 
 
 @lru_cache(maxsize=4)
-def _factors(counts: tuple[int, ...], strength: float, device: torch.device) -> Tensor:
+def _adjustment_factors(counts: tuple[int, ...], strength: float, device: torch.device) -> Tensor:
     return torch.tensor(adjustment_factors(counts, strength), dtype=torch.float32, device=device)
 
 
-def _own_labels(output: PredictorOutput) -> Tensor:
+def _refined_labels(output: PredictorOutput) -> Tensor:
+    """Return the predictor's (N,) labels, none of which is background."""
     assert output.object_logits is not None, "a predictor that classifies_objects gives logits"
     best = output.object_logits[:, :-1].argmax(dim=1)
     if output.object_labels is None:
         return best
-    background = output.object_labels == output.object_logits.shape[1] - 1
-    return torch.where(background, best, output.object_labels)
+    is_background = output.object_labels == output.object_logits.shape[1] - 1
+    return torch.where(is_background, best, output.object_labels)
 
 
-def _features_from(output: PredictorOutput, start: int, rows: Tensor) -> Tensor | None:
-    return output.features_of(rows + start)
+def _pair_features(output: PredictorOutput, first_row: int, rows: Tensor) -> Tensor | None:
+    return output.features_of(rows + first_row)
 
 
-def _as_the_head_sees(objects: list[Instances], output: PredictorOutput) -> list[Instances]:
-    """Copies of `objects` with the head's vectors and, if it refines them, labels and scores."""
-    fields = {} if output.object_features is None else {"features": output.object_features}
-    if (labels := output.object_labels) is not None and output.object_logits is not None:
+def _updated_objects(objects: list[Instances], output: PredictorOutput) -> list[Instances]:
+    """Return copies of `objects` with the predictor's vectors, and any refined labels."""
+    fields = {}
+    if output.object_features is not None:
+        fields["features"] = output.object_features
+    if output.object_labels is not None and output.object_logits is not None:
         probs = output.object_logits.float().softmax(dim=1)
-        scores = probs.gather(1, labels[:, None])[:, 0]
-        fields.update(pred_classes=labels, scores=scores, pred_class_probs=probs)
+        fields["pred_classes"] = output.object_labels
+        fields["scores"] = probs.gather(1, output.object_labels[:, None])[:, 0]
+        fields["pred_class_probs"] = probs
     results = [copy_instances(x) for x in objects]
     for name, values in fields.items():
         # A single image is not split, so that an exported graph does not fix its count.
-        parts = values.split([len(x) for x in objects]) if objects[1:] else [values]
-        for result, own in zip(results, parts):
-            result.set(name, own)
+        parts = values.split([len(x) for x in objects]) if len(objects) > 1 else [values]
+        for result, part in zip(results, parts):
+            result.set(name, part)
     return results

@@ -22,7 +22,8 @@ of a pooled box, or None if the predictor reads no pixels.
 
 @dataclass
 class PredictorOutput:
-    """
+    """What a predictor returns for the P pairs and N boxes of a batch.
+
     Attributes:
         logits: (P, K + 1), with "no relation" last.
         features: (P, any), the pair vectors to export; or a function that makes them for the
@@ -39,6 +40,7 @@ class PredictorOutput:
     object_labels: Tensor | None = None
 
     def features_of(self, rows: Tensor) -> Tensor | None:
+        """Return the (n, any) vectors of the pairs at (n,) `rows`, if the predictor has any."""
         if self.features is None:
             return None
         return self.features(rows) if callable(self.features) else self.features[rows]
@@ -56,34 +58,43 @@ class RelationPredictor(nn.Module):
 
     @classmethod
     def reads_pixels(cls, cfg: CfgNode) -> bool:
-        """If not, no relation backbone is built, and on given boxes no image is opened."""
+        """Return whether the method reads pooled features.
+
+        If not, no relation backbone is built, and on given boxes no image is opened.
+        """
         return True
 
     @classmethod
     def reads_names(cls, cfg: CfgNode) -> bool:
-        """If so, it knows classes through `NameVectors` alone, and takes any vocabulary."""
+        """Return whether the method knows object classes through a `NameEmbedding` alone.
+
+        If so, it takes classes that it was not trained on.
+        """
         return False
 
     @classmethod
     def build_proposer(cls, cfg: CfgNode) -> PairProposer:
+        """Build what chooses the pairs of an image that are considered."""
         return PairProposer(
             cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER, cfg.MODEL.LEGACY_BOX_ARITHMETIC
         )
 
     @classmethod
     def build_sampler(cls, cfg: CfgNode) -> Sampler:
+        """Build what chooses an image's training pairs and their targets."""
         return BalancedSampler.from_config(cfg)
 
     @classmethod
     def build_loss(cls, cfg: CfgNode) -> Loss | None:
-        """None for a method that learns nothing."""
+        """Return the loss function, or None for a method that learns nothing."""
         return balanced_loss
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """(P, K + 1) to (P, K + 1)."""
+        """Turn (P, K + 1) logits into (P, K + 1) probabilities, with "no relation" last."""
         return F.softmax(logits.float(), dim=1)
 
 
 def predictor_class(cfg: CfgNode) -> type[RelationPredictor]:
+    """Return the registered class that MODEL.ROI_RELATION_HEAD.NAME names."""
     name = cfg.MODEL.ROI_RELATION_HEAD.NAME
     return lookup(RELATION_PREDICTOR_REGISTRY, name, "MODEL.ROI_RELATION_HEAD.NAME")

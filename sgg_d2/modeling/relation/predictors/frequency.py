@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
-from ....utils.errors import InputError
 from ..features import PairBatch
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
 from ..prior import PriorTable
@@ -20,7 +19,6 @@ class Freq(RelationPredictor):
     def __init__(self, *, num_classes: int, num_predicates: int) -> None:
         super().__init__()
         self.prior = PriorTable(num_classes, num_predicates, trained=False)
-        self._has_prior = False
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: None) -> dict[str, Any]:
@@ -38,12 +36,8 @@ class Freq(RelationPredictor):
         return None
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        # Every row of a prior sums to 1. Looking waits for the GPU, so it is done once.
-        self._has_prior = self._has_prior or bool(self.prior.values[0, 0].any())
-        if not self._has_prior:
-            raise InputError("Freq has no prior yet; load it with SceneGraphTrainer.load_model")
         return PredictorOutput(self.prior(batch))
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """The prior's own values, with "no relation" set to 0 and not renormalised."""
+        """Return the prior's own values, with "no relation" set to 0 and not renormalised."""
         return F.pad(logits[:, :-1], (0, 1))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ....utils.errors import InputError
 from ...chunks import in_chunks
-from ...label_embeddings import NameVectors
+from ...label_embeddings import NameEmbedding
 from ..features import PairBatch
 from ..geometry import BOX_VALUES, PAIR_VALUES, box_geometry, pair_geometry, unit_boxes
 from ..layers import mlp, take
@@ -65,7 +65,7 @@ class PairTransformer(RelationPredictor):
             raise InputError(f"PAIR_TRANSFORMER.DIM is {dim}, and must be a multiple of {HEADS}")
         self.of_class: nn.Module = nn.Embedding(num_classes, dim)
         if text_encoder:
-            names = NameVectors(num_classes, text_dim, text_encoder)
+            names = NameEmbedding(num_classes, text_dim, text_encoder)
             self.of_class = nn.Sequential(names, nn.Dropout(TEXT_DROPOUT), nn.Linear(text_dim, dim))
         self.of_box = mlp(BOX_VALUES, dim)
         self.of_appearance = None

@@ -1,0 +1,140 @@
+"""One reader for every kind of saved model."""
+
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from torch import Tensor
+
+from ..utils.arrays import floats
+from ..utils.errors import InputError, located
+from ..utils.files import StrPath, file_digest, read_json, read_text
+from ..vocabulary import Vocabulary
+from . import bundle
+from .checkpoint_file import METADATA_KEY, last_checkpoint_in, read_checkpoint
+from .timm import is_timm_name
+
+# The bundles that ship in the package, and the configs that trained them.
+SHIPPED_MODELS = {"default": "Default/pair_transformer.yaml"}
+SHIPPED_FOLDER = Path(__file__).resolve().parents[1] / "model_zoo/bundles"
+
+_FILE_SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".yaml")
+
+
+class SavedModel:
+    """A trained model's config, vocabulary, tensors and statistics, each read on first use.
+
+    Weights from elsewhere have only tensors: their config and vocabulary are empty.
+
+    Attributes:
+        path: The bundle's folder, or the checkpoint's file or URL.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.is_bundle = os.path.isdir(path)
+        self._weights_file = os.path.join(path, bundle.WEIGHTS) if self.is_bundle else path
+
+    @cached_property
+    def checkpoint(self) -> dict[str, Any]:
+        """All that the file of weights holds: "model" and, from a run, its training state."""
+        return read_checkpoint(self._weights_file)
+
+    @cached_property
+    def _metadata(self) -> dict[str, Any]:
+        if self.is_bundle:
+            folder = Path(self.path)
+            return {
+                "vocabulary": bundle.read_bundle_names(folder).to_dict(),
+                "config": read_text(folder / bundle.CONFIG),
+                "predicate_counts": read_json(folder / bundle.NAMES).get("predicate_counts"),
+            }
+        if self.path.endswith((".pkl", ".safetensors")):  # slow to read, and never have any
+            return {}
+        return self.checkpoint.get(METADATA_KEY, {})
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's state dict."""
+        return self.checkpoint["model"]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The names that the model was trained with."""
+        return Vocabulary.from_dict(self._metadata.get("vocabulary", {}))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config that the model was trained with, as nested plain values."""
+        return yaml.safe_load(self._metadata.get("config", "{}"))
+
+    @property
+    def predicate_counts(self) -> list[int] | None:
+        """How often the training set had each predicate, if that was saved."""
+        counts = self._metadata.get("predicate_counts")
+        if counts is not None:
+            with located(self.path):
+                floats("predicate_counts", counts, (len(self.vocabulary.predicates),))
+        return counts
+
+    @property
+    def started_from(self) -> list[str] | None:
+        """The `digest` of each model that its run started or went on from, if that was saved."""
+        return self._metadata.get("started_from")
+
+    @property
+    def digest(self) -> str:
+        """A digest of the file of weights, which identifies the model wherever it is kept."""
+        return file_digest(PathManager.get_local_path(self._weights_file))
+
+
+def read_model(source: StrPath) -> SavedModel:
+    """Open a trained model. No code is run or imported from its files.
+
+    Args:
+        source: A bundle, a checkpoint, a run's folder, the name of a model that ships with the
+            package, such as "default", or the Hugging Face repo id of a bundle.
+    """
+    path = find_model(source)
+    if "://" not in path and not os.path.exists(path):
+        raise InputError(f"{path}: there is no such model bundle, checkpoint or run folder")
+    return SavedModel(path)
+
+
+def find_model(source: StrPath) -> str:
+    """Return the bundle's folder or the checkpoint's file that a `read_model` source stands for."""
+    if "://" in os.fspath(source):  # PathManager opens it
+        return os.fspath(source)
+    path = Path(source).expanduser()
+    if source in SHIPPED_MODELS and not bundle.is_bundle(path):
+        return str(SHIPPED_FOLDER / source)
+    if isinstance(source, str) and is_repo_id(source):
+        return str(bundle.download_bundle(source))
+    if path.name in (bundle.CONFIG, bundle.WEIGHTS) and bundle.is_bundle(path.parent):
+        return str(path.parent)
+    if path.name == bundle.CONFIG and path.exists():  # a run's config stands for the run
+        path = path.parent
+    if not path.is_dir() or bundle.is_bundle(path):
+        return str(path)
+    checkpoint = last_checkpoint_in(path)
+    if checkpoint is None:
+        raise InputError(f"{path}: it is not a model bundle, nor a run that has a checkpoint")
+    return str(checkpoint)
+
+
+def is_repo_id(name: str) -> bool:
+    """Return whether `name` has the form "owner/name", and is not a path or a mistyped file."""
+    if name.endswith(_FILE_SUFFIXES) or Path(name).exists():
+        return False
+    return re.fullmatch(r"[A-Za-z0-9][\w.-]*/[\w.-]+", name) is not None
+
+
+def configured_weights(cfg: CfgNode) -> SavedModel | None:
+    """Open MODEL.WEIGHTS. Return None if it is empty, or names only an ImageNet ResNet of timm."""
+    weights = cfg.MODEL.WEIGHTS
+    return read_model(weights) if weights and not is_timm_name(weights) else None
