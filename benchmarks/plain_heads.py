@@ -3,6 +3,9 @@
 Each function takes one of our predictors for its weights, the (N, D) object vectors, the (P, D)
 union vectors and the batch, and returns (P, K + 1) logits. Every pair has its own union box, layers
 see whole concatenations, and messages are summed through N x P incidence matrices.
+
+The letters follow the formulas: p is the predictor, f the object vectors, u the union vectors,
+n the states of the objects (nodes) and e the states of the pairs (edges).
 """
 
 from typing import Any
@@ -12,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgg_d2.modeling import PairBatch
-from sgg_d2.modeling.boxes import sizes
-from sgg_d2.modeling.relation.predictors.motifs_objects import Ordering
-from sgg_d2.modeling.relation.predictors.reldn import SLOPE, spatial_features
+from sgg_d2.modeling.boxes import box_sizes
+from sgg_d2.modeling.relation.predictors.motifs_objects import BoxSequences
+from sgg_d2.modeling.relation.predictors.reldn import LEAKY_SLOPE, spatial_features
 
 
 def _incidence(batch: PairBatch) -> list[Tensor]:
@@ -44,8 +47,8 @@ def msdn(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
     def message(gate: Any, target: Tensor, source: Tensor) -> Tensor:
         return source * gate(torch.cat([target, source], dim=1).relu()).sigmoid().mean(1, True)
 
-    def update(layers: Any, heard: Tensor, state: Tensor) -> Tensor:
-        return state + layers.of_message(heard.relu()) + layers.of_state(state.relu())
+    def update(layers: Any, received: Tensor, state: Tensor) -> Tensor:
+        return state + layers.of_message(received.relu()) + layers.of_state(state.relu())
 
     n, e = p.object_embedding(f), p.pair_embedding(u.relu())
     firsts = [matrix * (matrix.cumsum(dim=1) == 1) for matrix in _incidence(batch)]
@@ -62,11 +65,11 @@ def grcnn(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
     incidence, others = _incidence(batch), 1 - torch.eye(len(f))
 
     def step(block: Any, n: Tensor, e: Tensor) -> tuple[Tensor, Tensor]:
-        heard = _average(others, block.among_objects(n).relu(), 1e-7)
+        received = _average(others, block.among_objects(n).relu(), 1e-7)
         for matrix, layer in zip(incidence, block.to_objects):
-            heard = heard + _average(matrix, layer(e).relu(), 1e-7)
+            received = received + _average(matrix, layer(e).relu(), 1e-7)
         a, b = (x.T @ layer(n).relu() for x, layer in zip(incidence, block.to_pairs))
-        return n + heard / 3, e + (a + b) / 2
+        return n + received / 3, e + (a + b) / 2
 
     n, e = p.object_embedding(f), p.pair_embedding(u.relu())
     for _ in range(p.on_features.steps):
@@ -78,13 +81,13 @@ def grcnn(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
 
 
 def motifs(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
-    sides = sizes(batch.boxes, legacy=True)
+    sides = box_sizes(batch.boxes, legacy=True)
     places = p.position_embedding(torch.cat([batch.boxes[:, :2] + sides / 2, sides], dim=1))
     x = torch.cat([f, batch.class_probs @ p.probs_embedding.weight, places], dim=1)
     context = p.object_context(x, batch)
     logits, labels = p.object_context.decode(x, context, batch)
-    order = Ordering(logits.softmax(dim=1)[range(len(f)), labels], batch)
-    d = order.run(p.edge_lstm, torch.cat([p.label_embedding(labels), context], dim=1))
+    sequences = BoxSequences(logits.softmax(dim=1)[range(len(f)), labels], batch)
+    d = sequences.run_lstm(p.edge_lstm, torch.cat([p.label_embedding(labels), context], dim=1))
     (subjects, objects), (s, o) = p.to_ends(d).chunk(2, dim=1), batch.pairs.T
     return p.pair_classifier(subjects[s] * objects[o] * u.relu())
 
@@ -92,12 +95,12 @@ def motifs(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
 def reldn(p: Any, f: Tensor, u: Tensor, batch: PairBatch) -> Tensor:
     s, o = batch.pairs.T
     subjects, objects = p.subject_features(batch.pooled_boxes)[s], f[o]
-    visual = F.leaky_relu(p.visual_fc1(torch.cat([subjects, u, objects], dim=1)), SLOPE)
-    spatial = F.leaky_relu(p.spatial_fc1(spatial_features(batch, legacy=True)), SLOPE)
+    visual = F.leaky_relu(p.visual_fc1(torch.cat([subjects, u, objects], dim=1)), LEAKY_SLOPE)
+    spatial = F.leaky_relu(p.spatial_fc1(spatial_features(batch, legacy=True)), LEAKY_SLOPE)
     return (
-        p.visual_classifier(F.leaky_relu(p.visual_fc2(visual), SLOPE))
+        p.visual_classifier(F.leaky_relu(p.visual_fc2(visual), LEAKY_SLOPE))
         + p.subject_classifier(subjects)
         + p.object_classifier(objects)
-        + p.spatial_classifier(F.leaky_relu(p.spatial_fc2(spatial), SLOPE))
+        + p.spatial_classifier(F.leaky_relu(p.spatial_fc2(spatial), LEAKY_SLOPE))
         + p.semantic(batch)
     )

@@ -15,7 +15,16 @@ from ..utils.errors import InputError
 
 
 class AttributeHead(nn.Module):
-    """Names a box's attributes from its feature and its class."""
+    """Predicts the attributes of a box from its feature vector and its class.
+
+    Args:
+        input_dim: D, the length of a box's feature vector.
+        embed_dim: the length of a class embedding.
+        fc_dim: the width of the hidden layer.
+        score_thresh: attributes need a probability above this to be kept.
+        max_per_image: a loose cap on an image's attributes; see `_zero_dropped_attributes`.
+        max_per_box: the most attributes to keep for a box.
+    """
 
     @configurable
     def __init__(
@@ -39,8 +48,10 @@ class AttributeHead(nn.Module):
         for layer in (self.fc, self.classifier):
             nn.init.normal_(layer.weight, std=0.01)
             nn.init.zeros_(layer.bias)
-        self.loss_weight, self.score_thresh = loss_weight, score_thresh
-        self.max_per_image, self.max_per_box = max_per_image, min(max_per_box, num_attributes)
+        self.loss_weight = loss_weight
+        self.score_thresh = score_thresh
+        self.max_per_image = max_per_image
+        self.max_per_box = min(max_per_box, num_attributes)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_dim: int) -> dict[str, Any]:
@@ -63,39 +74,50 @@ class AttributeHead(nn.Module):
         }
 
     def forward(self, features: Tensor, classes: Tensor) -> Tensor:
-        """(N, D) features and (N,) classes to (N, A + 1) logits."""
+        """Return (N, A + 1) logits for (N, D) features and (N,) class ids."""
         joined = torch.cat([features, self.class_embedding(classes)], dim=1)
         return self.classifier(F.relu(self.fc(joined)))
 
     def losses(self, logits: Tensor, instances: list[Instances]) -> dict[str, Tensor]:
-        """`instances` are the N boxes, with `gt_attributes`: (n, any) ids, padded with -1."""
+        """Return "loss_attribute", the cross-entropy with each box's attributes weighted equally.
+
+        Args:
+            logits: (N, A + 1) for the boxes of all `instances`, in order.
+            instances: each image's n boxes, with `gt_attributes`: (n, any) ids, padded with -1.
+        """
         width = logits.shape[1]
-        targets = [_targets(boxes.gt_attributes, width) for boxes in instances if len(boxes)]
-        target = torch.cat(targets) if targets else logits.new_zeros(0, width)
-        total = -(target * F.log_softmax(logits.float(), dim=1)).sum()
+        per_image = [_soft_targets(x.gt_attributes, width) for x in instances if len(x)]
+        targets = torch.cat(per_image) if per_image else logits.new_zeros(0, width)
+        total = -(targets * F.log_softmax(logits.float(), dim=1)).sum()
         return {"loss_attribute": self.loss_weight * total / max(len(logits), 1)}
 
     def inference(self, logits: Tensor, instances: list[Instances]) -> None:
-        """Set `pred_attributes` and `attribute_scores`: (n, slots), best first; -1 and 0 pad."""
+        """Set `pred_attributes` and `attribute_scores` on each image's `instances`.
+
+        Both are (n, max_per_box), best first. Ids are padded with -1, and scores with 0.
+        """
         probs = F.softmax(logits.float(), dim=1)
         for image_probs, boxes in zip(probs.split([len(x) for x in instances]), instances):
-            scores, ids = self._cut(image_probs).topk(self.max_per_box, dim=1)
-            boxes.attribute_scores, boxes.pred_attributes = scores, ids.masked_fill(scores == 0, -1)
+            scores, ids = self._zero_dropped_attributes(image_probs).topk(self.max_per_box, dim=1)
+            boxes.attribute_scores = scores
+            boxes.pred_attributes = ids.masked_fill(scores == 0, -1)
 
-    def _cut(self, probs: Tensor) -> Tensor:
+    def _zero_dropped_attributes(self, probs: Tensor) -> Tensor:
+        """Return one image's probabilities, with 0 for "none" and for what the limits drop."""
         probs = probs * (probs > self.score_thresh)
         probs[:, -1] = 0
-        # The paper's cap counts the zero entries too, so it is looser than its name.
         if not probs.numel():
             return probs
+        # The paper's code adds the number of zero entries to the cap, so more than `max_per_image`
+        # attributes can remain.
         rank = (self.max_per_image + (probs == 0).sum().view(1)).clamp(max=probs.numel())
         return probs * (probs >= probs.flatten().sort(descending=True).values[rank - 1])
 
 
-def _targets(attributes: Tensor, width: int) -> Tensor:
-    """(n, width): 1 / count at each listed id. A box without attributes gets zeros."""
+def _soft_targets(attributes: Tensor, width: int) -> Tensor:
+    """Return (n, width) targets that share 1 equally among each box's attributes, if it has any."""
     listed = attributes >= 0
-    target = torch.zeros(len(attributes), width, device=attributes.device)
-    target.scatter_(1, attributes.masked_fill(~listed, width - 1), 1.0)
-    target[:, -1] = 0  # where the padding went
-    return target / listed.sum(dim=1, keepdim=True).clamp(min=1)
+    targets = torch.zeros(len(attributes), width, device=attributes.device)
+    targets.scatter_(1, attributes.masked_fill(~listed, width - 1), 1.0)
+    targets[:, -1] = 0  # the padding was scattered into this column
+    return targets / listed.sum(dim=1, keepdim=True).clamp(min=1)

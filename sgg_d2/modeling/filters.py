@@ -1,7 +1,7 @@
-"""From one image's scored proposals to its detections.
+"""Selecting the detections of one image from its scored proposals.
 
-Shapes: R proposals, C classes. `probs` is (R, C), without background, and `boxes` (R, C, 4).
-A detection is a row of proposal and class.
+Shapes: R proposals, C classes, N detections. `probs` is (R, C), without background, and `boxes` is
+(R, C, 4). Detections are (N, 2), where each row is the index of a proposal and a class id.
 """
 
 from dataclasses import dataclass
@@ -12,17 +12,34 @@ from torch import Tensor
 
 from ..structures import first_occurrences
 from ..utils.errors import InputError, check_choice
-from .boxes import exclusive, nms_by_class
+from .boxes import nms_by_class, to_exclusive
 
-# The paper's code numbers them 0, 1 and 2.
+# The paper's code numbers these filters 0, 1 and 2.
 FILTERS = ("per_class", "per_box", "class_agnostic")
 _PER_BOX_IOU = 0.3
-_HALVINGS = 10
+_MAX_HALVINGS = 10
 
 
 @dataclass
 class DetectionFilter:
-    """docs/detectors.md describes the three kinds. A negative `max_count` is no limit."""
+    """Applies a score threshold, NMS, and limits on the number of detections.
+
+    The three kinds differ on purpose, because each reproduces one filter of the paper's code.
+
+    Attributes:
+        kind: one of FILTERS; see also docs/detectors.md.
+            "per_class": NMS within each class. A proposal can give several detections.
+            "per_box": NMS within each class, and then each proposal takes its best surviving class.
+            "class_agnostic": each proposal takes its best class, and then one NMS runs over all.
+        score_thresh: the score that a detection needs, unless fewer than `min_count` reach it.
+        nms_thresh: the IoU of NMS. "per_box" ignores it, and always uses 0.3.
+        min_count: the number of detections to reach, if possible, by accepting lower scores.
+        max_count: the most detections to keep. A negative number means no limit.
+        ignore_regression: the boxes are the proposals themselves, the same for every class.
+        legacy: follow the paper's code (MODEL.LEGACY_BOX_ARITHMETIC). "per_class" then also keeps
+            ties at `max_count`, and sorts its detections by class.
+        legacy_nms: count the last pixel of each box in NMS.
+    """
 
     kind: str = "per_class"
     score_thresh: float = 0.05
@@ -36,9 +53,13 @@ class DetectionFilter:
     def __post_init__(self) -> None:
         check_choice("MODEL.DETECTION_FILTER.NAME", self.kind, FILTERS)
         if self.kind == "class_agnostic" and not self.ignore_regression:
-            raise InputError("the class_agnostic filter needs DETECTION_FILTER.IGNORE_REGRESSION")
+            raise InputError(
+                "the class_agnostic filter needs DETECTION_FILTER.IGNORE_REGRESSION to be True"
+            )
         if self.legacy_nms and not self.legacy:
-            raise InputError("DETECTION_FILTER.LEGACY_NMS needs MODEL.LEGACY_BOX_ARITHMETIC")
+            raise InputError(
+                "DETECTION_FILTER.LEGACY_NMS needs MODEL.LEGACY_BOX_ARITHMETIC to be True"
+            )
         if 0 <= self.max_count < self.min_count:
             raise InputError(
                 f"MODEL.DETECTION_FILTER.MIN_DETECTIONS is {self.min_count}, which is more than "
@@ -60,48 +81,58 @@ class DetectionFilter:
         )
 
     def __call__(self, probs: Tensor, boxes: Tensor) -> Tensor:
-        """(N, 2), best first; under `legacy`, per_class lists them by class."""
-        return getattr(self, f"_{self.kind}")(probs, boxes)
+        """Return the (N, 2) detections, best first. With `legacy`, "per_class" sorts by class."""
+        methods = {
+            "per_class": self._nms_in_each_class,
+            "per_box": self._nms_then_best_class,
+            "class_agnostic": self._best_class_then_nms,
+        }
+        return methods[self.kind](probs, boxes)
 
-    def _survivors(self, candidates: Tensor, probs: Tensor, boxes: Tensor, iou: float) -> Tensor:
-        """The entries of an (R, C) mask that NMS within each class keeps, best first."""
-        found = torch.nonzero(candidates)
-        own = exclusive(boxes[found.unbind(1)], self.legacy_nms)
-        return found[nms_by_class(own, probs[found.unbind(1)], found[:, 1], iou)]
-
-    def _per_class(self, probs: Tensor, boxes: Tensor) -> Tensor:
-        for halvings in range(_HALVINGS + 1):
-            passing = probs > self.score_thresh / 2**halvings
-            found = self._survivors(passing, probs, boxes, self.nms_thresh)
-            if len(found) >= self.min_count:
+    def _nms_in_each_class(self, probs: Tensor, boxes: Tensor) -> Tensor:
+        """Keep all that survive NMS, and halve the threshold while there are too few."""
+        for halvings in range(_MAX_HALVINGS + 1):
+            candidates = probs > self.score_thresh / 2**halvings
+            detections = self._nms(candidates, probs, boxes, self.nms_thresh)
+            if len(detections) >= self.min_count:
                 break
-        best = found[: self._limit]
+        best = detections[: self._limit]
         if not (self.legacy and len(best)):
             return best
-        scores = probs[found.unbind(1)]
-        found = found[scores >= scores[len(best) - 1]]  # ties with the last stay too
-        return found[found[:, 1].argsort(stable=True)]
+        # The paper's code also keeps the detections that tie with the last one.
+        scores = probs[detections.unbind(1)]
+        detections = detections[scores >= scores[len(best) - 1]]
+        return detections[detections[:, 1].argsort(stable=True)]
 
-    def _per_box(self, probs: Tensor, boxes: Tensor) -> Tensor:
-        # The paper's code suppresses among all R x C entries. Only a higher score can suppress an
-        # entry, so those under a floor are needed only while too few boxes are above it.
+    def _nms_then_best_class(self, probs: Tensor, boxes: Tensor) -> Tensor:
+        """Give each proposal its best class among those in which it survives NMS."""
+        # The paper's code runs NMS on all R x C entries. Only a higher score can suppress an entry,
+        # so the entries under a floor matter only while too few proposals are above it.
         for floor in (self.score_thresh, *(self.score_thresh / 10**n for n in (1, 2, 4)), 0):
-            found = self._survivors(probs >= floor, probs, boxes, _PER_BOX_IOU)
-            found = found[first_occurrences(found[:, 0])[0]]
-            if len(found) >= self.min_count:
+            detections = self._nms(probs >= floor, probs, boxes, _PER_BOX_IOU)
+            detections = detections[first_occurrences(detections[:, 0])[0]]
+            if len(detections) >= self.min_count:
                 break
-        return self._counted(found, probs)
+        return self._apply_threshold_and_limits(detections, probs)
 
-    def _class_agnostic(self, probs: Tensor, boxes: Tensor) -> Tensor:
+    def _best_class_then_nms(self, probs: Tensor, boxes: Tensor) -> Tensor:
+        """Give each proposal its best class, and run one NMS that ignores the classes."""
         scores, classes = probs.max(dim=1, keepdim=True)
-        upright = (boxes[:, :1, 2:] >= boxes[:, :1, :2]).all(dim=2)
-        passing = upright & (scores > self.score_thresh / 100)
-        rows = self._survivors(passing, scores, boxes, self.nms_thresh)[:, 0]
-        return self._counted(torch.column_stack([rows, classes[rows]]), probs)
+        valid = (boxes[:, :1, 2:] >= boxes[:, :1, :2]).all(dim=2)
+        candidates = valid & (scores > self.score_thresh / 100)
+        rows = self._nms(candidates, scores, boxes, self.nms_thresh)[:, 0]
+        return self._apply_threshold_and_limits(torch.column_stack([rows, classes[rows]]), probs)
 
-    def _counted(self, found: Tensor, probs: Tensor) -> Tensor:
-        passing = int((probs[found.unbind(1)] >= self.score_thresh).sum())
-        return found[: max(passing, self.min_count)][: self._limit]
+    def _nms(self, candidates: Tensor, probs: Tensor, boxes: Tensor, iou: float) -> Tensor:
+        """Return the entries of the (R, C) mask that survive NMS in their class, best first."""
+        entries = torch.nonzero(candidates)
+        entry_boxes = to_exclusive(boxes[entries.unbind(1)], self.legacy_nms)
+        return entries[nms_by_class(entry_boxes, probs[entries.unbind(1)], entries[:, 1], iou)]
+
+    def _apply_threshold_and_limits(self, detections: Tensor, probs: Tensor) -> Tensor:
+        """Keep the sorted detections that reach the threshold, within `min_count`..`max_count`."""
+        num_passing = int((probs[detections.unbind(1)] >= self.score_thresh).sum())
+        return detections[: max(num_passing, self.min_count)][: self._limit]
 
     @property
     def _limit(self) -> int | None:

@@ -118,7 +118,7 @@ def test_first_and_last_states(folder):
     first, last = record(predictor.object_embedding), record(predictor.object_classifier)
     scored = record(predictor.pair_classifier)
     output = predictor(batch)
-    table, rows = predictor.pair_states(batch)
+    table, rows = predictor.initial_pair_states(batch)
     assert_close(first[0][1][:, :32], case["sgdet/n_start"])
     assert_close(table[rows, :32], case["sgdet/e_start"])
     assert_close(last[0][0][0][:, :32], case["sgdet/n_end"])

@@ -1,4 +1,4 @@
-"""The paper's feature pyramid."""
+"""The feature pyramid network (FPN) of the paper's code."""
 
 import torch.nn.functional as F
 from detectron2.config import CfgNode
@@ -9,25 +9,26 @@ from torch import Tensor
 
 
 class BilinearFPN(FPN):
-    """Upsamples bilinearly on the way down, where Detectron2 takes the nearest value."""
+    """An FPN whose top-down path upsamples bilinearly, where Detectron2's uses the nearest value."""
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         maps = self.bottom_up(x)
         results: list[Tensor] = []
-        above = None
+        coarser = None
         for name, lateral, output in zip(
             reversed(self.in_features), self.lateral_convs, self.output_convs
         ):
             merged = lateral(maps[name])
-            if above is not None:
-                merged = merged + F.interpolate(above, merged.shape[-2:], mode="bilinear")
+            if coarser is not None:
+                merged = merged + F.interpolate(coarser, merged.shape[-2:], mode="bilinear")
             results.insert(0, output(merged))
-            above = merged
+            coarser = merged
         return dict(zip(self._out_features, [*results, *self.top_block(results[-1])]))
 
 
 @BACKBONE_REGISTRY.register()
 def build_resnet_bilinear_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> BilinearFPN:
+    """Build a ResNet with a `BilinearFPN` on top."""
     return BilinearFPN(
         bottom_up=build_resnet_backbone(cfg, input_shape),
         in_features=cfg.MODEL.FPN.IN_FEATURES,

@@ -1,4 +1,4 @@
-"""The paper's region proposal network."""
+"""The region proposal network (RPN) of the paper's code."""
 
 from typing import Any
 
@@ -11,13 +11,19 @@ from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_p
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ..boxes import clipped, move_ends
+from ..boxes import clipped, grow_boxes
 from .box_coding import LegacyBox2BoxTransform, with_moved_ends
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
 class LegacyRPN(RPN):
-    """Clips to the last pixel, and keeps empty proposals unless a minimum size is set."""
+    """An RPN for boxes whose x2 and y2 are the last pixel inside.
+
+    It clips proposals to the image's last pixel, and keeps empty ones unless a minimum size is set.
+
+    Args:
+        legacy_nms: count the last pixel of each box in NMS.
+    """
 
     @configurable
     def __init__(self, *, legacy_nms: bool = False, **kwargs: Any) -> None:
@@ -39,19 +45,24 @@ class LegacyRPN(RPN):
     def label_and_sample_anchors(
         self, anchors: list[Boxes], gt_instances: list[Instances]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        labels, matched = super().label_and_sample_anchors(
-            [Boxes(move_ends(x.tensor, 1)) for x in anchors],
+        """Label the anchors as Detectron2 does, with IoUs that count each box's last pixel."""
+        labels, matched_boxes = super().label_and_sample_anchors(
+            [Boxes(grow_boxes(x.tensor, 1)) for x in anchors],
             [with_moved_ends(x, 1) for x in gt_instances],
         )
-        return labels, [move_ends(boxes, -1) for boxes in matched]
+        return labels, [grow_boxes(boxes, -1) for boxes in matched_boxes]
 
     def losses(
-        self, anchors: list[Boxes], logits: list[Tensor], labels: list[Tensor], *rest: Any
+        self, anchors: list[Boxes], logits: list[Tensor], labels: list[Tensor], *args: Any
     ) -> dict[str, Tensor]:
-        """Means over the anchors that were sampled, and not over as many as were asked for."""
-        sampled = (torch.stack(labels) >= 0).sum().clamp(min=1)
-        factor = self.batch_size_per_image * len(labels) / sampled
-        return {k: v * factor for k, v in super().losses(anchors, logits, labels, *rest).items()}
+        """Return the losses as means over the anchors that were actually sampled.
+
+        Detectron2 divides by the number of anchors that were requested, which can be larger.
+        """
+        num_sampled = (torch.stack(labels) >= 0).sum().clamp(min=1)
+        factor = self.batch_size_per_image * len(labels) / num_sampled
+        losses = super().losses(anchors, logits, labels, *args)
+        return {name: loss * factor for name, loss in losses.items()}
 
     @torch.no_grad()
     def predict_proposals(
@@ -61,17 +72,24 @@ class LegacyRPN(RPN):
         deltas: list[Tensor],
         image_sizes: list[tuple[int, int]],
     ) -> list[Instances]:
-        extra = int(self.legacy_nms)
-        levels = [
-            move_ends(torch.stack([clipped(*x, True) for x in zip(level, image_sizes)]), extra)
-            for level in self._decode_proposals(anchors, deltas)
-        ]
-        # The stock test is x2 - x1 > minimum, and the paper's x2 - x1 + 1 >= minimum.
-        min_size = self.min_box_size - 1.001 + extra
-        topk = self.pre_nms_topk[self.training], self.post_nms_topk[self.training]
+        """Decode and clip the proposals, and return each image's best ones after NMS."""
+        extra_pixel = int(self.legacy_nms)
+        levels = []
+        for level in self._decode_proposals(anchors, deltas):
+            images = [clipped(boxes, size, legacy=True) for boxes, size in zip(level, image_sizes)]
+            levels.append(grow_boxes(torch.stack(images), extra_pixel))
+        # Detectron2 tests x2 - x1 > minimum, and the paper's code tests x2 - x1 + 1 >= minimum.
+        min_size = self.min_box_size - 1.001 + extra_pixel
         results = find_top_rpn_proposals(
-            levels, logits, image_sizes, self.nms_thresh, *topk, min_size, self.training
+            levels,
+            logits,
+            image_sizes,
+            self.nms_thresh,
+            self.pre_nms_topk[self.training],
+            self.post_nms_topk[self.training],
+            min_size,
+            self.training,
         )
         for result in results:
-            result.proposal_boxes = Boxes(move_ends(result.proposal_boxes.tensor, -extra))
+            result.proposal_boxes = Boxes(grow_boxes(result.proposal_boxes.tensor, -extra_pixel))
         return results

@@ -1,7 +1,8 @@
-"""What a predictor can ask about the boxes and pairs of a batch. Nothing is computed unasked."""
+"""The input of a relation predictor, and the layers that turn pooled boxes into vectors."""
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -15,16 +16,29 @@ from ..pooler import BoxPooler
 
 
 class PairBatch:
-    """The N boxes and P pairs of all images, end to end.
+    """The N boxes and P pairs of a batch, concatenated over its images.
+
+    Each property is computed when it is first read, so a predictor pays only for what it uses.
+
+    Args:
+        objects: each image's Instances, with the fields listed in `modeling/detections.py`.
+        pairs: each image's (p, 2) subject and object indices into its Instances.
+        maps: the (images, channels, H, W) feature maps to pool from.
+        pooler: the pooler for those maps. It is None if the predictor reads no pixels.
 
     Attributes:
-        objects: each image's Instances, with the fields of `modeling/detections.py`.
-        boxes (N, 4), labels (N,), scores (N,), image_index (N,).
-        pairs: (P, 2) subject and object, as indices into those.
-        pair_counts: how many of the pairs each image has.
-        mode: what the model was given. In training it is "sgdet".
-        object_targets: in training, (N,) true classes, if the sampler matches boxes; else None.
-        wants_object_logits: if False, a method need not classify the objects.
+        objects: the Instances that were passed in.
+        boxes: (N, 4) x1, y1, x2, y2, in pixels of the model's input.
+        labels: (N,) class ids, from 0.
+        scores: (N,) the confidence of each label.
+        image_index: (N,) the image that each box belongs to.
+        pairs: (P, 2) subject and object, as indices into the N boxes.
+        pair_counts: the number of pairs in each image.
+        mode: "sgdet", "sgcls", "predcls" or "forced", according to what the model was given.
+            In training it is "sgdet".
+        object_targets: (N,) ground-truth classes, with C for background. It is None at test time,
+            and if the sampler does not match boxes.
+        wants_object_logits: if False, the predictor need not classify the objects.
     """
 
     def __init__(
@@ -38,90 +52,115 @@ class PairBatch:
         object_targets: Tensor | None = None,
         wants_object_logits: bool = True,
     ) -> None:
-        self.mode, self.object_targets = mode, object_targets
+        self.objects = objects
+        self.mode = mode
+        self.object_targets = object_targets
         self.wants_object_logits = wants_object_logits
-        self.objects, self._maps, self._pooler = objects, maps, pooler
+        self._maps = maps
+        self._pooler = pooler
         self.boxes = torch.cat([x.pred_boxes.tensor for x in objects])
         self.labels = torch.cat([x.pred_classes for x in objects])
         self.scores = torch.cat([x.scores for x in objects])
         self.image_index = torch.cat(
             [torch.full_like(x.pred_classes, i) for i, x in enumerate(objects)]
         )
-        shifted, start = [], 0
-        for image_objects, image_pairs in zip(objects, pairs):
-            shifted.append(image_pairs + start)
-            start += len(image_objects)
-        self.pairs = torch.cat(shifted)
+        starts = accumulate(map(len, objects), initial=0)
+        self.pairs = torch.cat([image_pairs + start for image_pairs, start in zip(pairs, starts)])
         self.pair_counts = [len(x) for x in pairs]
 
     @cached_property
     def class_probs(self) -> Tensor:
-        """(N, C + 1), with background last."""
+        """The (N, C + 1) class probabilities of the boxes, with background last."""
         return torch.cat([x.pred_class_probs for x in self.objects])
 
     @cached_property
     def box_features(self) -> Tensor:
-        """(N, D) from the detector's box head, for a predictor that `shares_box_features`."""
+        """The (N, D) vectors of the detector's box head, if the predictor `shares_box_features`."""
         return torch.cat([x.features for x in self.objects])
 
     @cached_property
     def pair_rows(self) -> Tensor:
-        """(P,): 0, 1, 2 and so on."""
+        """The (P,) indices of all pairs: 0 to P - 1."""
         return torch.arange(self.pairs.shape[0], device=self.pairs.device)
 
     @cached_property
     def image_sizes(self) -> Tensor:
-        """(N, 2): width and height, before padding, of each box's image."""
+        """The (N, 2) width and height of each box's image, before padding."""
         return torch.stack([image_extent(x) for x in self.objects])[self.image_index]
 
     @cached_property
     def pooled_boxes(self) -> Tensor:
-        """(N, channels, size, size)."""
+        """The (N, channels, size, size) features pooled from each box."""
         return self._pool(self.boxes, self.image_index)
 
     @cached_property
     def pooled_unions(self) -> tuple[Tensor, Tensor]:
-        """(U, channels, size, size) for the distinct union boxes, and (P,) each pair's row in it.
+        """The features pooled from the U distinct union boxes, and the union of each pair.
 
-        Both directions of a pair share a union, as do all boxes within one larger box, so U is at
-        most half of P. Index as late as possible: layers before that run once per union.
+        Both directions of a pair share a union box, as do all pairs of a large box with the boxes
+        inside it. So U is at most half of P. Index by `rows` as late as possible, because the
+        layers before that run only once for each union.
+
+        Returns:
+            pooled: (U, channels, size, size).
+            rows: (P,) the row of each pair in `pooled`.
         """
-        boxes, images, rows = self._unions
-        return self._pool(boxes, images), rows
+        boxes, image_index, rows = self._unions
+        return self._pool(boxes, image_index), rows
 
     def map_unions(self, layers: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """`pooled_unions` with `layers` applied, in chunks: the pooled boxes are never all held."""
-        boxes, images, rows = self._unions
-        return in_chunks(lambda *x: layers(self._pool(*x)), boxes, images, size=640), rows
+        """Apply `layers` to the pooled union boxes, and return the result with each pair's row.
+
+        This equals applying them to `pooled_unions`. Without gradients it works in chunks, so that
+        the pooled boxes are never all in memory.
+
+        Args:
+            layers: maps (n, channels, size, size) to (n, ...), each row independently.
+
+        Returns:
+            values: (U, ...) the output for each distinct union box.
+            rows: (P,) the row of each pair in `values`.
+        """
+        boxes, image_index, rows = self._unions
+        values = in_chunks(lambda *chunk: layers(self._pool(*chunk)), boxes, image_index, size=640)
+        return values, rows
 
     @cached_property
     def _unions(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The (U, 4) distinct unions, their (U,) images in order, and each pair's row."""
-        # Each side of a union is a side of one of the two boxes. Those four owners identify it.
+        """The (U, 4) distinct union boxes, their (U,) images, and the (P,) row of each pair."""
+        # Each coordinate of a union comes from one of the pair's two boxes, its owner. The four
+        # owners identify the union. If the boxes agree on a coordinate, the lower index owns it.
         low, high = self.pairs.sort(dim=1).values.T
         outwards = torch.cat([-self.boxes[:, :2], self.boxes[:, 2:]], dim=1)
         owners = torch.where(outwards[low] >= outwards[high], low[:, None], high[:, None])
-        n = self.boxes.shape[0]
-        corners = [
-            (owners[:, k] * n + owners[:, k + 1]).unique(return_inverse=True) for k in (0, 2)
-        ]
-        keys = corners[0][1] * corners[1][0].shape[0] + corners[1][1]
-        distinct, rows = keys.unique(return_inverse=True)
+        # Number each corner's distinct owners, and then combine the two numbers into one key.
+        num_boxes = self.boxes.shape[0]
+        _, top_left = (owners[:, 0] * num_boxes + owners[:, 1]).unique(return_inverse=True)
+        corners, bottom_right = (owners[:, 2] * num_boxes + owners[:, 3]).unique(
+            return_inverse=True
+        )
+        distinct, rows = (top_left * corners.shape[0] + bottom_right).unique(return_inverse=True)
         owners = owners.new_zeros(distinct.shape[0], 4).index_put((rows,), owners)
         # The keys sort by the first owner, so the unions are already in order of image.
         return self.boxes.gather(0, owners), self.image_index[owners[:, 0]], rows
 
-    def _pool(self, boxes: Tensor, images: Tensor) -> Tensor:
+    def _pool(self, boxes: Tensor, image_index: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
-        if isinstance(self._pooler, BoxPooler):  # it needs no counts, which wait for a GPU
-            rois = torch.cat([images[:, None].to(boxes.dtype), boxes], dim=1)
+        # BoxPooler does not need the number of boxes in each image, which would wait for a GPU.
+        if isinstance(self._pooler, BoxPooler):
+            rois = torch.cat([image_index[:, None].to(boxes.dtype), boxes], dim=1)
             return self._pooler.pool(self._maps or [], rois).contiguous()
-        parts = boxes.split(images.bincount(minlength=len(self.objects)).tolist())
-        return self._pooler(self._maps, [Boxes(x) for x in parts]).contiguous()
+        per_image = boxes.split(image_index.bincount(minlength=len(self.objects)).tolist())
+        return self._pooler(self._maps, [Boxes(x) for x in per_image]).contiguous()
 
 
 class BoxFeatures(nn.Module):
-    """Two linear layers with a ReLU between: pooled (n, channels, size, size) to (n, dim)."""
+    """Turns pooled boxes into vectors, with two linear layers and a ReLU between them.
+
+    Args:
+        input_shape: the channels, height and width of one pooled box.
+        dim: the length of the vectors.
+    """
 
     def __init__(self, input_shape: ShapeSpec, dim: int) -> None:
         super().__init__()
@@ -132,4 +171,5 @@ class BoxFeatures(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, pooled: Tensor) -> Tensor:
+        """Map (n, channels, size, size) pooled boxes to (n, dim) vectors."""
         return self.fc2(F.relu(self.fc1(pooled.flatten(start_dim=1))))

@@ -1,4 +1,4 @@
-"""Small pieces that several predictors are made of."""
+"""Small layers and tensor functions that several predictors share."""
 
 from typing import Any
 
@@ -8,43 +8,53 @@ from torch import Tensor, nn
 
 
 def mlp(input_dim: int, dim: int) -> nn.Sequential:
+    """Return two linear layers of `dim` outputs each, with a ReLU between them."""
     return nn.Sequential(nn.Linear(input_dim, dim), nn.ReLU(), nn.Linear(dim, dim))
 
 
 def normal_linear(input_dim: int, output_dim: int, std: float = 0.01) -> nn.Linear:
+    """Return a linear layer with normally distributed weights and a zero bias."""
     layer = nn.Linear(input_dim, output_dim)
     nn.init.normal_(layer.weight, std=std)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def in_parts(layer: Any, *inputs: Tensor) -> list[Tensor]:
-    """The terms that sum to a linear `layer` of `inputs` side by side; each has its own rows."""
+def linear_terms(layer: Any, *inputs: Tensor) -> list[Tensor]:
+    """Split the linear `layer(torch.cat(inputs, dim=1))` into one term for each input.
+
+    The terms sum to the layer's output, and the first includes the bias. The inputs may differ in
+    their number of rows. So a term can be computed once for each box, and then indexed by pair.
+    """
     weights = layer.weight.split([x.shape[1] for x in inputs], dim=1)
     return [
-        F.linear(x, weight, None if index else layer.bias)
+        F.linear(x, weight, layer.bias if index == 0 else None)
         for index, (x, weight) in enumerate(zip(inputs, weights))
     ]
 
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]`, but quicker, and with a backward pass that is deterministic on a CPU."""
+    """Return `values[rows]`, faster and with a backward pass that is deterministic on a CPU."""
     return values.index_select(0, rows)
 
 
-def sum_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
-    """(count, dim): the sum of each group's rows."""
-    if torch.jit.is_tracing():  # exported, index_add keeps only one row of each group
-        return (torch.arange(count)[:, None] == groups).to(values.dtype) @ values
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))  # float16 overflows
-    return wide.new_zeros(count, values.shape[1]).index_add(0, groups, wide)
+def group_sum(groups: Tensor, values: Tensor, num_groups: int) -> Tensor:
+    """Return the (num_groups, dim) sums of (n, dim) `values`, whose (n,) `groups` count from 0."""
+    if torch.jit.is_tracing():  # exported to ONNX, index_add keeps only one row of each group
+        return (torch.arange(num_groups)[:, None] == groups).to(values.dtype) @ values
+    values = values.to(torch.promote_types(values.dtype, torch.float32))  # float16 overflows
+    return values.new_zeros(num_groups, values.shape[1]).index_add(0, groups, values)
 
 
-def group_sizes(groups: Tensor, count: int) -> Tensor:
-    """(count, 1). Unlike bincount, it exports, and does not wait for a GPU."""
-    return sum_by(groups, torch.ones_like(groups, dtype=torch.float32)[:, None], count)
+def group_sizes(groups: Tensor, num_groups: int) -> Tensor:
+    """Return the (num_groups, 1) number of rows in each group.
+
+    Unlike `bincount`, this exports to ONNX and does not wait for a GPU.
+    """
+    return group_sum(groups, torch.ones_like(groups, dtype=torch.float32)[:, None], num_groups)
 
 
-def mean_by(groups: Tensor, values: Tensor, count: int, eps: float = 0.0) -> Tensor:
-    """(count, dim): the sum of each group's rows over (its size + eps); 0 for an empty group."""
-    return sum_by(groups, values, count) / (group_sizes(groups, count) + eps).clamp(min=1)
+def group_mean(groups: Tensor, values: Tensor, num_groups: int, eps: float = 0.0) -> Tensor:
+    """Return each group's sum divided by (its size + `eps`). An empty group gives zeros."""
+    sums = group_sum(groups, values, num_groups)
+    return sums / (group_sizes(groups, num_groups) + eps).clamp(min=1)

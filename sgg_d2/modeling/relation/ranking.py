@@ -1,4 +1,4 @@
-"""From the probabilities of one image's pairs to its best triplets."""
+"""Ranking the triplets of one image by subject score x object score x predicate probability."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,18 +13,17 @@ PREDICATES_PER_PAIR = {"constrained": 1, "top2": 2}
 MIN_SCORE = 1e-5
 
 
-def _best_columns(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along rows, in which the first column wins a tie."""
-    columns = values.argmax(dim=1, keepdim=True)
-    for _ in range(count - 1):
-        runner_up = values.scatter(1, columns, -1.0).argmax(dim=1, keepdim=True)
-        columns = torch.cat([columns, runner_up], dim=1)
-    return values.gather(1, columns), columns
-
-
 @dataclass
 class Ranking:
-    """Keeps the best `limit` triplets above MIN_SCORE or, if `limit` is 0, all of them."""
+    """Keeps the best triplets of an image, in descending order of score.
+
+    Ties keep the order of the pairs, and then the order of the predicates.
+
+    Attributes:
+        kind: "constrained" ranks only the best predicate of each pair, and "top2" its best two.
+        limit: the most triplets to keep, all of which must score above MIN_SCORE. With 0, every
+            triplet is kept, whatever its score.
+    """
 
     kind: str = "constrained"
     limit: int = 100
@@ -34,20 +33,6 @@ class Ranking:
         if self.limit < 0:
             raise InputError(f"TEST.TRIPLETS_PER_IMAGE is {self.limit}; use 0 to keep every pair")
 
-    def triplets(
-        self, pairs: Tensor, probs: Tensor, box_scores: Tensor, keep_all: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """(R,) each: the triplets' rows in `pairs`, their predicates and their scores."""
-        per_pair = min(PREDICATES_PER_PAIR[self.kind], int(probs.shape[1]) - 1)
-        best, predicates = _best_columns(probs[:, :-1], per_pair)
-        # In float64, as evaluators rank, so that their order cannot differ from this one.
-        ends = box_scores.double()[pairs]
-        scores, order = best_first((ends[:, :1] * ends[:, 1:] * best).flatten())
-        if self.limit and not keep_all:
-            order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
-        rows = torch.div(order, per_pair, rounding_mode="floor")
-        return rows, predicates.flatten()[order], scores[: order.shape[0]].float()
-
     def __call__(
         self,
         pairs: Tensor,
@@ -56,12 +41,15 @@ class Ranking:
         features: Callable[[Tensor], Tensor | None] = lambda rows: None,
         keep_all: bool = False,
     ) -> Relations:
-        """Ties keep the order of the pairs, and then that of the predicates.
+        """Return the kept triplets, with the probabilities and the features of their pairs.
 
         Args:
-            pairs: (P, 2). A repeated pair repeats its triplets, and is stored once.
-            probs: (P, K + 1). box_scores: (N,).
-            features: gives the vectors of some rows of `pairs`.
+            pairs: (P, 2) subject and object indices. A repeated pair repeats its triplets, but the
+                result stores the pair once.
+            probs: (P, K + 1) predicate probabilities, with "no relation" last.
+            box_scores: (N,) the score of each box.
+            features: returns the vectors of the given rows of `pairs`, or None.
+            keep_all: ignore `limit` and MIN_SCORE.
         """
         rows, predicates, scores = self.triplets(pairs, probs, box_scores, keep_all)
         first, triplet_pairs = distinct_pairs(pairs[rows])
@@ -74,3 +62,31 @@ class Ranking:
             probs=probs[kept],
             features=features(kept),
         )
+
+    def triplets(
+        self, pairs: Tensor, probs: Tensor, box_scores: Tensor, keep_all: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the R kept triplets as plain tensors. The arguments are those of `__call__`.
+
+        Returns:
+            Their rows in `pairs`, their predicates and their scores, each (R,) and best first.
+        """
+        per_pair = min(PREDICATES_PER_PAIR[self.kind], int(probs.shape[1]) - 1)
+        best_probs, predicates = _stable_topk(probs[:, :-1], per_pair)
+        # Evaluators rank in float64. Doing so here too means that the two orders cannot differ.
+        pair_box_scores = box_scores.double()[pairs]
+        products = pair_box_scores[:, :1] * pair_box_scores[:, 1:] * best_probs
+        scores, order = best_first(products.flatten())
+        if self.limit and not keep_all:
+            order = order[: self.limit][scores[: self.limit] > MIN_SCORE]
+        rows = torch.div(order, per_pair, rounding_mode="floor")
+        return rows, predicates.flatten()[order], scores[: order.shape[0]].float()
+
+
+def _stable_topk(probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return `probs.topk(count, dim=1)`, except that the first column always wins a tie."""
+    columns = probs.argmax(dim=1, keepdim=True)
+    for _ in range(count - 1):
+        runner_up = probs.scatter(1, columns, -1.0).argmax(dim=1, keepdim=True)
+        columns = torch.cat([columns, runner_up], dim=1)
+    return probs.gather(1, columns), columns

@@ -1,4 +1,7 @@
-"""Choosing an image's training pairs, and their targets."""
+"""Sampling the training pairs of an image, and assigning their targets.
+
+Shapes: N boxes, P pairs, C object classes, K predicates.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
@@ -21,12 +24,18 @@ _Sampler = TypeVar("_Sampler", bound="BalancedSampler")
 
 @dataclass
 class Sample:
-    """What the predictor runs on in one image. A sampler may subclass it for its own loss.
+    """The boxes and pairs of one image that the predictor trains on, with their targets.
+
+    A `Sampler` returns it, and the `Loss` receives it. To pass more to your loss, subclass it with
+    `@dataclass(kw_only=True)` and add fields.
 
     Attributes:
-        objects: the boxes that `pairs` (P, 2) refer to.
-        targets: (P,) predicate ids, K for unrelated pairs.
-        object_targets: (N,) class ids, C for background.
+        objects: the N boxes that the predictor sees, with the fields that detections have.
+        pairs: (P, 2) int64 subject and object indices into `objects`.
+        targets: (P,) predicate ids from 0, with K for an unrelated pair. Only the loss reads them,
+            so a custom sampler and loss may agree on another shape.
+        object_targets: (N,) class ids from 0, with C for background. They are needed if the
+            predictor classifies the objects.
     """
 
     objects: Instances
@@ -36,25 +45,64 @@ class Sample:
 
 
 class Sampler(Protocol):
+    """A function, or any other callable, that chooses the training pairs of one image.
+
+    To use your own, return it from your predictor's `build_sampler`.
+    """
+
     def __call__(
-        self, objects: Instances, truth: Instances, relations: Relations, proposer: PairProposer
-    ) -> Sample: ...
+        self,
+        objects: Instances,
+        gt_instances: Instances,
+        gt_relations: Relations,
+        proposer: PairProposer,
+        /,
+    ) -> Sample:
+        """Return the pairs to train on, and their targets. Do not modify the arguments.
+
+        An image may have no boxes, no ground-truth boxes or no relations.
+
+        Args:
+            objects: the boxes to relate, with `pred_boxes`, `pred_classes`, `scores` and
+                `pred_class_probs`. They may be detections or ground-truth boxes. The sample may
+                drop, reorder or add boxes.
+            gt_instances: the ground-truth boxes, with `gt_boxes` and `gt_classes`.
+            gt_relations: the ground-truth relations. Each row of its (R, 3) `triplets` is a
+                subject and an object, as indices into `gt_instances`, and then a predicate id.
+            proposer: the model's proposer. `proposer(objects)` gives the pairs that a test would
+                score. A sampler need not use it.
+        """
 
 
 @dataclass
 class BalancedSampler:
-    """The paper's sampler: random related and unrelated pairs, whatever the proposer's filter."""
+    """The default `Sampler`: random related and unrelated pairs in a set ratio, as in the paper.
+
+    It draws from all pairs of two different boxes, and ignores the proposer and its filter. To
+    draw differently, subclass it and override `__call__`, where `match` gives all the targets.
+
+    Attributes:
+        num_classes: C, the number of object classes without background.
+        num_predicates: K, the number of predicates without "no relation".
+        batch_size: the most pairs to draw from an image.
+        positive_fraction: the largest share of `batch_size` that is related pairs.
+        legacy: x2 and y2 are the last pixel inside a box (MODEL.LEGACY_BOX_ARITHMETIC).
+        max_boxes: if set, use only this many of the highest-scoring boxes, sorted by score.
+        append_true_boxes: add the ground-truth boxes to the sample, without any pairs, so that the
+            object classifier trains on them too.
+    """
 
     num_classes: int
     num_predicates: int
     batch_size: int = 512
     positive_fraction: float = 0.25
     legacy: bool = False
-    max_boxes: int | None = None  # keep only the best ones, best first
+    max_boxes: int | None = None
     append_true_boxes: bool = False
 
     @classmethod
     def from_config(cls: type[_Sampler], cfg: CfgNode, **changes: Any) -> _Sampler:
+        """Build the sampler from `cfg`. `changes` set attributes by name, and override `cfg`."""
         node = cfg.MODEL.ROI_RELATION_HEAD
         settings = {
             "num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES,
@@ -67,52 +115,67 @@ class BalancedSampler:
         return cls(**settings | changes)
 
     def __call__(
-        self, objects: Instances, truth: Instances, relations: Relations, proposer: PairProposer
+        self,
+        objects: Instances,
+        gt_instances: Instances,
+        gt_relations: Relations,
+        proposer: PairProposer,
     ) -> Sample:
+        """Return a random sample of one image's pairs. `Sampler` describes the arguments."""
         if self.max_boxes is not None:
-            objects = objects[
-                objects.scores.argsort(descending=True, stable=True)[: self.max_boxes]
-            ]
-        table, object_targets = self.match(objects, truth, relations)
-        pairs = all_pairs(len(objects), table.device)
-        targets = table[pairs.unbind(1)]
-        drawn = subsample_labels(
+            order = objects.scores.argsort(descending=True, stable=True)
+            objects = objects[order[: self.max_boxes]]
+        target_table, object_targets = self.match(objects, gt_instances, gt_relations)
+        pairs = all_pairs(len(objects), target_table.device)
+        targets = target_table[pairs.unbind(1)]
+        related_and_unrelated = subsample_labels(
             targets, self.batch_size, self.positive_fraction, bg_label=self.num_predicates
         )
-        rows = torch.cat(drawn).sort().values
+        rows = torch.cat(related_and_unrelated).sort().values
         sample = Sample(objects, pairs[rows], targets[rows], object_targets)
-        return self.with_true_boxes(sample, truth)
+        return self.with_gt_boxes(sample, gt_instances)
 
     def match(
-        self, objects: Instances, truth: Instances, relations: Relations
+        self, objects: Instances, gt_instances: Instances, gt_relations: Relations
     ) -> tuple[Tensor, Tensor]:
-        """The (N, N) targets by subject and object, and the (N,) targets of the objects."""
+        """Return the target of every pair and of every box.
+
+        Each box is matched to the ground-truth box with which it has the highest IoU. A pair takes
+        the predicate between its two matches if their mean IoU is at least 0.5. So, as in the
+        paper, one exact box makes up for one that misses. Of several predicates between the same
+        two boxes, the last one listed counts.
+
+        Returns:
+            targets: (N, N) predicate ids by subject and object, with K for an unrelated pair.
+            object_targets: (N,) the class of each box's match, or C if their IoU is below 0.5.
+        """
         check_related_boxes(len(objects))
         background = torch.full_like(objects.pred_classes, self.num_classes)
-        if not len(truth):
+        if not len(gt_instances):
             return background.new_full((len(objects),) * 2, self.num_predicates), background
-        ious = iou_matrix(objects.pred_boxes.tensor, truth.gt_boxes.tensor, self.legacy)
-        iou, match = ious.max(dim=1)
-        # The mean IoU decides, so one exact box makes up for one that misses, as in the paper.
-        found = (iou[:, None] + iou) / 2 >= MATCH_IOU
-        related = self._predicate_table(relations, len(truth))[match[:, None], match]
-        classes = torch.where(iou >= MATCH_IOU, truth.gt_classes[match], background)
-        return related.masked_fill(~found, self.num_predicates), classes
+        ious = iou_matrix(objects.pred_boxes.tensor, gt_instances.gt_boxes.tensor, self.legacy)
+        best_ious, matches = ious.max(dim=1)
+        pair_matches = (best_ious[:, None] + best_ious) / 2 >= MATCH_IOU
+        targets = self._predicate_table(gt_relations, len(gt_instances))[matches[:, None], matches]
+        classes = torch.where(best_ious >= MATCH_IOU, gt_instances.gt_classes[matches], background)
+        return targets.masked_fill(~pair_matches, self.num_predicates), classes
 
-    def with_true_boxes(self, sample: _Sample, truth: Instances) -> _Sample:
+    def with_gt_boxes(self, sample: _Sample, gt_instances: Instances) -> _Sample:
+        """Return `sample` with the ground-truth boxes appended, if `append_true_boxes` is set."""
         if not self.append_true_boxes or sample.object_targets is None:
             return sample
         return replace(
             sample,
-            objects=followed_by_truth(sample.objects, truth, self.num_classes),
-            object_targets=torch.cat([sample.object_targets, truth.gt_classes]),
+            objects=followed_by_truth(sample.objects, gt_instances, self.num_classes),
+            object_targets=torch.cat([sample.object_targets, gt_instances.gt_classes]),
         )
 
-    def _predicate_table(self, relations: Relations, count: int) -> Tensor:
-        """(count, count): the last predicate listed for each two true boxes, or K."""
-        subjects, objects, predicates = relations.triplets.T
-        order = torch.arange(len(predicates), device=predicates.device)
-        last = order.new_full((count * count,), -1)
-        last.scatter_reduce_(0, subjects * count + objects, order, "amax")
-        with_none = torch.cat([predicates, predicates.new_tensor([self.num_predicates])])
-        return with_none[last].view(count, count)
+    def _predicate_table(self, gt_relations: Relations, count: int) -> Tensor:
+        """Return (count, count): the last predicate listed for each ground-truth pair, or K."""
+        subjects, objects, predicates = gt_relations.triplets.T
+        positions = torch.arange(len(predicates), device=predicates.device)
+        last = positions.new_full((count * count,), -1)
+        last.scatter_reduce_(0, subjects * count + objects, positions, "amax")
+        # A pair without a relation still has the position -1, which picks the K appended here.
+        choices = torch.cat([predicates, predicates.new_tensor([self.num_predicates])])
+        return choices[last].view(count, count)

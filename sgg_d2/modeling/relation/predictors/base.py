@@ -1,4 +1,7 @@
-"""What IMP, MSDN, Graph R-CNN and Motifs have in common."""
+"""Base classes of IMP, MSDN, Graph R-CNN and Motifs.
+
+Shapes: N boxes, P pairs, U distinct union boxes, C object classes, K predicates.
+"""
 
 from typing import Any
 
@@ -13,7 +16,13 @@ from ..predictor import RelationPredictor
 
 
 class ContextPredictor(RelationPredictor):
-    """Reads a vector for each box and each union box, and classifies the objects as well."""
+    """A predictor that reads a vector for each box and union box, and also classifies objects.
+
+    Args:
+        input_shape: the shape of one pooled box.
+        feature_dim: the length of the vectors.
+        share_box_features: take the box vectors from the detector's box head.
+    """
 
     classifies_objects = True
 
@@ -21,6 +30,7 @@ class ContextPredictor(RelationPredictor):
         self, input_shape: ShapeSpec, *, feature_dim: int = 1024, share_box_features: bool = False
     ) -> None:
         super().__init__()
+        self.feature_dim = feature_dim
         self.shares_box_features = share_box_features
         self.object_features = None if share_box_features else BoxFeatures(input_shape, feature_dim)
         self.union_features = BoxFeatures(input_shape, feature_dim)
@@ -37,29 +47,35 @@ class ContextPredictor(RelationPredictor):
         }
 
     def box_vectors(self, batch: PairBatch) -> Tensor:
-        """(N, feature_dim)."""
+        """Return the (N, feature_dim) vectors of the batch's boxes."""
         if self.object_features is None:
             return batch.box_features
         return self.object_features(batch.pooled_boxes)
 
     def union_vectors(self, pooled: Tensor) -> Tensor:
+        """Return (U, feature_dim) vectors for (U, channels, size, size) pooled union boxes."""
         return F.relu(self.union_features(pooled))
 
 
 class MessagePassingPredictor(ContextPredictor):
-    """Gives each object and each pair a state of `dim` values, and classifies the last ones.
+    """A predictor that updates a state for each object and pair, and classifies the final states.
 
-    Pairs with one union box start in one state. So states travel as a table, (U, dim) at first and
-    (P, dim) after an update, with (P,) each pair's row in it.
+    Pairs that have the same union box start in the same state, which is computed only once. So
+    subclasses pass these tensors around:
+
+    - `object_states`: (N, dim).
+    - `pair_states`: a table that is (U, dim) at first, and (P, dim) after an update.
+    - `rows`: (P,) the row of each pair in that table.
+    - `pairs`: (P, 2) the subject and the object of each pair, as rows of `object_states`.
     """
 
     def __init__(self, *, num_classes: int, num_predicates: int, dim: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        feature_dim = self.union_features.fc2.out_features
-        self.object_embedding, self.pair_embedding = mlp(feature_dim, dim), mlp(feature_dim, dim)
+        self.object_embedding = mlp(self.feature_dim, dim)
+        self.pair_embedding = mlp(self.feature_dim, dim)
         self.object_classifier = normal_linear(dim, num_classes + 1)
         self.pair_classifier = normal_linear(dim, num_predicates + 1)
 
-    def pair_states(self, batch: PairBatch) -> tuple[Tensor, Tensor]:
-        """The first table, and each pair's row in it."""
+    def initial_pair_states(self, batch: PairBatch) -> tuple[Tensor, Tensor]:
+        """Return the (U, dim) table of initial states, and the (P,) row of each pair in it."""
         return batch.map_unions(lambda pooled: self.pair_embedding(self.union_vectors(pooled)))

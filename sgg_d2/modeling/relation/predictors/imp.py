@@ -1,4 +1,7 @@
-"""IMP: Xu et al., "Scene Graph Generation by Iterative Message Passing" (2017)."""
+"""IMP: Xu et al., "Scene Graph Generation by Iterative Message Passing" (2017).
+
+`MessagePassingPredictor` describes the states and their shapes.
+"""
 
 from typing import Any
 
@@ -10,20 +13,21 @@ from torch import Tensor, nn
 
 from ...chunks import in_chunks
 from ..features import PairBatch
-from ..layers import in_parts, mean_by, take
+from ..layers import group_mean, linear_terms, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from .base import MessagePassingPredictor
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
 class IMP(MessagePassingPredictor):
-    """A GRU for objects and one for pairs, each fed by the other through scalar gates."""
+    """A GRU for objects and a GRU for pairs, each fed the other's states through scalar gates."""
 
     @configurable
     def __init__(self, *, dim: int = 512, steps: int = 2, **kwargs: Any) -> None:
         super().__init__(dim=dim, **kwargs)
         self.steps = steps
-        self.object_gru, self.pair_gru = nn.GRUCell(dim, dim), nn.GRUCell(dim, dim)
+        self.object_gru = nn.GRUCell(dim, dim)
+        self.pair_gru = nn.GRUCell(dim, dim)
         # Each list has the subject's gate, then the object's.
         self.object_gates = nn.ModuleList(nn.Linear(2 * dim, 1) for _ in range(2))
         self.pair_gates = nn.ModuleList(nn.Linear(2 * dim, 1) for _ in range(2))
@@ -34,51 +38,63 @@ class IMP(MessagePassingPredictor):
         return {**super().from_config(cfg, input_shape), "dim": node.DIM, "steps": node.STEPS}
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        vectors = self.box_vectors(batch)
-        objects, (pairs, rows) = self.object_embedding(vectors), self.pair_states(batch)
-        for remaining in reversed(range(self.steps)):
-            before = objects, pairs, rows, batch.pairs
-            if remaining or batch.wants_object_logits:
-                objects = self._update_objects(*before)
-            pairs, rows = self._update_pairs(*before), batch.pair_rows
-        return PredictorOutput(
-            self.pair_classifier(pairs),
-            features=pairs,
-            object_logits=self.object_classifier(objects) if batch.wants_object_logits else None,
-            object_features=vectors,
+        box_vectors = self.box_vectors(batch)
+        object_states = self.object_embedding(box_vectors)
+        pair_states, rows = self.initial_pair_states(batch)
+        for step in range(self.steps):
+            # Both updates read the states of the previous step.
+            previous = (object_states, pair_states, rows, batch.pairs)
+            if step < self.steps - 1 or batch.wants_object_logits:
+                object_states = self._update_objects(*previous)
+            pair_states = self._update_pairs(*previous)
+            rows = batch.pair_rows
+        output = PredictorOutput(
+            self.pair_classifier(pair_states), features=pair_states, object_features=box_vectors
         )
+        if batch.wants_object_logits:
+            output.object_logits = self.object_classifier(object_states)
+        return output
 
-    def _update_objects(self, objects: Tensor, pairs: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
-        gates, own = _gates(self.object_gates, objects, pairs, rows, ends), take(pairs, rows)
-        count = objects.shape[0]
-        heard = [mean_by(end, gate * own, count, 1e-5) for end, gate in zip(ends.T, gates)]
-        return self.object_gru((heard[0] + heard[1]) / 2, objects)
+    def _update_objects(
+        self, object_states: Tensor, pair_states: Tensor, rows: Tensor, pairs: Tensor
+    ) -> Tensor:
+        gates = _gate_values(self.object_gates, object_states, pair_states, rows, pairs)
+        sources = take(pair_states, rows)
+        as_subject, as_object = (
+            group_mean(boxes, gate * sources, object_states.shape[0], eps=1e-5)
+            for boxes, gate in zip(pairs.T, gates)
+        )
+        return self.object_gru((as_subject + as_object) / 2, object_states)
 
-    def _update_pairs(self, objects: Tensor, pairs: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
-        # The GRU cell, written out: a gate is a scalar, so its input's product is made per object.
+    def _update_pairs(
+        self, object_states: Tensor, pair_states: Tensor, rows: Tensor, pairs: Tensor
+    ) -> Tensor:
+        # This is nn.GRUCell written out. A gate is a scalar, so the input weights can be applied
+        # once for each object, before the gate, instead of once for each pair.
         gru = self.pair_gru
-        of_objects = F.linear(objects / 2, gru.weight_ih)
-        of_pairs = F.linear(pairs, gru.weight_hh, gru.bias_hh)
-        dim = gru.hidden_size
+        input_terms = F.linear(object_states / 2, gru.weight_ih)
+        hidden_terms = F.linear(pair_states, gru.weight_hh, gru.bias_hh)
+        split = 2 * gru.hidden_size  # the reset and update gates come before the candidate state
 
-        def cell(rows: Tensor, ends: Tensor, *gates: Tensor) -> Tensor:
-            x, h = gru.bias_ih[None], take(of_pairs, rows)
-            for end, gate in zip(ends.T, gates):
-                x = torch.addcmul(x, gate, take(of_objects, end))
-            reset, keep = (x[:, : 2 * dim] + h[:, : 2 * dim]).sigmoid().chunk(2, dim=1)
-            new = torch.addcmul(x[:, 2 * dim :], reset, h[:, 2 * dim :]).tanh()
-            return torch.addcmul(new, keep, take(pairs, rows) - new)
+        def gru_cell(rows: Tensor, pairs: Tensor, *gates: Tensor) -> Tensor:
+            x = gru.bias_ih[None]
+            h = take(hidden_terms, rows)
+            for boxes, gate in zip(pairs.T, gates):
+                x = torch.addcmul(x, gate, take(input_terms, boxes))
+            reset, update = (x[:, :split] + h[:, :split]).sigmoid().chunk(2, dim=1)
+            candidate = torch.addcmul(x[:, split:], reset, h[:, split:]).tanh()
+            return torch.addcmul(candidate, update, take(pair_states, rows) - candidate)
 
-        gates = _gates(self.pair_gates, objects, pairs, rows, ends)
-        return in_chunks(cell, rows, ends, *gates, size=256)
+        gates = _gate_values(self.pair_gates, object_states, pair_states, rows, pairs)
+        return in_chunks(gru_cell, rows, pairs, *gates, size=256)
 
 
-def _gates(
-    layers: nn.ModuleList, objects: Tensor, pairs: Tensor, rows: Tensor, ends: Tensor
+def _gate_values(
+    layers: nn.ModuleList, object_states: Tensor, pair_states: Tensor, rows: Tensor, pairs: Tensor
 ) -> list[Tensor]:
-    """(P, 1) between each pair and its subject, and the same for its object."""
+    """Return two (P, 1) gates: between each pair and its subject, and between it and its object."""
     gates = []
-    for layer, end in zip(layers, ends.T):
-        of_objects, of_pairs = in_parts(layer, objects, pairs)
-        gates.append(torch.sigmoid(take(of_objects, end) + take(of_pairs, rows)))
+    for layer, boxes in zip(layers, pairs.T):
+        object_term, pair_term = linear_terms(layer, object_states, pair_states)
+        gates.append(torch.sigmoid(take(object_term, boxes) + take(pair_term, rows)))
     return gates

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from ...boxes import sizes
+from ...boxes import box_sizes
 from ...chunks import in_chunks
 from ...label_embeddings import ClassEmbedding
 from ..features import PairBatch
@@ -16,28 +16,38 @@ from ..layers import normal_linear, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from ..sampling import BalancedSampler
 from .base import ContextPredictor
-from .motifs_objects import LinearContext, LSTMContext, Ordering
+from .motifs_objects import BoxSequences, LinearContext, LSTMContext
 
 
 class _BoxNorm(nn.BatchNorm1d):
-    """Batch norm of (N, 4) box geometry, for any N."""
+    """Batch norm for (N, 4) box geometry, which also accepts zero boxes or one."""
 
     MOMENTUM = 0.001
 
     def forward(self, x: Tensor) -> Tensor:
-        learns, momentum = self.training and len(x) > 1, self.MOMENTUM
-        if learns:
-            # A plain mean at first. At this momentum, statistics that start at 0 and 1 would stay
-            # far from those of pixels throughout a short run.
+        use_batch_statistics = self.training and len(x) > 1
+        momentum = self.MOMENTUM
+        if use_batch_statistics:
+            # Start with a plain running mean. At MOMENTUM, statistics that start at 0 and 1 would
+            # stay far from those of pixel coordinates throughout a short run.
             assert self.num_batches_tracked is not None
             momentum = max(momentum, 1 / int(self.num_batches_tracked.add_(1)))
-        statistics = self.running_mean, self.running_var
-        return F.batch_norm(x, *statistics, self.weight, self.bias, learns, momentum, self.eps)
+        tensors = (self.running_mean, self.running_var, self.weight, self.bias)
+        return F.batch_norm(x, *tensors, use_batch_statistics, momentum, self.eps)
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
 class Motifs(ContextPredictor):
-    """Labels the objects, runs an LSTM over them, and multiplies its outputs into each union."""
+    """Labels the objects, runs an LSTM over them, and multiplies its outputs into each union box.
+
+    Args:
+        dim: the length of an object's context, and of the LSTMs' states.
+        object_layers: the layers of the LSTM that labels the objects. With 0, a linear layer does.
+        edge_layers: the layers of the LSTM that runs over the labelled objects.
+        embed_dim: the length of a class embedding.
+        position_dim: the length of the embedding of a box's centre and size.
+        legacy: use the box arithmetic of the paper's code.
+    """
 
     exports_to_onnx = False  # it sorts and packs each image's objects for its LSTMs
 
@@ -56,19 +66,20 @@ class Motifs(ContextPredictor):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.legacy, feature_dim = legacy, self.union_features.fc2.out_features
+        self.legacy = legacy
         self.probs_embedding = ClassEmbedding(num_classes, embed_dim)
         self.position_embedding = nn.Sequential(_BoxNorm(4), nn.Linear(4, position_dim), nn.ReLU())
-        width = feature_dim + embed_dim + position_dim
+        input_dim = self.feature_dim + embed_dim + position_dim
         self.object_context = (
-            LSTMContext(width, dim, num_classes, embed_dim, object_layers, legacy)
+            LSTMContext(input_dim, dim, num_classes, embed_dim, object_layers, legacy)
             if object_layers
-            else LinearContext(width, dim, num_classes)
+            else LinearContext(input_dim, dim, num_classes)
         )
         self.label_embedding = ClassEmbedding(num_classes, embed_dim)
         self.edge_lstm = nn.LSTM(embed_dim + dim, dim, edge_layers)
-        self.to_ends = normal_linear(dim, 2 * feature_dim, std=10 / dim**0.5)
-        self.pair_classifier = normal_linear(feature_dim, num_predicates + 1)
+        # This gives each box two vectors: one for its role as a subject, and one as an object.
+        self.to_ends = normal_linear(dim, 2 * self.feature_dim, std=10 / dim**0.5)
+        self.pair_classifier = normal_linear(self.feature_dim, num_predicates + 1)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
@@ -85,28 +96,44 @@ class Motifs(ContextPredictor):
 
     @classmethod
     def build_sampler(cls, cfg: CfgNode) -> BalancedSampler:
-        boxes = cfg.MODEL.ROI_RELATION_HEAD.MOTIFS.BOXES_TRAIN
-        return BalancedSampler.from_config(cfg, max_boxes=boxes)
+        node = cfg.MODEL.ROI_RELATION_HEAD.MOTIFS
+        return BalancedSampler.from_config(cfg, max_boxes=node.BOXES_TRAIN)
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        vectors, sides = self.box_vectors(batch), sizes(batch.boxes, self.legacy)
-        places = self.position_embedding(torch.cat([batch.boxes[:, :2] + sides / 2, sides], dim=1))
-        inputs = torch.cat([vectors, batch.class_probs @ self.probs_embedding.weight, places], 1)
+        box_vectors = self.box_vectors(batch)
+        sizes = box_sizes(batch.boxes, self.legacy)
+        centres = batch.boxes[:, :2] + sizes / 2
+        positions = self.position_embedding(torch.cat([centres, sizes], dim=1))
+        class_vectors = batch.class_probs @ self.probs_embedding.weight
+        inputs = torch.cat([box_vectors, class_vectors, positions], dim=1)
         context = self.object_context(inputs, batch)
-        # The paper's code gives true labels in predcls alone: with forced pairs it predicts them.
+
+        # The paper's code uses ground-truth labels only in predcls. It predicts the labels even
+        # when the pairs are forced.
         if batch.mode == "predcls":
-            object_logits, labels, confidence = None, batch.labels, torch.ones_like(batch.scores)
+            object_logits = None
+            labels = batch.labels
+            confidence = torch.ones_like(batch.scores)
         else:
             object_logits, labels = self.object_context.decode(inputs, context, batch)
             confidence = object_logits.float().softmax(dim=1).gather(1, labels[:, None])[:, 0]
-        labelled = torch.cat([self.label_embedding(labels), context], dim=1)
-        edge_context = Ordering(confidence, batch).run(self.edge_lstm, labelled)
-        subjects, objects = self.to_ends(edge_context).chunk(2, dim=1)
-        unions, rows = batch.map_unions(self.union_vectors)
 
-        def product(pairs: Tensor) -> Tensor:
-            s, o = batch.pairs[pairs].T
-            return take(subjects, s) * take(objects, o) * take(unions, rows[pairs])
+        edge_inputs = torch.cat([self.label_embedding(labels), context], dim=1)
+        edge_context = BoxSequences(confidence, batch).run_lstm(self.edge_lstm, edge_inputs)
+        subject_vectors, object_vectors = self.to_ends(edge_context).chunk(2, dim=1)
+        union_vectors, union_rows = batch.map_unions(self.union_vectors)
 
-        logits = in_chunks(lambda p: self.pair_classifier(product(p)), batch.pair_rows, size=256)
-        return PredictorOutput(logits, product, object_logits, vectors, object_labels=labels)
+        def pair_vectors(rows: Tensor) -> Tensor:
+            subjects, objects = batch.pairs[rows].T
+            return (
+                take(subject_vectors, subjects)
+                * take(object_vectors, objects)
+                * take(union_vectors, union_rows[rows])
+            )
+
+        logits = in_chunks(
+            lambda rows: self.pair_classifier(pair_vectors(rows)), batch.pair_rows, size=256
+        )
+        return PredictorOutput(
+            logits, pair_vectors, object_logits, object_features=box_vectors, object_labels=labels
+        )

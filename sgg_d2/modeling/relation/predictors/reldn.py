@@ -8,38 +8,56 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
-from ...boxes import sizes, union_boxes
+from ...boxes import box_sizes, union_boxes
 from ...chunks import in_chunks
 from ..features import BoxFeatures, PairBatch
-from ..layers import in_parts, normal_linear, take
+from ..layers import linear_terms, normal_linear, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
 from ..prior import PriorTable
 from .reldn_training import ContrastiveLoss, ContrastiveSampler
 
-SLOPE = 0.1
+LEAKY_SLOPE = 0.1
 
 
 def spatial_features(batch: PairBatch, legacy: bool) -> Tensor:
-    """(P, 28): how subject, object and union lie to each other, and the first two in the image."""
+    """Return the (P, 28) geometry of the batch's pairs.
+
+    The first 18 values are the offsets from subject to object, from subject to union box, and from
+    union box to object. The other 10 are the corners and the area of the subject and of the
+    object, as fractions of the image.
+    """
 
     def offsets(a: Tensor, b: Tensor) -> Tensor:
-        size_a, size_b = sizes(a, legacy), sizes(b, legacy)
+        size_a = box_sizes(a, legacy)
+        size_b = box_sizes(b, legacy)
         shift = (b[:, :2] + size_b / 2) - (a[:, :2] + size_a / 2)
         return torch.cat([shift / size_a, torch.log(size_b / size_a), -shift / size_b], dim=1)
 
-    image = batch.image_sizes
-    area = (sizes(batch.boxes, legacy) / image).prod(dim=1, keepdim=True)
-    places = torch.cat([batch.boxes / image.repeat(1, 2), area], dim=1)
-    s, o = batch.pairs.T
-    subjects, objects = batch.boxes[s], batch.boxes[o]
-    unions = union_boxes(subjects, objects)
-    relative = [offsets(subjects, objects), offsets(subjects, unions), offsets(unions, objects)]
-    return torch.cat([*relative, places[s], places[o]], dim=1)
+    areas = (box_sizes(batch.boxes, legacy) / batch.image_sizes).prod(dim=1, keepdim=True)
+    positions = torch.cat([batch.boxes / batch.image_sizes.repeat(1, 2), areas], dim=1)
+    subjects, objects = batch.pairs.T
+    subject_boxes = batch.boxes[subjects]
+    object_boxes = batch.boxes[objects]
+    unions = union_boxes(subject_boxes, object_boxes)
+    columns = [
+        offsets(subject_boxes, object_boxes),
+        offsets(subject_boxes, unions),
+        offsets(unions, object_boxes),
+        positions[subjects],
+        positions[objects],
+    ]
+    return torch.cat(columns, dim=1)
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
 class RelDN(RelationPredictor):
-    """Sums a visual, a subject, an object, a spatial and a semantic term."""
+    """Sums the logits of five branches: visual, subject, object, spatial and semantic.
+
+    Args:
+        input_shape: the shape of one pooled box.
+        dim: the length of the subject, union and object vectors.
+        legacy: use the box arithmetic of the paper's code.
+    """
 
     @configurable
     def __init__(
@@ -64,7 +82,8 @@ class RelDN(RelationPredictor):
         self.spatial_fc1 = nn.Linear(28, 64)
         self.spatial_fc2 = nn.Linear(64, 64)
         self.spatial_classifier = nn.Linear(64, num_predicates + 1)
-        # It starts from probabilities and not their logarithm, as behind the paper's checkpoints.
+        # The table starts from probabilities, not from their logarithms, as it did when the
+        # paper's checkpoints were trained.
         self.semantic = PriorTable(num_classes, num_predicates, trained=True)
 
     @classmethod
@@ -95,23 +114,30 @@ class RelDN(RelationPredictor):
         return ContrastiveLoss(node.MARGIN, node.LOSS_WEIGHTS)
 
     def forward(self, batch: PairBatch) -> PredictorOutput:
-        subjects = self.subject_features(batch.pooled_boxes)
-        objects = self.object_features(batch.pooled_boxes)
-        unions, rows = batch.map_unions(self.union_features)
-        terms = in_parts(self.visual_fc1, subjects, unions, objects)
+        subject_vectors = self.subject_features(batch.pooled_boxes)
+        object_vectors = self.object_features(batch.pooled_boxes)
+        union_vectors, union_rows = batch.map_unions(self.union_features)
+        subject_term, union_term, object_term = linear_terms(
+            self.visual_fc1, subject_vectors, union_vectors, object_vectors
+        )
 
-        def visual(s: Tensor, u: Tensor, o: Tensor) -> Tensor:
-            hidden = F.leaky_relu(take(terms[0], s) + take(terms[1], u) + take(terms[2], o), SLOPE)
-            return self.visual_classifier(F.leaky_relu(self.visual_fc2(hidden), SLOPE))
+        def visual_logits(subjects: Tensor, unions: Tensor, objects: Tensor) -> Tensor:
+            x = take(subject_term, subjects) + take(union_term, unions) + take(object_term, objects)
+            x = self.visual_fc2(F.leaky_relu(x, LEAKY_SLOPE))
+            return self.visual_classifier(F.leaky_relu(x, LEAKY_SLOPE))
 
-        s, o = batch.pairs.T
-        spatial = F.leaky_relu(self.spatial_fc1(spatial_features(batch, self.legacy)), SLOPE)
-        spatial = F.leaky_relu(self.spatial_fc2(spatial), SLOPE)
+        subjects, objects = batch.pairs.T
+        spatial = F.leaky_relu(self.spatial_fc1(spatial_features(batch, self.legacy)), LEAKY_SLOPE)
+        spatial = F.leaky_relu(self.spatial_fc2(spatial), LEAKY_SLOPE)
         logits = (
-            in_chunks(visual, s, rows, o)
-            + take(self.subject_classifier(subjects), s)
-            + take(self.object_classifier(objects), o)
+            in_chunks(visual_logits, subjects, union_rows, objects)
+            + take(self.subject_classifier(subject_vectors), subjects)
+            + take(self.object_classifier(object_vectors), objects)
             + self.spatial_classifier(spatial)
             + self.semantic(batch)
         )
-        return PredictorOutput(logits, lambda kept: unions[rows[kept]], object_features=objects)
+        return PredictorOutput(
+            logits,
+            features=lambda kept: union_vectors[union_rows[kept]],
+            object_features=object_vectors,
+        )

@@ -1,4 +1,8 @@
-"""RelDN's three samples of pairs, and its classification and contrastive losses."""
+"""The sampler and the losses that train RelDN.
+
+Each image gives three draws of pairs: one for the classification loss, and one for each side of
+the contrastive losses. Side 0 groups pairs by their subject, and side 1 by their object.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,19 +21,19 @@ from ..pairs import PairProposer
 from ..predictor import PredictorOutput
 from ..sampling import MATCH_IOU, Sample
 
-EXACT_IOU = 1 - 1e-4
+_EXACT_IOU = 1 - 1e-4
 _CONTRASTIVE_LOSSES = ("loss_contrastive", "loss_so_contrastive", "loss_p_contrastive")
 
 
 @dataclass(kw_only=True)
 class ContrastiveSample(Sample):
-    """Three draws, as rows of `pairs`, so that a pair in several of them runs only once.
+    """A sample that holds the three draws as rows of `pairs`, so that each pair runs only once.
 
     Attributes:
-        classified: the rows of the classification loss.
-        sides: the rows of the contrastive losses around subjects, and around objects.
-        matched_classes: (P, 2) the class of the true subject that a pair's subject lies on, and
-            likewise for its object; C where there is none.
+        classified: the rows drawn for the classification loss.
+        sides: the rows drawn for the subject side and for the object side.
+        matched_classes: (P, 2) the class of the ground-truth subject that a pair's subject matches,
+            and of the ground-truth object that its object matches. It is C where there is no match.
     """
 
     classified: Tensor
@@ -37,16 +41,17 @@ class ContrastiveSample(Sample):
     matched_classes: Tensor
 
 
-def _draw(limit: int, *preferences: Tensor) -> Tensor:
-    """Up to `limit` random rows, taken from each mask only when those before it run out."""
-    rows = [torch.nonzero(mask)[:, 0] for mask in preferences]
-    shuffled = [x[torch.randperm(len(x), device=x.device)] for x in rows]
-    return torch.cat(shuffled)[: max(limit, 0)]
-
-
 @dataclass
 class ContrastiveSampler:
-    """Draws from the detections' pairs, and from the pairs that they form with true boxes."""
+    """Draws from the pairs of detections, and from the pairs that include ground-truth boxes.
+
+    Attributes:
+        batch_size: the most pairs that an image gives to the classification loss.
+        positive_fraction: the largest share of related pairs among those. Pairs that coincide with
+            a ground-truth pair are always drawn, even beyond this share.
+        side_size: the most related pairs, and the most unrelated pairs, on each contrastive side.
+        legacy: use the box arithmetic of the paper's code.
+    """
 
     num_classes: int
     num_predicates: int
@@ -56,30 +61,40 @@ class ContrastiveSampler:
     legacy: bool = False
 
     def __call__(
-        self, objects: Instances, truth: Instances, relations: Relations, proposer: PairProposer
+        self,
+        objects: Instances,
+        gt_instances: Instances,
+        gt_relations: Relations,
+        proposer: PairProposer,
     ) -> ContrastiveSample:
-        triplets = relations.triplets
-        nodes, pairs = self._candidates(objects, truth, triplets, proposer)
-        iou, targets, end_ious, matched_classes = self._match(nodes, pairs, truth, triplets)
+        triplets = gt_relations.triplets
+        nodes, pairs = self._candidates(objects, gt_instances, triplets, proposer)
+        pair_ious, targets, side_ious, matched_classes = self._match(
+            nodes, pairs, gt_instances, triplets
+        )
 
-        positive, exact = iou >= MATCH_IOU, iou > EXACT_IOU
+        positive = pair_ious >= MATCH_IOU
+        exact = pair_ious > _EXACT_IOU
         quota = max(int(self.batch_size * self.positive_fraction), int(exact.sum()))
         positives = _draw(quota, exact, positive & ~exact)
         draws = [torch.cat([positives, _draw(self.batch_size - len(positives), ~positive)])]
-        found = end_ious >= MATCH_IOU
-        both = found.all(dim=1)
+        side_matches = side_ious >= MATCH_IOU
+        both_match = side_matches.all(dim=1)
         for side in (0, 1):
-            negatives = _draw(self.side_size, ~positive & both, found[:, side] & ~both)
+            negatives = _draw(
+                self.side_size, ~positive & both_match, side_matches[:, side] & ~both_match
+            )
             draws.append(torch.cat([_draw(self.side_size, positive), negatives]))
 
         drawn = torch.cat(draws)
         first, rows = distinct_pairs(pairs[drawn])
         classified, subject_side, object_side = rows.split([len(x) for x in draws])
         kept = drawn[first]
-        used, local_pairs = pairs[kept].unique(return_inverse=True)  # other boxes are not pooled
+        # Boxes that are in no drawn pair are left out, so that they are not pooled.
+        used_nodes, renumbered_pairs = pairs[kept].unique(return_inverse=True)
         return ContrastiveSample(
-            nodes[used],
-            local_pairs,
+            nodes[used_nodes],
+            renumbered_pairs,
             targets[kept],
             classified=classified,
             sides=(subject_side, object_side),
@@ -87,86 +102,115 @@ class ContrastiveSampler:
         )
 
     def _candidates(
-        self, objects: Instances, truth: Instances, triplets: Tensor, proposer: PairProposer
+        self, objects: Instances, gt_instances: Instances, triplets: Tensor, proposer: PairProposer
     ) -> tuple[Instances, Tensor]:
-        """The detections followed by the true boxes, and (n, 2) pairs among them."""
-        nodes = followed_by_truth(objects, truth, self.num_classes)
+        """Return the nodes (detections, then ground-truth boxes) and (n, 2) pairs among them."""
+        nodes = followed_by_truth(objects, gt_instances, self.num_classes)
         if not len(nodes):
             return nodes, triplets[:, :2]
-        # Equal boxes are one node, the first. A pair that is listed twice through them stays so.
+        # Equal boxes all map to the first of them. Pairs that become equal this way are not merged.
         boxes = nodes.pred_boxes.tensor
-        node_of = (boxes[:, None] == boxes).all(dim=2).byte().argmax(dim=1)
-        detections = node_of[: len(objects)]
-        true_subjects, true_objects = (node_of[len(objects) + x].unique() for x in triplets.T[:2])
+        node_of_box = (boxes[:, None] == boxes).all(dim=2).byte().argmax(dim=1)
+        detections = node_of_box[: len(objects)]
+        gt_subjects = node_of_box[len(objects) + triplets[:, 0]].unique()
+        gt_objects = node_of_box[len(objects) + triplets[:, 1]].unique()
         return nodes, torch.cat(
             [
-                node_of[proposer(objects)],
-                torch.cartesian_prod(true_subjects, detections),
-                torch.cartesian_prod(detections, true_objects),
-                torch.cartesian_prod(true_subjects, true_objects),
+                node_of_box[proposer(objects)],
+                torch.cartesian_prod(gt_subjects, detections),
+                torch.cartesian_prod(detections, gt_objects),
+                torch.cartesian_prod(gt_subjects, gt_objects),
             ]
         )
 
     def _match(
-        self, nodes: Instances, pairs: Tensor, truth: Instances, triplets: Tensor
+        self, nodes: Instances, pairs: Tensor, gt_instances: Instances, triplets: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For n pairs: the best triplet's lesser IoU and the target, each (n,); then each end's
-        best IoU with that end of any triplet and the class found there, each (n, 2)."""
+        """Match n pairs to the ground-truth triplets.
+
+        Returns:
+            pair_ious: (n,) the lower of the subject's and the object's IoU, for the best triplet.
+            targets: (n,) that triplet's predicate, or K if the IoU is below MATCH_IOU.
+            side_ious: (n, 2) the subject's best IoU with any triplet's subject, and the object's
+                with any triplet's object.
+            matched_classes: (n, 2) the classes of those ground-truth boxes, or C below MATCH_IOU.
+        """
         unrelated = torch.full_like(pairs[:, 0], self.num_predicates)
         if not len(triplets):
             zeros = torch.zeros_like(pairs, dtype=torch.float32)
             return zeros[:, 0], unrelated, zeros, torch.full_like(pairs, self.num_classes)
-        ious = iou_matrix(nodes.pred_boxes.tensor, truth.gt_boxes.tensor, self.legacy)
-        # (n, 2, triplets)
-        overlaps = torch.stack([ious[:, triplets[:, e]][pairs[:, e]] for e in (0, 1)], dim=1)
-        iou, best = overlaps.amin(dim=1).max(dim=1)
-        targets = torch.where(iou >= MATCH_IOU, triplets[best, 2], unrelated)
-        end_ious, end_best = overlaps.max(dim=2)
-        classes = truth.gt_classes[triplets[:, :2].gather(0, end_best)]
-        return iou, targets, end_ious, classes.masked_fill(end_ious < MATCH_IOU, self.num_classes)
+        box_ious = iou_matrix(nodes.pred_boxes.tensor, gt_instances.gt_boxes.tensor, self.legacy)
+        ious = torch.stack(
+            [box_ious[:, triplets[:, side]][pairs[:, side]] for side in (0, 1)], dim=1
+        )  # (n, 2, triplets)
+        pair_ious, best_triplets = ious.amin(dim=1).max(dim=1)
+        targets = torch.where(pair_ious >= MATCH_IOU, triplets[best_triplets, 2], unrelated)
+        side_ious, side_triplets = ious.max(dim=2)
+        classes = gt_instances.gt_classes[triplets[:, :2].gather(0, side_triplets)]
+        matched_classes = classes.masked_fill(side_ious < MATCH_IOU, self.num_classes)
+        return pair_ious, targets, side_ious, matched_classes
+
+
+def _draw(limit: int, *masks: Tensor) -> Tensor:
+    """Return up to `limit` random rows, taken from a mask only when the earlier masks run out."""
+    rows = [torch.nonzero(mask)[:, 0] for mask in masks]
+    shuffled = [x[torch.randperm(len(x), device=x.device)] for x in rows]
+    return torch.cat(shuffled)[: max(limit, 0)]
 
 
 @dataclass
 class ContrastiveLoss:
-    """Each loss is a mean over images, as in the paper's training with one image per device."""
+    """Cross-entropy on the predicates, and three contrastive losses for each side.
+
+    Each loss is a mean over images, as in the paper's training with one image per device.
+
+    Attributes:
+        margin: how much more likely to be related a related pair should be than an unrelated one.
+        weights: of the class-agnostic, entity-class-aware and predicate-class-aware losses.
+    """
 
     margin: float = 0.2
     weights: Sequence[float] = (1.0, 0.5, 0.1)
 
     def __post_init__(self) -> None:
         if len(self.weights) != len(_CONTRASTIVE_LOSSES):
-            raise InputError("MODEL.ROI_RELATION_HEAD.RELDN.LOSS_WEIGHTS needs three numbers")
+            raise InputError(
+                f"MODEL.ROI_RELATION_HEAD.RELDN.LOSS_WEIGHTS is {self.weights}, but it needs three "
+                "numbers, one for each contrastive loss"
+            )
 
     def __call__(
         self, output: PredictorOutput, samples: list[ContrastiveSample]
     ) -> dict[str, Tensor]:
         logits = output.logits.float().split([len(sample.pairs) for sample in samples])
-        images = [self._image_losses(*image) for image in zip(logits, samples)]
-        return {key: torch.stack([losses[key] for losses in images]).mean() for key in images[0]}
+        per_image = [self._image_losses(*image) for image in zip(logits, samples)]
+        return {name: torch.stack([x[name] for x in per_image]).mean() for name in per_image[0]}
 
     def _image_losses(self, logits: Tensor, sample: ContrastiveSample) -> dict[str, Tensor]:
         rows = sample.classified
         losses = {"loss_pred_classifier": mean_cross_entropy(logits[rows], sample.targets[rows])}
-        affinity = 1 - F.softmax(logits, dim=1)[:, -1]
+        affinity = 1 - F.softmax(logits, dim=1)[:, -1]  # the probability of any relation
         positive = sample.targets < logits.shape[1] - 1
         predicates = torch.where(positive, sample.targets, logits[:, :-1].argmax(dim=1))
         for side, suffix in enumerate(("sbj", "obj")):
             rows = sample.sides[side]
             nodes = sample.pairs[rows, side]
-            # Within a node's pairs: one group; one per partner's class; one per predicate.
+            # The three losses split the pairs of one node in different ways: not at all, by the
+            # class of the pair's other box, and by predicate.
             splits = (nodes * 0, sample.matched_classes[rows, 1 - side], predicates[rows])
             for name, weight, split in zip(_CONTRASTIVE_LOSSES, self.weights, splits):
-                groups = nodes + len(sample.objects) * split
-                hinge = self._hinge(affinity[rows], positive[rows], groups)
+                group_keys = nodes + len(sample.objects) * split
+                hinge = self._hinge_loss(affinity[rows], positive[rows], group_keys)
                 losses[f"{name}_{suffix}"] = weight * hinge
         return losses
 
-    def _hinge(self, affinity: Tensor, positive: Tensor, keys: Tensor) -> Tensor:
-        """In each group, the worst positive should beat the best negative by the margin."""
-        distinct, groups = keys.unique(return_inverse=True)
-        far = affinity.new_full((len(distinct),), 2.0)  # beyond any probability
-        worst = far.scatter_reduce(0, groups, affinity.masked_fill(~positive, 2.0), "amin")
-        best = (-far).scatter_reduce(0, groups, affinity.masked_fill(positive, -2.0), "amax")
-        complete = (worst < 2) & (best > -2)
-        # The + 1 is a dummy term of 0 that the paper's code averages in.
-        return (F.relu(self.margin - worst + best) * complete).sum() / (complete.sum() + 1)
+    def _hinge_loss(self, affinity: Tensor, positive: Tensor, group_keys: Tensor) -> Tensor:
+        """Penalise groups whose worst positive does not beat their best negative by the margin."""
+        distinct, groups = group_keys.unique(return_inverse=True)
+        # No probability reaches 2 or -2, so these values mark a group that lacks one kind of pair.
+        unset = affinity.new_full((len(distinct),), 2.0)
+        worst = unset.scatter_reduce(0, groups, affinity.masked_fill(~positive, 2.0), "amin")
+        best = (-unset).scatter_reduce(0, groups, affinity.masked_fill(positive, -2.0), "amax")
+        has_both = (worst < 2) & (best > -2)
+        # The + 1 counts a dummy term of 0, which the paper's code includes in the mean.
+        return (F.relu(self.margin - worst + best) * has_both).sum() / (has_both.sum() + 1)

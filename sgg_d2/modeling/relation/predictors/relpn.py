@@ -1,4 +1,4 @@
-"""Graph R-CNN's relation proposal network, and how it is trained."""
+"""Graph R-CNN's relation proposal network (RelPN), with its sampler and its loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,80 +9,97 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ....structures import Relations, best_first
-from ...boxes import image_extent, sizes
+from ...boxes import box_sizes, image_extent
 from ..layers import mlp
 from ..losses import balanced_loss
 from ..pairs import PairProposer
 from ..predictor import PredictorOutput
 from ..sampling import BalancedSampler, Sample
 
-DIM = 64
-
-
-def _best(logits: Tensor, count: int) -> Tensor:
-    # By probability, as in the paper's code: large logits tie there, and keep their order.
-    return best_first(logits.sigmoid())[1][:count]
+_DIM = 64
 
 
 class RelationProposalNetwork(PairProposer):
-    """Keeps the `limit` pairs whose classes and places make a relation most likely."""
+    """Proposes the `limit` pairs whose classes and positions make a relation most likely."""
 
     def __init__(self, num_classes: int, limit: int, overlap_filter: bool, legacy: bool) -> None:
         super().__init__(overlap_filter, legacy)
         self.limit = limit
-        self.subject_class, self.object_class = (mlp(num_classes + 1, DIM) for _ in range(2))
-        self.subject_place, self.object_place = (mlp(6, DIM) for _ in range(2))
+        self.subject_class = mlp(num_classes + 1, _DIM)
+        self.object_class = mlp(num_classes + 1, _DIM)
+        self.subject_place = mlp(6, _DIM)
+        self.object_place = mlp(6, _DIM)
 
     def relatedness(self, objects: Instances) -> Tensor:
-        """(N, N) logits, by subject and object."""
-        boxes, probs = objects.pred_boxes.tensor, objects.pred_class_probs
-        image, sides = image_extent(objects), boxes[:, 2:] - boxes[:, :2]
-        slope = sides[:, 1] / sizes(boxes, self.legacy)[:, 0]
-        shape = torch.stack([(sides / image).prod(dim=1), slope], dim=1)
-        places = torch.cat([boxes / image.repeat(2), shape], dim=1)
-        by_class = self.subject_class(probs) @ self.object_class(probs).T
-        return (by_class + self.subject_place(places) @ self.object_place(places).T).float()
+        """Return (N, N) logits that a pair is related, indexed by subject and then by object."""
+        boxes = objects.pred_boxes.tensor
+        image_size = image_extent(objects)
+        sizes = boxes[:, 2:] - boxes[:, :2]
+        aspect_ratios = sizes[:, 1] / box_sizes(boxes, self.legacy)[:, 0]
+        shapes = torch.stack([(sizes / image_size).prod(dim=1), aspect_ratios], dim=1)
+        positions = torch.cat([boxes / image_size.repeat(2), shapes], dim=1)
+        probs = objects.pred_class_probs
+        class_logits = self.subject_class(probs) @ self.object_class(probs).T
+        position_logits = self.subject_place(positions) @ self.object_place(positions).T
+        return (class_logits + position_logits).float()
 
     def forward(self, objects: Instances) -> Tensor:
-        """(P, 2), most likely first."""
+        """Return (P, 2) subject and object indices, with the most likely pair first."""
         pairs = super().forward(objects)
-        return pairs[_best(self.relatedness(objects)[pairs.unbind(1)], self.limit)]
+        return pairs[_most_likely(self.relatedness(objects)[pairs.unbind(1)], self.limit)]
+
+
+def _most_likely(logits: Tensor, count: int) -> Tensor:
+    """Return the positions of the `count` highest of the (n,) logits, best first."""
+    # The paper's code sorts probabilities. Large logits all round to 1, and then keep their order.
+    return best_first(logits.sigmoid())[1][:count]
 
 
 @dataclass(kw_only=True)
 class RelPNSample(Sample):
-    """With the proposal network's (N, N) logits, and which of those pairs are related."""
+    """A sample that also holds what the proposal network's loss needs.
+
+    Attributes:
+        relatedness: (N, N) the network's logits.
+        related: (N, N) whether each pair is related in the ground truth.
+    """
 
     relatedness: Tensor
     related: Tensor
 
 
 class RelPNSampler(BalancedSampler):
-    """Takes the network's own best pairs, unfiltered and unbalanced. A box may pair with itself."""
+    """Takes the `batch_size` pairs that the proposal network scores highest.
+
+    The pairs are neither filtered nor balanced, and a box may be paired with itself.
+    """
 
     def __call__(
-        self, objects: Instances, truth: Instances, relations: Relations, proposer: Any
+        self, objects: Instances, gt_instances: Instances, gt_relations: Relations, proposer: Any
     ) -> RelPNSample:
-        targets, object_targets = self.match(objects, truth, relations)
+        targets, object_targets = self.match(objects, gt_instances, gt_relations)
         relatedness = proposer.relatedness(objects)
-        best = _best(relatedness.detach().flatten(), self.batch_size)
-        count = max(len(objects), 1)
+        best = _most_likely(relatedness.detach().flatten(), self.batch_size)
+        num_boxes = max(len(objects), 1)
         sample = RelPNSample(
             objects,
-            torch.column_stack([best // count, best % count]),
+            torch.column_stack([best // num_boxes, best % num_boxes]),
             targets.flatten()[best],
             object_targets,
             relatedness=relatedness,
             related=targets < self.num_predicates,
         )
-        return self.with_true_boxes(sample, truth)
+        return self.with_gt_boxes(sample, gt_instances)
 
 
 def relpn_loss(output: PredictorOutput, samples: list[RelPNSample]) -> dict[str, Tensor]:
-    """The usual two losses, and the proposal network's: a mean per image, summed over images."""
-    each = [
-        F.binary_cross_entropy_with_logits(s.relatedness, s.related.float(), reduction="sum")
-        / max(s.related.numel(), 1)
-        for s in samples
+    """Return the losses of `balanced_loss`, and "loss_relpn" for the proposal network.
+
+    "loss_relpn" is a mean over the pairs of each image, summed over the images.
+    """
+    per_image = [
+        F.binary_cross_entropy_with_logits(x.relatedness, x.related.float(), reduction="sum")
+        / max(x.related.numel(), 1)
+        for x in samples
     ]
-    return {**balanced_loss(output, samples), "loss_relpn": torch.stack(each).sum()}
+    return {**balanced_loss(output, samples), "loss_relpn": torch.stack(per_image).sum()}
