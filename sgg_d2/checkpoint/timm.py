@@ -1,4 +1,4 @@
-"""Starting one of Detectron2's ResNets from timm's ImageNet weights, by name."""
+"""Loading timm's ImageNet weights for one of Detectron2's ResNets."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..utils.errors import InputError
 from ..utils.hub import download
 
+# The normalisation that the weights were trained with, for RGB values from 0 to 255.
 PIXEL_MEAN = [123.675, 116.28, 103.53]
 PIXEL_STD = [58.395, 57.12, 57.375]
 
@@ -25,17 +26,23 @@ _RENAMES = [
 
 
 def is_timm_name(weights: str) -> bool:
-    """A name like "timm/resnet18.a1_in1k", or a folder with a copy of that model's files."""
+    """Return whether `weights` is a name like "timm/resnet18.a1_in1k" or such a model's folder."""
     if os.path.isdir(weights):
         return os.path.isfile(os.path.join(weights, "config.json"))
     return weights.startswith("timm/") and not os.path.exists(weights)
 
 
 def load_timm_resnet(name: str, cfg: CfgNode) -> dict[str, Tensor]:
-    """The model's tensors under the keys of Detectron2's ResNet, which `cfg` describes."""
+    """Return a timm ResNet's tensors under the keys of Detectron2's ResNet.
+
+    Args:
+        name: a model name, which is downloaded, or a folder with that model's files.
+        cfg: the config of the backbone. InputError is raised if it does not suit the weights.
+    """
     _check_settings(name, cfg)
-    file, instead = "model.safetensors", "give a folder that holds that file and config.json"
-    path = os.path.join(name, file) if os.path.isdir(name) else download(name, file, instead)
+    file = "model.safetensors"
+    advice = "give a folder that holds that file and config.json"
+    path = os.path.join(name, file) if os.path.isdir(name) else download(name, file, advice)
     try:
         tensors = load_file(path)
     except Exception as error:  # safetensors' own error has no useful base class
@@ -50,13 +57,14 @@ def load_timm_resnet(name: str, cfg: CfgNode) -> dict[str, Tensor]:
 
 
 def _check_settings(name: str, cfg: CfgNode) -> None:
-    """With any of these wrong, the weights load cleanly and give useless features."""
+    """Raise InputError for settings that let the weights load but make the features useless."""
     resnet = cfg.MODEL.RESNETS
-    right = {
+    requirements = {
         "FORMAT RGB": cfg.INPUT.FORMAT == "RGB",
         f"PIXEL_MEAN {PIXEL_MEAN}": np.allclose(cfg.MODEL.PIXEL_MEAN, PIXEL_MEAN, atol=0.5),
         f"PIXEL_STD {PIXEL_STD}": np.allclose(cfg.MODEL.PIXEL_STD, PIXEL_STD, atol=0.5),
         "RESNETS.STRIDE_IN_1X1 False": resnet.DEPTH < 50 or not resnet.STRIDE_IN_1X1,
     }
-    if wrong := [setting for setting, holds in right.items() if not holds]:
-        raise InputError(f"{name} needs a backbone with {', '.join(wrong)}")
+    unmet = [setting for setting, is_met in requirements.items() if not is_met]
+    if unmet:
+        raise InputError(f"{name} needs a backbone with {', '.join(unmet)}")

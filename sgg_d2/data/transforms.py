@@ -1,4 +1,4 @@
-"""The paper's resizing and flipping."""
+"""Resizing, cropping and flipping images, together with their boxes and left/right labels."""
 
 import logging
 import re
@@ -13,12 +13,23 @@ from detectron2.structures import Boxes, Instances
 from ..utils.errors import InputError, check_choice
 from ..vocabulary import KINDS, Vocabulary
 
+logger = logging.getLogger(__name__)
+
+# Matches the side in "left of", "to_the_left", "isLeftOf" or "leftmost", but not in "bright".
+_SIDE = re.compile(r"((?<![A-Za-z])(?i:left|right)|Left|Right)(?=most|[^a-z]|$)")
+
 
 class LegacyResize(T.Augmentation):
-    """Resizes the short side to one of `short_sides`, and rounds the long side down."""
+    """Resizes an image as the paper's code does, which rounds the long side down.
+
+    Args:
+        short_sides: the lengths, in pixels, to choose the short side from. 0 means no resizing.
+        max_size: the short side is reduced if the long side would exceed this.
+    """
 
     def __init__(self, short_sides: list[int], max_size: int) -> None:
-        self.short_sides, self.max_size = short_sides, max_size
+        self.short_sides = short_sides
+        self.max_size = max_size
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
         height, width = image.shape[:2]
@@ -34,34 +45,31 @@ class LegacyResize(T.Augmentation):
 
 
 class LegacyFlip(T.RandomFlip):
-    """A horizontal flip that maps x to W - 1 - x."""
+    """A random horizontal flip that maps x to W - 1 - x, as the paper's code does."""
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
         transform = super().get_transform(image)
         if isinstance(transform, T.HFlipTransform):
-            return T.HFlipTransform(transform.width - 1)  # the width only enters coordinates
+            return T.HFlipTransform(transform.width - 1)  # the width affects only coordinates
         return transform
 
 
-logger = logging.getLogger(__name__)
-
-# The word in "left of", "to_the_left", "isLeftOf" or "leftmost", but not in "bright".
-_SIDE = re.compile(r"((?<![A-Za-z])(?i:left|right)|Left|Right)(?=most|[^a-z]|$)")
-
-
 def mirrored_name(name: str) -> str:
-    """Swap the words left and right. The result is in lower case."""
+    """Return `name` in lower case, with the words "left" and "right" swapped."""
     swap = {"left": "right", "right": "left"}
     return _SIDE.sub(lambda match: swap[match[1].lower()], name).lower()
 
 
 def mirrored_ids(vocabulary: Vocabulary, kind: str) -> np.ndarray:
-    """For each name, its id after a flip; -1 if it tells a side and lacks its mirror image."""
+    """Return, for each name of one `kind` such as "predicates", its id after a horizontal flip.
+
+    The id is -1 if the name mentions a side and the vocabulary lacks the name for the other side.
+    """
     names = getattr(vocabulary, kind)
-    known = {name.lower(): index for index, name in enumerate(names)}
+    id_of_name = {name.lower(): index for index, name in enumerate(names)}
     return np.array(
         [
-            known.get(mirrored_name(name), -1) if _SIDE.search(name) else index
+            id_of_name.get(mirrored_name(name), -1) if _SIDE.search(name) else index
             for index, name in enumerate(names)
         ],
         dtype=np.int64,
@@ -71,8 +79,13 @@ def mirrored_ids(vocabulary: Vocabulary, kind: str) -> np.ndarray:
 def build_augmentations(
     cfg: CfgNode, vocabulary: Vocabulary, is_train: bool, reads_pixels: bool
 ) -> list[T.Augmentation]:
-    """Detectron2's crop, resize and flip. A model that reads no pixels is not resized for."""
-    node, legacy = cfg.INPUT, cfg.MODEL.LEGACY_BOX_ARITHMETIC
+    """Return the crop, resize and flip that `cfg.INPUT` asks for.
+
+    Only training crops and flips. There is no resize unless the model `reads_pixels`, and no flip
+    if a name in `vocabulary` has no mirror image.
+    """
+    node = cfg.INPUT
+    legacy = cfg.MODEL.LEGACY_BOX_ARITHMETIC
     augmentations = []
     if is_train and node.CROP.ENABLED:
         augmentations.append(T.RandomCrop(node.CROP.TYPE, node.CROP.SIZE))
@@ -91,47 +104,68 @@ def build_augmentations(
 
 
 def _may_flip(setting: str, vocabulary: Vocabulary) -> bool:
-    # A vertical flip would make "on" and "above" false.
+    # Vertical flips are refused, because they would make "on" and "above" false.
     check_choice("INPUT.RANDOM_FLIP", setting, ("horizontal", "none"))
     if setting == "none":
         return False
     for kind, noun in KINDS.items():
         for index in np.flatnonzero(mirrored_ids(vocabulary, kind) < 0):
             name = getattr(vocabulary, kind)[index]
-            logger.info(f"Flips are off: the {noun} {name!r} has no {mirrored_name(name)!r}.")
+            logger.info(
+                f"Images are not flipped, because the vocabulary has the {noun} {name!r} but not "
+                f"its mirror image {mirrored_name(name)!r}."
+            )
             return False
     return True
 
 
 class View:
-    """An image after augmentation, and what that does to boxes in the original."""
+    """An augmented image, which can apply the same transforms to boxes of the original image.
+
+    Args:
+        image: (H, W, 3).
+        augmentations: applied in order. Their random choices are made once, here.
+        legacy: x2 and y2 are the last pixel inside a box, so boxes are clipped to W - 1 and H - 1.
+
+    Attributes:
+        image: the augmented image.
+        size: its height and width.
+        flipped: whether it is mirrored horizontally.
+    """
 
     def __init__(
         self, image: np.ndarray, augmentations: Sequence[T.Augmentation], legacy: bool
     ) -> None:
-        self._original_size, self._margin = image.shape[:2], int(legacy)
+        self._original_size = image.shape[:2]
+        self._margin = int(legacy)
         augmented = T.AugInput(image)
         try:
             self._transforms = T.AugmentationList(list(augmentations))(augmented)
-        except ValueError:  # Pillow's, for a side that would be 0
+        except ValueError:  # Pillow raises this if a side would become 0
             height, width = self._original_size
             raise InputError(f"an image of {width} x {height} is too thin to resize") from None
-        self.image, self.size = augmented.image, augmented.image.shape[:2]
+        self.image = augmented.image
+        self.size = augmented.image.shape[:2]
         steps = self._transforms.transforms
         self.flipped = sum(isinstance(step, T.HFlipTransform) for step in steps) % 2 == 1
         self._cropped = any(isinstance(step, T.CropTransform) for step in steps)
 
     def tensor(self) -> torch.Tensor:
-        """(3, H, W)."""
+        """Return a copy of the augmented image as a (3, H, W) tensor."""
         return torch.from_numpy(self.image.transpose(2, 0, 1).copy())
 
-    def _clip(self, boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-        return boxes.clip(0, [size[1] - self._margin, size[0] - self._margin] * 2)
-
     def move(self, boxes: np.ndarray) -> Boxes:
+        """Clip (n, 4) x1, y1, x2, y2 to the original image, and map them to the augmented one."""
         moved = self._transforms.apply_box(self._clip(boxes, self._original_size))
         return Boxes(torch.from_numpy(self._clip(moved, self.size) if self._cropped else moved))
 
     def given(self, boxes: np.ndarray) -> Instances:
+        """Return (n, 4) boxes of the original image as the "given_instances" of a model's input.
+
+        `pred_boxes` are in the augmented image. `original_boxes` are only clipped.
+        """
         original = Boxes(torch.from_numpy(self._clip(boxes, self._original_size)))
         return Instances(self.size, pred_boxes=self.move(boxes), original_boxes=original)
+
+    def _clip(self, boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+        return boxes.clip(0, [size[1] - self._margin, size[0] - self._margin] * 2)

@@ -32,33 +32,58 @@ Work = Callable[[], None]
 
 # A forked process need not import torch again. CUDA does not survive a fork, so this is for CPUs.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_LONGEST_REPORT = 1000  # characters that a pipe takes in one piece
-_GRACE_SECONDS, _SAVING_SECONDS = 2, 60
+_MAX_REPORT_LENGTH = 1000  # characters; a pipe writes this many without interleaving
+_GRACE_SECONDS = 2
+_SAVING_SECONDS = 60  # how long an interrupted process may take to save a checkpoint
 
 warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2.utils.comm")
 
 
 class _LostContact(InputError):
-    """What the other processes see when one fails."""
+    """Raised in the remaining processes when another process has failed."""
 
 
 def add_launch_flags(parser: ArgumentParser) -> None:
-    """Those of Detectron2's train_net.py."""
-    add = parser.add_argument_group("several processes; torchrun needs none of these").add_argument
-    add("--num-gpus", metavar="N", type=int, default=1, help="on each machine; or CPU processes")
-    add("--num-machines", metavar="N", type=int, default=1, help="default: %(default)s")
-    add("--machine-rank", metavar="N", type=int, default=0, help="this machine's number, from 0")
-    add("--dist-url", metavar="URL", help="with several machines, tcp://FIRST_MACHINE:PORT")
+    """Add the multi-process flags of Detectron2's train_net.py to `parser`."""
+    add = parser.add_argument_group("multiple processes (not needed with torchrun)").add_argument
+    add(
+        "--num-gpus",
+        metavar="N",
+        type=int,
+        default=1,
+        help="the number of GPUs on each machine, or of processes if there is no GPU (default: 1)",
+    )
+    add(
+        "--num-machines",
+        metavar="N",
+        type=int,
+        default=1,
+        help="the number of machines (default: 1)",
+    )
+    add("--machine-rank", metavar="N", type=int, default=0, help="this machine's index, from 0")
+    add(
+        "--dist-url",
+        metavar="URL",
+        help="where several machines connect, as tcp://FIRST_MACHINE:PORT",
+    )
 
 
 def launch(work: Work, flags: Namespace) -> None:
-    """Call `work` in each process. The first error that a user can mend is raised here."""
-    _check(flags)
+    """Call `work` once in each process that `flags` ask for, or in this one under torchrun.
+
+    If a child process raises InputError or OSError, the first such error is raised here as an
+    InputError.
+
+    Args:
+        work: takes no arguments. It must be picklable if processes are spawned, as on GPUs.
+        flags: the parsed flags of `add_launch_flags`.
+    """
+    _check_flags(flags)
     if _under_torchrun():
         with _reporting_lost_contact():
             names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-            _join("env://", *(int(os.environ[name]) for name in names))
-            _work_and_leave(work)
+            _join_process_group("env://", *(int(os.environ[name]) for name in names))
+            _work_and_leave_group(work)
     elif flags.num_gpus * flags.num_machines == 1:
         work()
     else:
@@ -70,9 +95,9 @@ def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def _check(flags: Namespace) -> None:
+def _check_flags(flags: Namespace) -> None:
     if min(flags.num_gpus, flags.num_machines) < 1:
-        raise InputError("--num-gpus and --num-machines count processes, and are at least 1")
+        raise InputError("--num-gpus and --num-machines must be at least 1")
     if not 0 <= flags.machine_rank < flags.num_machines:
         raise InputError(f"--machine-rank must be from 0 to {flags.num_machines - 1}")
     if _under_torchrun() and flags.num_gpus * flags.num_machines > 1:
@@ -81,21 +106,22 @@ def _check(flags: Namespace) -> None:
         raise InputError("several machines need --dist-url tcp://FIRST_MACHINE:PORT")
     if flags.dist_url not in (None, "auto") and "://" not in flags.dist_url:
         raise InputError(f"--dist-url is {flags.dist_url!r}; write tcp://FIRST_MACHINE:PORT")
-    wanted = int(os.environ["LOCAL_WORLD_SIZE"]) if _under_torchrun() else flags.num_gpus
-    if torch.cuda.is_available() and wanted > (present := torch.cuda.device_count()):
+    processes = int(os.environ["LOCAL_WORLD_SIZE"]) if _under_torchrun() else flags.num_gpus
+    if torch.cuda.is_available() and processes > torch.cuda.device_count():
         raise InputError(
-            f"{wanted} processes need as many GPUs, and there are {present}; to run them on the "
-            "CPU, set CUDA_VISIBLE_DEVICES to nothing"
+            f"{processes} processes need one GPU each, but this machine has "
+            f'{torch.cuda.device_count()}; to run them on the CPU, set CUDA_VISIBLE_DEVICES=""'
         )
 
 
 def _start_processes(work: Work, flags: Namespace, folder: Path) -> None:
-    # A file, and not Detectron2's one port for each user, so that two jobs never meet.
+    # Detectron2 derives a port from the user's id, so two jobs would collide. A file avoids that.
     url = f"file://{folder}/store" if flags.dist_url in (None, "auto") else flags.dist_url
     if flags.num_machines > 1:
-        print(f"Meeting the other machines at {url}.", flush=True)
+        print(f"Connecting to the other machines at {url}.", flush=True)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
-    reports, parent = multiprocessing.Pipe(duplex=False)  # not a file: the disk may be full
+    # Children report their errors through a pipe and not a file, because the disk may be full.
+    reports, parent = multiprocessing.Pipe(duplex=False)
     try:
         if torch.cuda.is_available():
             counts = flags.num_gpus, flags.num_machines, flags.machine_rank
@@ -105,22 +131,27 @@ def _start_processes(work: Work, flags: Namespace, folder: Path) -> None:
             mp.start_processes(_cpu_process, arguments, flags.num_gpus, start_method=_START_METHOD)
     except mp.ProcessRaisedException as error:
         cause = str(error).strip().rpartition("\n")[2]
-        if not cause.startswith("torch.distributed.Dist"):  # from Detectron2's own meeting
+        if not cause.startswith("torch.distributed.Dist"):  # Detectron2 failed to connect them
             raise
-        raise InputError(f"the processes cannot meet at {url}: {cause}") from None
+        raise InputError(f"the processes cannot connect at {url}: {cause}") from None
     except mp.ProcessExitedException as error:
         raise InputError(_first_cause(reports, error)) from None
     finally:
-        _stop(multiprocessing.active_children())
+        _stop_processes(multiprocessing.active_children())
 
 
-def _stop(processes: list[Any]) -> None:
-    """After Ctrl-C, which a terminal has sent to them too. The first may be saving a checkpoint."""
+def _stop_processes(processes: list[Any]) -> None:
+    """Interrupt the processes that are still running, give them time to save, and then kill them.
+
+    After Ctrl-C the terminal has already interrupted them, so they first get a moment to exit. The
+    main process may be saving a checkpoint.
+    """
     try:
         for process in processes:
             process.join(_GRACE_SECONDS / len(processes))
-        for process in filter(lambda x: x.is_alive(), processes):
-            os.kill(process.pid, signal.SIGINT)
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGINT)
         deadline = time.monotonic() + _SAVING_SECONDS
         for process in processes:
             process.join(max(deadline - time.monotonic(), 0))
@@ -129,43 +160,48 @@ def _stop(processes: list[Any]) -> None:
             process.kill()
 
 
-def _first_cause(reports: Connection, ending: mp.ProcessExitedException) -> str:
-    sent = []
+def _first_cause(reports: Connection, exit_error: mp.ProcessExitedException) -> str:
+    """Return the message that best explains why a child process exited."""
+    lost_contacts = []
     while reports.poll():
-        sent.append(reports.recv())
-    causes = [message for lost, message in sent if not lost]
-    if not causes and ending.signal_name == "SIGKILL":
-        return f"{ending}; the usual cause is a lack of memory"
-    return [*causes, *(message for _, message in sent if not ending.signal_name), str(ending)][0]
+        lost_contact, message = reports.recv()
+        if not lost_contact:
+            return message
+        lost_contacts.append(message)
+    if exit_error.signal_name == "SIGKILL":
+        return f"{exit_error}; the usual cause is a lack of memory"
+    return lost_contacts[0] if lost_contacts and not exit_error.signal_name else str(exit_error)
 
 
 def _gpu_process(work: Work, parent: Connection) -> None:
     with _as_child(parent):
-        _work_and_leave(work)
+        _work_and_leave_group(work)
 
 
 def _cpu_process(index: int, work: Work, flags: Namespace, url: str, parent: Connection) -> None:
     if flags.num_machines == 1 and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    # Each keeps the threads that one process would have, since their number changes the last digits
-    # of a result. So they must at least not spin on each other's cores.
+    # Each process keeps as many threads as a single one would have, because that number changes the
+    # last digits of a result. So idle threads must sleep, and not spin on the shared cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    rank, size = flags.machine_rank * flags.num_gpus + index, flags.num_machines * flags.num_gpus
+    rank = flags.machine_rank * flags.num_gpus + index
     with _as_child(parent):
-        _join(url, rank, size, index, flags.num_gpus)
-        _work_and_leave(work)
+        _join_process_group(url, rank, flags.num_machines * flags.num_gpus, index, flags.num_gpus)
+        _work_and_leave_group(work)
 
 
-def _join(url: str, rank: int, size: int, local_rank: int, local_size: int) -> None:
-    """What Detectron2's `launch` does in each process, which in 0.6 it does only on GPUs."""
-    if on_gpus := torch.cuda.is_available():
+def _join_process_group(url: str, rank: int, size: int, local_rank: int, local_size: int) -> None:
+    """Set up this process's groups as Detectron2's `launch` does, which in 0.6 needs GPUs."""
+    on_gpus = torch.cuda.is_available()
+    if on_gpus:
         torch.cuda.set_device(local_rank)
-    own = tuple(range(rank - local_rank, rank - local_rank + local_size))
+    local_ranks = tuple(range(rank - local_rank, rank - local_rank + local_size))
     with _without_greetings():
         dist.init_process_group("nccl" if on_gpus else "gloo", url, DEFAULT_TIMEOUT, size, rank)
-        for ranks in sorted(set(comm.all_gather(own))):  # every process must make every group
+        # Every process must take part in creating the group of every machine.
+        for ranks in sorted(set(comm.all_gather(local_ranks))):
             group = dist.new_group(list(ranks))
-            if ranks == own:
+            if ranks == local_ranks:
                 comm._LOCAL_PROCESS_GROUP = group
 
 
@@ -183,8 +219,8 @@ def _without_greetings() -> Iterator[None]:
         os.close(kept)
 
 
-def _work_and_leave(work: Work) -> None:
-    if not comm.is_main_process():  # they would repeat its warnings
+def _work_and_leave_group(work: Work) -> None:
+    if not comm.is_main_process():  # the others would repeat the main process's warnings
         logging.getLogger("sgg_d2").addHandler(logging.NullHandler())
     work()
     dist.destroy_process_group()
@@ -192,6 +228,7 @@ def _work_and_leave(work: Work) -> None:
 
 @contextmanager
 def _reporting_lost_contact() -> Iterator[None]:
+    """Turn a communication error of torch.distributed into a one-line _LostContact."""
     try:
         yield
     except RuntimeError as error:
@@ -199,32 +236,33 @@ def _reporting_lost_contact() -> Iterator[None]:
             raise
         cause = str(error).rpartition("] ")[2].partition("\n")[0].partition(". ")[0]
         raise _LostContact(
-            f"no contact with another process ({cause}); if it has failed, its output says why"
+            f"lost contact with another process ({cause}); if it failed, its output says why"
         ) from None
 
 
 @contextmanager
 def _as_child(parent: Connection) -> Iterator[None]:
-    """Reports an error to the parent, and does not outlive it."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    if sys.platform == "linux":  # or a spawned process's loaders would each copy the dataset
+    """Send an InputError or OSError to the parent and exit. Also exit if the parent dies."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if sys.platform == "linux":  # spawned data loader workers would each copy the dataset
         multiprocessing.set_start_method("fork", force=True)
     try:
         with _reporting_lost_contact():
             yield
     except (InputError, OSError) as error:
-        parent.send((lost := isinstance(error, _LostContact), message_of(error)[:_LONGEST_REPORT]))
-        if lost:  # so that the parent hears first of the process that failed
+        lost_contact = isinstance(error, _LostContact)
+        parent.send((lost_contact, message_of(error)[:_MAX_REPORT_LENGTH]))
+        if lost_contact:  # let the process that really failed exit first
             time.sleep(_GRACE_SECONDS)
         with suppress(OSError):
             sys.stdout.flush()
         for worker in multiprocessing.active_children():
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report its end
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report the worker's death
             worker.terminate()
-        os._exit(1)  # an orderly end of NCCL would wait for the others
+        os._exit(1)  # a clean shutdown of NCCL would wait for the other processes
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     process = multiprocessing.parent_process()
     assert process is not None
     process.join()

@@ -1,4 +1,7 @@
-"""A run's log. Detectron2's own set-up replaces files in place, and is loud on a full disk."""
+"""Logging a run to a file and to the terminal.
+
+Detectron2's set-up is not used, because it overwrites files in place and is noisy on a full disk.
+"""
 
 import logging
 import sys
@@ -12,15 +15,15 @@ from detectron2.utils import comm
 _LOGGERS = ("detectron2", "fvcore", "sgg_d2")
 
 
-class _Lenient(logging.StreamHandler):
-    """A lost line stops nothing: the next result that cannot be written reports the cause."""
+class _LenientHandler(logging.StreamHandler):
+    """Drops lines that cannot be written. The next result that fails to save reports the cause."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exc_info()[1], OSError):
             super().handleError(record)
 
 
-class _LogFile(_Lenient, logging.FileHandler):
+class _LogFile(_LenientHandler, logging.FileHandler):
     pass
 
 
@@ -32,28 +35,34 @@ class _TerminalFormat(logging.Formatter):
 
 @contextmanager
 def logging_to(folder: Path, terminal: bool) -> Iterator[None]:
-    """Everything is added to log.txt. The main process shows all but DEBUG on the `terminal`."""
+    """Log Detectron2's, fvcore's and this package's messages while the context is open.
+
+    Args:
+        folder: all messages are appended to its log.txt, or to log.txt.rankN in process N > 0.
+        terminal: also print the main process's messages, from the level INFO up.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     name = "log.txt" if comm.is_main_process() else f"log.txt.rank{comm.get_rank()}"
     file = _LogFile(folder / name, encoding="utf-8", errors="backslashreplace")
     file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
     handlers: list[logging.Handler] = [file]
     if terminal and comm.is_main_process():
-        handlers.append(_Lenient(sys.stdout))
-        handlers[-1].setFormatter(_TerminalFormat())
-        handlers[-1].setLevel(logging.INFO)
-        # Detectron2 logs each error with its traceback, and the command reports it once more.
-        handlers[-1].addFilter(lambda record: not record.exc_info)
+        console = _LenientHandler(sys.stdout)
+        console.setFormatter(_TerminalFormat())
+        console.setLevel(logging.INFO)
+        # Hide the tracebacks that Detectron2 logs, because the command reports the error itself.
+        console.addFilter(lambda record: not record.exc_info)
+        handlers.append(console)
     for logger in map(logging.getLogger, _LOGGERS):
         logger.setLevel(logging.DEBUG)
         logger.handlers += handlers
-    # TensorBoard writes in a thread, which prints its error and then hands it to the run.
-    usual = threading.excepthook
-    threading.excepthook = lambda x: None if isinstance(x.exc_value, OSError) else usual(x)
+    # TensorBoard's writer thread passes its errors on to the run, so it need not print them too.
+    previous_hook = threading.excepthook
+    threading.excepthook = lambda x: None if isinstance(x.exc_value, OSError) else previous_hook(x)
     try:
         yield
     finally:
-        threading.excepthook = usual
+        threading.excepthook = previous_hook
         for logger in map(logging.getLogger, _LOGGERS):
             logger.handlers = [x for x in logger.handlers if x not in handlers]
         with suppress(OSError):

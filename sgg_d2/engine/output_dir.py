@@ -41,22 +41,27 @@ def tag_as_last(checkpoint: Path) -> None:
 
 
 def results_folder(cfg: CfgNode, dataset_name: str, mode: str) -> Path:
-    """Named by a registered name; for a path by its stem, or all of it if two stems are equal."""
+    """Return OUTPUT_DIR/inference/NAME/`mode`, the folder for the results on one test set.
 
-    def short(name: str) -> str:
+    NAME is the dataset's registered name. For a dataset given as a path it is the file's stem, or
+    the whole path if another test set has the same stem.
+    """
+
+    def short_name(name: str) -> str:
         return name if name in DatasetCatalog else Path(name).name.split(".")[0]
 
-    others = [short(name) for name in cfg.DATASETS.TEST if name != dataset_name]
-    name = dataset_name if short(dataset_name) in others else short(dataset_name)
+    others = [short_name(name) for name in cfg.DATASETS.TEST if name != dataset_name]
+    name = dataset_name if short_name(dataset_name) in others else short_name(dataset_name)
     name = re.sub(r"[^\w.-]+", "_", name).strip("._") or "dataset"
     return Path(cfg.OUTPUT_DIR, RESULTS, name, mode)
 
 
 @contextmanager
 def training_alone(folder: Path) -> Iterator[None]:
-    """The lock is one that a loader's workers do not inherit, so it ends with a killed run."""
+    """Lock `folder` for training. Raise InputError if another run holds the lock."""
     with open(folder / ".lock", "a") as lock:
         try:
+            # Data loader workers do not inherit this kind of lock, so killing a run releases it.
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise InputError(f"{folder}: another run is training in this folder") from None
@@ -65,56 +70,71 @@ def training_alone(folder: Path) -> Iterator[None]:
         yield
 
 
-def _new_keep(folder: Path) -> Path:
-    return next(x for n in count(1) if not (x := folder / "earlier" / str(n)).exists())
-
-
 def move_aside(
     folder: Path, paths: Collection[Path], overwrite: bool = False, staying: Path | None = None
 ) -> Path | None:
-    """Move files and folders of `folder` to its earlier/N, which is returned; or delete them.
+    """Move files and folders into a new archive, `folder`/earlier/N.
 
-    The one that is `staying` is then in both places.
+    Args:
+        folder: the folder that holds `paths`.
+        paths: what to archive.
+        overwrite: delete them instead.
+        staying: one of `paths` that also remains where it is.
+
+    Returns:
+        The archive, or None if nothing was archived.
     """
     if not paths:
         return None
-    (keep := _new_keep(folder)).mkdir(parents=True)
+    archive = _archive_path(folder, _count_archives(folder) + 1)
+    archive.mkdir(parents=True)
     for path in paths:
-        (_link_or_copy if path == staying else os.rename)(path, keep / path.name)
+        transfer = _link_or_copy if path == staying else os.rename
+        transfer(path, archive / path.name)
     if overwrite:
-        shutil.rmtree(keep)
-        _remove_empty(keep.parent)
-    return None if overwrite else keep
+        shutil.rmtree(archive)
+        _remove_empty(archive.parent)
+    return None if overwrite else archive
 
 
 @contextmanager
 def backup_replaced(folder: Path, files: Collection[Path]) -> Iterator[None]:
-    """Those `files` that are replaced inside by other content stay in the folder's earlier/N.
+    """Keep, in `folder`/earlier/N, the old version of any of `files` that the context changes.
 
-    They are linked there first, so each is in its own place until a whole new one takes that.
+    The files are first linked into the archive. So each stays in place until a complete new
+    version replaces it. On exit, the backups that turned out to be unnecessary are removed.
     """
-    _drop_unused_keep(folder)
-    keep = _new_keep(folder)
-    copies = {file: keep / file.relative_to(folder) for file in files}
+    _remove_redundant_archive(folder)
+    archive = _archive_path(folder, _count_archives(folder) + 1)
+    backups = {file: archive / file.relative_to(folder) for file in files}
     try:
-        for file, copy in copies.items():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            _link_or_copy(file, copy)
-        stamps = {file: file.stat().st_ino for file in files}
+        for file, backup in backups.items():
+            backup.parent.mkdir(parents=True, exist_ok=True)
+            _link_or_copy(file, backup)
+        inodes = {file: file.stat().st_ino for file in files}
     except BaseException:
-        shutil.rmtree(keep, ignore_errors=True)
+        shutil.rmtree(archive, ignore_errors=True)
         raise
     try:
         yield
     finally:
-        # Predictions and their metrics stay together.
-        changed = {x.parent for x in files if not _is_same(x, stamps[x], copies[x])}
-        for file, copy in copies.items():
-            if file.parent not in changed:
-                copy.unlink()
-                _remove_empty(*copy.parents[: len(copy.relative_to(folder).parts) - 1])
-        if changed:
-            logger.info(f"The files that this run has replaced are in {keep}.")
+        # Backups are kept by folder, so that predictions and their metrics stay together.
+        changed_folders = {x.parent for x in files if not _is_unchanged(x, inodes[x], backups[x])}
+        for file, backup in backups.items():
+            if file.parent not in changed_folders:
+                backup.unlink()
+                _remove_empty(*backup.parents[: len(backup.relative_to(folder).parts) - 1])
+        if changed_folders:
+            logger.info(f"The old versions of the files that this run replaced are in {archive}.")
+
+
+def _archive_path(folder: Path, number: int) -> Path:
+    return folder / "earlier" / str(number)
+
+
+def _count_archives(folder: Path) -> int:
+    """Return how many archives are numbered 1, 2, ... without a gap."""
+    return next(n for n in count() if not _archive_path(folder, n + 1).exists())
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -124,21 +144,25 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
-def _drop_unused_keep(folder: Path) -> None:
-    """A killed run leaves links to files that it never replaced. They would pile up."""
-    keep = (new := _new_keep(folder)).with_name(str(int(new.name) - 1))
-    copies = {x: folder / x.relative_to(keep) for x in keep.rglob("*") if x.is_file()}
-    if copies and all(file.exists() and file.samefile(copy) for copy, file in copies.items()):
-        shutil.rmtree(keep)
+def _remove_redundant_archive(folder: Path) -> None:
+    """Remove the last archive if it only links to files that are still in place.
+
+    A killed run leaves such an archive behind, and they would pile up.
+    """
+    archive = _archive_path(folder, _count_archives(folder))
+    originals = {x: folder / x.relative_to(archive) for x in archive.rglob("*") if x.is_file()}
+    if originals and all(x.exists() and x.samefile(backup) for backup, x in originals.items()):
+        shutil.rmtree(archive)
 
 
-def _is_same(file: Path, inode: int, copy: Path) -> bool:
+def _is_unchanged(file: Path, inode: int, backup: Path) -> bool:
     if not file.exists():
         return False
-    return file.stat().st_ino == inode or filecmp.cmp(file, copy, shallow=False)
+    return file.stat().st_ino == inode or filecmp.cmp(file, backup, shallow=False)
 
 
 def _remove_empty(*folders: Path) -> None:
+    """Remove `folders` in order, and stop at the first that is not empty."""
     with suppress(OSError):
         for folder in folders:
             folder.rmdir()

@@ -1,4 +1,4 @@
-"""What a run will do: the weights that it tests, resumes or starts from."""
+"""Deciding, before a run begins, which weights it tests, resumes or starts from."""
 
 import logging
 import os
@@ -22,13 +22,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Plan:
-    """
+    """What a run will do.
+
     Attributes:
-        cfg: with the weights and the class counts settled, so that the saved one is what ran.
-        resumes: its MODEL.WEIGHTS is a checkpoint of this run.
-        rewinds: that is one which the user picked.
-        named: the file of weights that the user has named, if any.
-        overwrite: keep nothing that the run replaces.
+        cfg: the config with MODEL.WEIGHTS and the class counts filled in, so that the saved config
+            describes exactly what ran.
+        eval_only: test without training.
+        resumes: MODEL.WEIGHTS is a checkpoint of this run, and training continues from it.
+        rewinds: that checkpoint is an earlier one, which the user chose.
+        named: the weights file that the user named with --resume, if it exists and is not the last
+            checkpoint.
+        overwrite: do not archive the files that the run replaces.
     """
 
     cfg: CfgNode
@@ -47,55 +51,79 @@ def plan_run(
     overwrite: bool = False,
     weights_given: bool = False,
 ) -> Plan:
-    """`weights_given`: the user has named MODEL.WEIGHTS, and not only a config."""
+    """Check the config, and decide which weights the run uses. `cfg` is not modified.
+
+    Args:
+        eval_only, resume, overwrite: the command-line flags of these names.
+        weights_given: the user named MODEL.WEIGHTS, and it does not just come from the config file.
+    """
     check_config(cfg, eval_only)
-    plan = Plan(cfg := cfg.clone(), eval_only, overwrite=overwrite)
-    folder, weights = Path(cfg.OUTPUT_DIR), cfg.MODEL.WEIGHTS
+    cfg = cfg.clone()
+    plan = Plan(cfg, eval_only, overwrite=overwrite)
+    weights = cfg.MODEL.WEIGHTS
     # ImageNet weights are where training started, not something to test.
-    is_file = bool(weights) and not is_timm_name(weights)
-    given = weights if weights_given and is_file else ""
+    is_model_file = bool(weights) and not is_timm_name(weights)
+    named = weights if weights_given and is_model_file else ""
     if eval_only:
-        last = last_checkpoint_in(folder)
-        if not is_file:  # a model that learns nothing is counted anew: its data may have changed
-            cfg.MODEL.WEIGHTS = str(last or "") if _has_parameters(cfg) else ""
-        elif resume and last and not given:
+        last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
+        if not is_model_file:
+            # A model without parameters counts its prior again, because the data may have changed.
+            cfg.MODEL.WEIGHTS = str(last) if _has_parameters(cfg) and last else ""
+        elif resume and last and not named:
             cfg.MODEL.WEIGHTS = str(last)
-    elif resume and (last := last_whole_checkpoint(cfg)):
-        _plan_resuming(plan, last, given)
+    elif resume:
+        last = last_whole_checkpoint(cfg)
+        if last:
+            _plan_resuming(plan, last, named)
     plan.cfg = with_class_counts(cfg, model_vocabulary(cfg, testing=eval_only))
     return plan
 
 
-def _plan_resuming(plan: Plan, last: Path, given: str) -> None:
-    """The same command, run again with --resume, names the weights that its run started from."""
-    if given and not os.path.exists(given):
-        logger.warning(f"{given} is no file here, so the run goes on from {last}.")
-    elif given and not os.path.samefile(given, last):
+def _plan_resuming(plan: Plan, last: Path, named: str) -> None:
+    """Update `plan` for --resume, given the `last` checkpoint and the weights that the user `named`.
+
+    Running the original command again with --resume names the weights that the run started from,
+    so those continue from `last`. Naming another checkpoint of the run rewinds to it. Naming any
+    other weights starts a new run.
+    """
+    if named and not os.path.exists(named):
+        logger.warning(f"{named} is not a local file, so the run continues from {last}.")
+    elif named and not os.path.samefile(named, last):
+        plan.named = named
         checkpoint = read_checkpoint(str(last))
-        own = any(os.path.samefile(given, path) for path in checkpoints_in(last.parent))
-        started, plan.named = _started_from(checkpoint, given, own), given
-        if started is False and own:
+        in_output_dir = any(os.path.samefile(named, path) for path in checkpoints_in(last.parent))
+        is_origin = _started_from(checkpoint, named, in_output_dir)
+        if is_origin is False and in_output_dir:
             plan.resumes = plan.rewinds = True
             return
-        if started is False:
-            logger.warning(f"{last} is of a run from other weights; this one starts from {given}.")
+        if is_origin is False:
+            logger.warning(
+                f"{last} belongs to a run that started from other weights, so a new run starts "
+                f"from {named}."
+            )
             return
-        if started is None or own:
-            force = f"write its name in {last.parent / TAG}" if own else "drop --resume"
-            logger.warning(f"The run goes on from {last}. To go back to {given}, {force}.")
-    plan.cfg.MODEL.WEIGHTS, plan.resumes = str(last), True
+        if is_origin is None or in_output_dir:
+            fix = f"write its name in {last.parent / TAG}" if in_output_dir else "drop --resume"
+            logger.warning(f"The run continues from {last}. To go back to {named}, {fix}.")
+    plan.cfg.MODEL.WEIGHTS = str(last)
+    plan.resumes = True
 
 
-def _started_from(checkpoint: dict[str, Any], given: str, own: bool) -> bool | None:
-    """None where a checkpoint without digests cannot tell: resuming has changed its config."""
-    if (origins := stored_origins(checkpoint)) is not None:
-        return weights_digest(given) in origins
+def _started_from(checkpoint: dict[str, Any], weights: str, in_output_dir: bool) -> bool | None:
+    """Return whether the checkpoint's run started from the file `weights`, or None if unknown.
+
+    A checkpoint without digests of its starting weights is judged by its stored MODEL.WEIGHTS. That
+    cannot tell if resuming has overwritten the value, or if only the file names agree.
+    """
+    origins = stored_origins(checkpoint)
+    if origins is not None:
+        return weights_digest(weights) in origins
     config = stored_config(checkpoint)
-    theirs = Path(config.get("MODEL", {}).get("WEIGHTS", ""))
-    if own or theirs == Path(given):
-        return not own
-    was_resumed = bool(theirs.name) and theirs.parent == Path(config.get("OUTPUT_DIR", ""))
-    return None if was_resumed or theirs.name == Path(given).name else False
+    stored = Path(config.get("MODEL", {}).get("WEIGHTS", ""))
+    if in_output_dir or stored == Path(weights):
+        return not in_output_dir
+    was_resumed = bool(stored.name) and stored.parent == Path(config.get("OUTPUT_DIR", ""))
+    return None if was_resumed or stored.name == Path(weights).name else False
 
 
 def _has_parameters(cfg: CfgNode) -> bool:
@@ -107,5 +135,6 @@ def _learns_relations(cfg: CfgNode) -> bool:
 
 
 def learns(cfg: CfgNode) -> bool:
+    """Return whether the model has anything to train: a relation loss or an unfrozen detector."""
     layout = model_layout(cfg)
     return _learns_relations(cfg) or (layout.backbone and not layout.frozen_detector)

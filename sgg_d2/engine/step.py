@@ -13,11 +13,12 @@ from ..utils.errors import abbreviate
 from ..utils.system import uninterrupted
 
 
-class _ReachingAll(torch.autograd.Function):
-    """The loss, whose backward pass reaches each of some parameters and adds nothing to them.
+class _ReachAllParameters(torch.autograd.Function):
+    """Returns the loss unchanged, but makes its backward pass reach all the given parameters.
 
-    Processes wait for each other's gradient of every parameter, also of one that a config or a
-    batch does not use. DistributedDataParallel's own remedy searches the graph in each step.
+    It adds nothing to their gradients. Distributed processes wait for each other's gradient of
+    every parameter, even of one that a config or a batch does not use. DistributedDataParallel's
+    `find_unused_parameters` also solves that, but it searches the graph in every step.
     """
 
     @staticmethod
@@ -30,18 +31,30 @@ class _ReachingAll(torch.autograd.Function):
 
 
 class TrainingStep(SimpleTrainer):
-    """Detectron2's AMPTrainer runs only on CUDA, and neither of its trainers names the images."""
+    """Runs one optimizer step, and raises FloatingPointError if a loss is not finite.
+
+    It replaces Detectron2's two trainers. AMPTrainer runs only on CUDA, and neither says on which
+    images training diverged.
+
+    Args:
+        precision: "float32", "float16" or "bfloat16".
+
+    Attributes:
+        last_finished: the last iteration whose update was applied, or None before the first.
+    """
 
     last_finished: int | None = None
 
     def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str) -> None:
         super().__init__(model, loader, optimizer)
-        self._precision, self._device = precision, next(model.parameters()).device
+        self._precision = precision
+        self._device = next(model.parameters()).device
         self.grad_scaler = torch.GradScaler(self._device.type, enabled=precision == "float16")
         parallel = isinstance(model, DistributedDataParallel)
-        self._shared = [x for x in model.parameters() if x.requires_grad and parallel]
+        self._synchronized = [x for x in model.parameters() if x.requires_grad and parallel]
 
     def run_step(self) -> None:
+        """Train on the next batch. A step whose loss is not finite leaves the parameters alone."""
         start = time.perf_counter()
         batch = next(self._data_loader_iter)
         data_time = time.perf_counter() - start
@@ -52,12 +65,15 @@ class TrainingStep(SimpleTrainer):
             raise _diverged("the proposals are not finite", batch) from None
         losses = losses if isinstance(losses, dict) else {"total_loss": losses}
         self.optimizer.zero_grad()
-        each = torch.cat([loss.float().view(1) for loss in losses.values()])
-        self.grad_scaler.scale(_ReachingAll.apply(each.sum(), *self._shared)).backward()
+        stacked = torch.cat([loss.float().view(1) for loss in losses.values()])
+        total = _ReachAllParameters.apply(stacked.sum(), *self._synchronized)
+        self.grad_scaler.scale(total).backward()
 
-        values = dict(zip(losses, each.detach().cpu()))  # one copy, since each waits for the GPU
-        if bad := [f"{name} is {float(x)}" for name, x in values.items() if not x.isfinite()]:
-            raise _diverged(bad[0], batch)
+        # All losses are copied at once, because every copy waits for the GPU.
+        values = dict(zip(losses, stacked.detach().cpu()))
+        for name, value in values.items():
+            if not value.isfinite():
+                raise _diverged(f"{name} is {float(value)}", batch)
         self._write_metrics(values, data_time)
         self.grad_scaler.unscale_(self.optimizer)  # a fused optimizer would do it after clipping
         with uninterrupted():
@@ -70,10 +86,11 @@ class TrainingStep(SimpleTrainer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        if state_dict.get("grad_scaler"):  # a run may go on in another precision
+        if state_dict.get("grad_scaler"):  # empty if the run was saved in another precision
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
 
 def _diverged(problem: str, batch: list[dict[str, Any]]) -> FloatingPointError:
     ids = dict.fromkeys(repr(x.get("image_id", x.get("file_name"))) for x in batch)
-    return FloatingPointError(f"{problem} on the image{'s' * (len(ids) > 1)} {abbreviate(ids, 64)}")
+    images = "images" if len(ids) > 1 else "image"
+    return FloatingPointError(f"{problem} on the {images} {abbreviate(ids, 64)}")

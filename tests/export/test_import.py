@@ -21,8 +21,10 @@ from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.export.reference.importing import import_checkpoint
 
-OURS = ROOT / "tests/fixtures"
-DETECTORS = {path.stem.partition("_")[0]: path for path in OURS.glob("keys/detector/*.json")}
+LOCAL_FIXTURES = ROOT / "tests/fixtures"
+DETECTORS = {
+    path.stem.partition("_")[0]: path for path in LOCAL_FIXTURES.glob("keys/detector/*.json")
+}
 COUNTS = {"vg": (150, 0, 50), "oi": (57, 0, 9), "vinvl": (1594, 524, 50)}
 FULL_SIZE = sorted(FIXTURES.glob("keys/*/*.json"))
 
@@ -68,13 +70,13 @@ def test_full_size_checkpoints_load_strictly(path, tmp_path, capsys):
 
 @pytest.fixture(scope="module")
 def c4():
-    return read(OURS / "detector/c4_attr/manifest.json")
+    return read(LOCAL_FIXTURES / "detector/c4_attr/manifest.json")
 
 
 def narrow_relation_model(case):
     """The FPN detector's case under a relation case's head, widened and with its classes."""
     detector, head = (
-        read(OURS / folder / "manifest.json")
+        read(LOCAL_FIXTURES / folder / "manifest.json")
         for folder in ("detector/r50_fpn", f"relations/{case}")
     )
     entries = {**detector["tensors"], **head["tensors"]}
@@ -109,7 +111,7 @@ def test_every_missing_misshaped_and_unused_key_is_named(c4, tmp_path):
         import_checkpoint(*write_files(c4, tmp_path, kept), tmp_path / "out")
     lines = {line.strip() for line in str(error.value).splitlines()}
     assert {f"missing: {key}" for key in missing} | {"unused: mask.weight"} <= lines
-    assert "of another shape: rpn.head.conv.bias (3,), for our (64,)" in lines
+    assert "of another shape: rpn.head.conv.bias is (3,), but the model needs (64,)" in lines
     assert {path.name for path in tmp_path.iterdir()} == {"m.pth", "names.json"}
 
 
@@ -133,7 +135,11 @@ def test_unused_keys_are_reported_and_recorded(c4, tmp_path, capsys):
             lambda x: x[1:],
             "names 20 attributes, and the c",
         ),
-        ("relation_head.rel_predictor.other", lambda x: torch.ones(1), "its relation head is none"),
+        (
+            "relation_head.rel_predictor.other",
+            lambda x: torch.ones(1),
+            "its relation head cannot be imported",
+        ),
     ],
 )
 def test_checkpoints_that_do_not_fit(c4, tmp_path, key, change, message):

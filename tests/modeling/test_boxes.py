@@ -1,4 +1,4 @@
-"""The quick ways to filter, pool and match boxes, against the plain ones."""
+"""The fast box filters, poolers and matching, compared with straightforward versions."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ seeds = st.integers(0, 10_000)
 
 
 @given(seeds, st.sampled_from([0.0, 0.2, 0.9]), st.integers(0, 30), st.sampled_from([1, 8]))
-def test_per_box_equals_suppressing_among_all_entries(seed, threshold, least, sharpness):
+def test_per_box_equals_suppressing_among_all_entries(seed, threshold, min_count, sharpness):
     torch.manual_seed(seed)
     probs = (torch.randn(25, 5) * sharpness).softmax(dim=1)[:, :-1]
     corners = torch.rand(25, 1, 2) * 30 + torch.rand(25, 4, 2) * 3
@@ -31,16 +31,14 @@ def test_per_box_equals_suppressing_among_all_entries(seed, threshold, least, sh
         survived[kept, c] = probs[kept, c]
     scores, classes = survived.max(dim=1)
     order = [r for r in scores.argsort(descending=True, stable=True).tolist() if scores[r] > 0]
-    count = max(int((scores >= threshold).sum()), least)
-    found = DetectionFilter("per_box", threshold, min_count=least)(probs, boxes)
-    assert found.tolist() == [[row, classes[row]] for row in order[:count]]
+    count = max(int((scores >= threshold).sum()), min_count)
+    detections = DetectionFilter("per_box", threshold, min_count=min_count)(probs, boxes)
+    assert detections.tolist() == [[row, classes[row]] for row in order[:count]]
 
 
 def test_only_the_papers_cap_keeps_ties():
-    probs, boxes = (
-        torch.tensor([[0.0, 0.5], [0.4, 0.0], [0.4, 0.0], [0.3, 0.0]]),
-        torch.zeros(4, 2, 4),
-    )
+    probs = torch.tensor([[0.0, 0.5], [0.4, 0.0], [0.4, 0.0], [0.3, 0.0]])
+    boxes = torch.zeros(4, 2, 4)
     assert DetectionFilter(max_count=2)(probs, boxes).tolist() == [[0, 1], [1, 0]]
     assert DetectionFilter(max_count=2, legacy=True)(probs, boxes).tolist() == [
         [1, 0],
@@ -98,10 +96,8 @@ def test_training_matches_boxes_with_their_last_pixel():
 def test_reduced_precision_does_not_move_boxes():
     """In bfloat16, coordinates above 512 are multiples of 4."""
     heads = tiny_model().roi_heads.eval()
-    maps, box = (
-        torch.randn(1, 64, 80, 100).bfloat16(),
-        Boxes(torch.tensor([[701.9, 533.9, 725.9, 561.9]])),
-    )
+    maps = torch.randn(1, 64, 80, 100).bfloat16()
+    box = Boxes(torch.tensor([[701.9, 533.9, 725.9, 561.9]]))
     torch.testing.assert_close(
         *(heads.box_features({"res3": x}, [box]) for x in (maps, maps.float()))
     )

@@ -31,8 +31,8 @@ from sgg_d2.modeling.detections import truth_as_detections
 
 
 def method(name, **keys):
-    own = {f"{HEAD}.{key.replace('__', '.')}": value for key, value in keys.items()}
-    return {f"{HEAD}.NAME": name, **own}
+    settings = {f"{HEAD}.{key.replace('__', '.')}": value for key, value in keys.items()}
+    return {f"{HEAD}.NAME": name, **settings}
 
 
 METHODS = {
@@ -165,13 +165,15 @@ def test_outside_detections_with_only_a_label_and_a_score(name):
     model = tiny_model(GIVEN, METHODS[name]).eval()
     x = outside_detections(random_input(4))
     (output,) = model([x])
-    found, relations = output["instances"], output["relations"]
+    detections, relations = output["instances"], output["relations"]
     assert len(relations) == 12
     s, o, k = relations.triplets.T
     probs = relations.probs[relations.triplet_pairs, k]
-    torch.testing.assert_close(relations.scores, found.scores[s] * found.scores[o] * probs)
+    torch.testing.assert_close(
+        relations.scores, detections.scores[s] * detections.scores[o] * probs
+    )
     refined = model.roi_heads.relation_head.refine_labels
-    assert torch.equal(found.scores, x["given_instances"].scores) != refined
+    assert torch.equal(detections.scores, x["given_instances"].scores) != refined
 
 
 @each_method
@@ -235,10 +237,10 @@ def test_only_msdns_mean_message_ignores_the_order_of_pairs(message):
 def test_true_boxes_are_appended_without_pairs():
     head = tiny_model(GIVEN, method("MSDN", APPEND_TRUE_BOXES=True)).roi_heads.relation_head
     x, far = random_input(3), Boxes(torch.tensor([[60.0, 44, 63, 47]] * 2))
-    found = truth_as_detections(
+    detections = truth_as_detections(
         Instances((48, 64), gt_boxes=far, gt_classes=torch.tensor([0, 1])), 3
     )
-    sample = head.sampler(found, x["instances"], x["relations"], head.proposer)
+    sample = head.sampler(detections, x["instances"], x["relations"], head.proposer)
     assert sample.pairs.tolist() == [[0, 1], [1, 0]] and len(sample.objects) == 5
     assert sample.object_targets.tolist() == [3, 3, *x["instances"].gt_classes.tolist()]
 

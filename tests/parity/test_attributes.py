@@ -27,10 +27,8 @@ def build_head(manifest, arrays, run):
         max_per_box=config["attr_max_per_box"],
     )
     entries = {k: v for k, v in manifest["tensors"].items() if k.startswith("attribute.predictor")}
-    tensors, prefix = (
-        {k: generate_tensor(k, v) for k, v in entries.items()},
-        "roi_heads.attribute_head.",
-    )
+    tensors = {k: generate_tensor(k, v) for k, v in entries.items()}
+    prefix = "roi_heads.attribute_head."
     state = convert_reference_tensors(tensors, head.state_dict(prefix=prefix)).state
     head.load_state_dict({k.removeprefix(prefix): v for k, v in state.items()})
     return head

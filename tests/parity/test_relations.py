@@ -10,17 +10,17 @@ from sgg_d2.modeling import PairBatch
 from sgg_d2.modeling.relation.predictors.reldn import spatial_features
 
 
-def each(folders):
+def each_case(folders):
     return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
-def of(*heads):
+def cases_of(*heads):
     return cases("relations", lambda config: config["head"] in heads)
 
 
 ALL = cases("relations", lambda config: True)
-RELDN, MOTIFS = of("reldn"), of("motifs")
-WITH_CONTEXT = of("imp", "msdn", "grcnn", "motifs")
+RELDN, MOTIFS = cases_of("reldn"), cases_of("motifs")
+WITH_CONTEXT = cases_of("imp", "msdn", "grcnn", "motifs")
 LEARNED = WITH_CONTEXT + RELDN
 
 
@@ -40,7 +40,7 @@ def test_there_are_cases():
     assert ALL
 
 
-@each(ALL)
+@each_case(ALL)
 @pytest.mark.parametrize("gradients", [False, True])
 def test_pairs_and_logits(folder, gradients):
     case = Case(folder)
@@ -57,7 +57,7 @@ def test_pairs_and_logits(folder, gradients):
             assert_close(logits, case.logits(f"{mode}/logits"))
 
 
-@each(ALL)
+@each_case(ALL)
 @pytest.mark.parametrize("ranking", ["constrained", "top2"])
 @torch.no_grad()
 def test_ranking(folder, ranking):
@@ -76,7 +76,7 @@ def test_ranking(folder, ranking):
             assert_close(output["instances"].features, case[f"{mode}/f"])
 
 
-@each(LEARNED)
+@each_case(LEARNED)
 @torch.no_grad()
 def test_forced_pairs(folder):
     case = Case(folder)
@@ -90,7 +90,7 @@ def test_forced_pairs(folder):
     assert_close(relations.probs[rows], case.logits("forced/logits").softmax(dim=1))
 
 
-@each(LEARNED)
+@each_case(LEARNED)
 def test_box_and_union_vectors(folder):
     case = Case(folder)
     head = case.head()
@@ -110,7 +110,7 @@ def test_box_and_union_vectors(folder):
         assert_close(output.object_logits, case.logits("sgdet/object_logits"))
 
 
-@each(of("imp", "msdn", "grcnn"))
+@each_case(cases_of("imp", "msdn", "grcnn"))
 def test_first_and_last_states(folder):
     case = Case(folder)
     head = case.head()
@@ -131,7 +131,7 @@ def test_first_and_last_states(folder):
     assert_close(states[:, :32], case["sgdet/e_end"])
 
 
-@each(MOTIFS)
+@each_case(MOTIFS)
 @torch.no_grad()
 def test_motifs_labels_and_order(folder):
     case = Case(folder)
@@ -148,7 +148,7 @@ def test_motifs_labels_and_order(folder):
             assert_close(places[0][1], case["sgdet/position_embedding"])
 
 
-@each(LEARNED)
+@each_case(LEARNED)
 def test_fresh_tables(folder):
     case = Case(folder)
     head = build_head(case.config)
@@ -158,7 +158,7 @@ def test_fresh_tables(folder):
     assert_close(table.values, convert(case["init/table"]))
 
 
-@each(RELDN)
+@each_case(RELDN)
 def test_reldn_samples(folder):
     case = Case(folder)
     head = case.head().train()
@@ -180,7 +180,7 @@ def test_reldn_samples(folder):
             assert torch.equal(partners, case.ids(f"train/{name}_partner_class", case.classes))
 
 
-@each(WITH_CONTEXT)
+@each_case(WITH_CONTEXT)
 def test_samples(folder):
     case = Case(folder)
     head = case.head().train()
@@ -194,7 +194,7 @@ def test_samples(folder):
     assert_close(output.object_logits, case.logits("train/object_logits"))
 
 
-@each(LEARNED)
+@each_case(LEARNED)
 def test_losses_and_gradients(folder):
     case = Case(folder)
     head = case.head().train()

@@ -1,5 +1,6 @@
-"""Converting the tensors of one of the paper's checkpoints for a model of ours."""
+"""Converting the tensors of a reference checkpoint, from the paper's code, to a state dict."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -15,7 +16,14 @@ _ATTRIBUTE_EXTRACTOR = "attribute.feature_extractor."
 
 @dataclass
 class Conversion:
-    """`state` has our keys. The lists have theirs, and `misshaped` the two shapes after each."""
+    """The result of `convert_reference_tensors`.
+
+    Attributes:
+        state: the converted tensors, under the model's keys.
+        missing: the reference keys that the model needs and the checkpoint lacks.
+        misshaped: for each tensor of the wrong shape, its reference key and both shapes.
+        unused: the reference keys that the model does not need.
+    """
 
     state: dict[str, Tensor] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
@@ -24,61 +32,74 @@ class Conversion:
 
 
 def plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A relation model calls its attribute head by another name than a detector does."""
-    return {
-        key.replace("attribute_head.", "attribute.", key.startswith("attribute_head.")): tensor
-        for key, tensor in tensors.items()
-    }
+    """Return `tensors` with a relation model's "attribute_head." keys named as in a detector."""
+    return {re.sub(r"^attribute_head\.", "attribute.", key): x for key, x in tensors.items()}
 
 
 def convert_reference_tensors(
     tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], predictor: str = ""
 ) -> Conversion:
-    """Find each tensor of `wanted`, which is some of a SceneGraphRCNN's state, among `tensors`."""
-    plain = plain_keys(tensors)
-    rules, result = ReferenceKeys(predictor), Conversion()
-    used = _repeats_of_the_box_head(plain)
-    for key, like in wanted.items():
-        theirs, convert = rules.source(key) or (key, torch.clone)
-        used.add(theirs)
-        if theirs not in plain:
+    """Find and convert the reference tensor for each entry of a model's state dict.
+
+    Args:
+        tensors: the reference checkpoint's tensors, by key.
+        wanted: all or part of a SceneGraphRCNN's state dict. Only keys, shapes and dtypes are read.
+        predictor: the registered name of the model's relation predictor, or "" if it has none.
+    """
+    reference = plain_keys(tensors)
+    rules = ReferenceKeys(predictor)
+    result = Conversion()
+    used = _duplicate_box_head_keys(reference)
+    for key, target in wanted.items():
+        reference_key, convert = rules.source(key) or (key, torch.clone)
+        used.add(reference_key)
+        if reference_key not in reference:
             if not key.endswith("num_batches_tracked"):
-                result.missing.append(theirs)
+                result.missing.append(reference_key)
             continue
         try:
-            converted = convert(plain[theirs])
-        except (RuntimeError, IndexError, TypeError):  # too few axes, or rows, to be rearranged
+            converted = convert(reference[reference_key])
+        except (RuntimeError, IndexError, TypeError):  # too few axes or rows to be rearranged
             converted = None
-        if converted is not None and converted.shape == like.shape:
-            result.state[key] = converted.to(like.dtype)
+        if converted is not None and converted.shape == target.shape:
+            result.state[key] = converted.to(target.dtype)
         else:
-            shapes = f"{tuple(plain[theirs].shape)}, for our {tuple(like.shape)}"
-            result.misshaped.append(f"{theirs} {shapes}")
-    result.unused = [original for original, key in zip(tensors, plain) if key not in used]
+            result.misshaped.append(
+                f"{reference_key} is {tuple(reference[reference_key].shape)}, "
+                f"but the model needs {tuple(target.shape)}"
+            )
+    result.unused = [original for original, key in zip(tensors, reference) if key not in used]
     if not (result.missing or result.misshaped):
-        _fold_norms(result.state)
+        _fold_batch_norms(result.state)
     return result
 
 
-def _repeats_of_the_box_head(tensors: Mapping[str, Tensor]) -> set[str]:
-    """The attribute head's extractor is the box head's, saved under a second name."""
-    repeats = {key for key in tensors if key.startswith(_ATTRIBUTE_EXTRACTOR)}
-    for key in sorted(repeats):
-        first = BOX_EXTRACTOR + key.removeprefix(_ATTRIBUTE_EXTRACTOR)
-        if first in tensors and not torch.equal(tensors[key], tensors[first]):
+def _duplicate_box_head_keys(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Return the keys of the attribute head's extractor, which is a second name for the box head's.
+
+    Raise InputError if the two differ.
+    """
+    duplicates = {key for key in tensors if key.startswith(_ATTRIBUTE_EXTRACTOR)}
+    for key in sorted(duplicates):
+        box_key = BOX_EXTRACTOR + key.removeprefix(_ATTRIBUTE_EXTRACTOR)
+        if box_key in tensors and not torch.equal(tensors[key], tensors[box_key]):
             raise InputError(
-                f"{key} differs from {first}; only an attribute head that shares the box "
+                f"{key} differs from {box_key}; only an attribute head that shares the box "
                 "head's layers can be imported"
             )
-    return repeats
+    return duplicates
 
 
-def _fold_norms(state: dict[str, Tensor]) -> None:
-    """Their frozen batch norm has no epsilon. Statistics of 0 and 1 - eps take ours out."""
+def _fold_batch_norms(state: dict[str, Tensor]) -> None:
+    """Fold the statistics of each frozen batch norm into its weight and bias, in place.
+
+    The paper's code adds no epsilon to the variance, but Detectron2 does. Storing a mean of 0 and a
+    variance of 1 - epsilon cancels it.
+    """
     names = ("weight", "bias", "running_mean", "running_var")
-    for key in [key for key in state if key.endswith(".norm.running_var")]:
-        keys = [key.removesuffix("running_var") + name for name in names]
-        weight, bias, mean, variance = (state[k].double() for k in keys)
+    for variance_key in [key for key in state if key.endswith(".norm.running_var")]:
+        keys = [variance_key.removesuffix("running_var") + name for name in names]
+        weight, bias, mean, variance = (state[key].double() for key in keys)
         weight = weight / variance.sqrt()
-        folded = weight, bias - mean * weight, mean * 0, torch.full_like(mean, 1 - _NORM_EPS)
+        folded = (weight, bias - mean * weight, mean * 0, torch.full_like(mean, 1 - _NORM_EPS))
         state.update(zip(keys, (tensor.float() for tensor in folded)))

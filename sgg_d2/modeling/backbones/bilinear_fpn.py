@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class BilinearFPN(FPN):
-    """An FPN whose top-down path upsamples bilinearly, where Detectron2's uses the nearest value."""
+    """An FPN whose top-down path upsamples bilinearly, not by nearest neighbour."""
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         maps = self.bottom_up(x)
