@@ -80,7 +80,7 @@ def plan_run(
 
 
 def _plan_resuming(plan: Plan, last: Path, named: str) -> None:
-    """Update `plan` for --resume, given the `last` checkpoint and the weights that the user `named`.
+    """Update `plan` for --resume, given the `last` checkpoint and the user's `named` weights.
 
     Running the original command again with --resume names the weights that the run started from,
     so those continue from `last`. Naming another checkpoint of the run rewinds to it. Naming any

@@ -55,10 +55,10 @@ class CachedResNet(ResNet):
     def __init__(self, *args: Any, max_bytes: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._max_bytes = max_bytes
-        self._digest = b""  # of the weights and the structure; computed on first use
+        self._resnet_digest = b""  # of the weights and the structure; computed on first use
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        self._digest = b""
+        self._resnet_digest = b""
         super()._load_from_state_dict(*args)
 
     def forward(self, x: Tensor) -> FeatureMaps:
@@ -66,9 +66,11 @@ class CachedResNet(ResNet):
         # A process that only predicts sees each image once, so it skips the cache.
         if not (self.training or _STORE.maps):
             return super().forward(x)
-        if not self._digest:
-            self._digest = _digest(list(self.state_dict().values()), self, self._out_features)
-        _STORE.use_for(self._digest)
+        if not self._resnet_digest:
+            self._resnet_digest = _digest(
+                list(self.state_dict().values()), self, self._out_features
+            )
+        _STORE.use_for(self._resnet_digest)
         per_image = [self._image_maps(image[None]) for image in x]
         return {
             name: torch.cat([maps[name].to(x.device) for maps in per_image])
