@@ -1,4 +1,4 @@
-"""What every format's reader returns."""
+"""SceneGraphDataset, which every format's reader returns, and views of such a dataset."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,64 +13,66 @@ from .utils.errors import InputError, located, skippable
 from .utils.files import separate_split
 from .vocabulary import Vocabulary
 
-_TRAITS = (
-    *("mode", "default_protocol", "declares_vocabulary"),
-    *("has_splits", "split", "boxes_are_upright", "category_names"),
-    *("ids_are_file_names", "unread", "made_with"),
-)
-
 
 class SceneGraphDataset(Sequence[SceneGraph]):
-    """The scene graphs of a file, read when they are asked for.
+    """A sequence of the scene graphs in a file, each read when it is accessed.
+
+    A subclass sets `vocabulary` and `path`, and implements `__len__`, `_read`, `_read_id` and
+    `place`.
 
     Attributes:
-        vocabulary: the names behind the graphs' ids.
-        path: the file that was opened.
-        mode: for predictions, the mode that the file states.
-        detections: outside detections that come with the dataset (a TSV's `predictedbbox`).
+        vocabulary: The names that the graphs' ids refer to.
+        path: The file that was opened.
+        mode: For predictions, the evaluation mode that the file states.
+        default_protocol: The evaluation protocol to use if the user names none.
+        declares_vocabulary: False if the vocabulary is only the names that the file happens to use.
+        has_splits: Whether the file divides its images into splits.
+        split: The split that was opened, if any.
+        boxes_are_upright: True if the boxes refer to the image after EXIF rotation, and not to
+            its stored pixels.
+        ids_are_file_names: True if the image ids are the names of the image files, as in YOLO.
+        unread: Descriptions of any content of the file that a SceneGraph cannot hold.
+        made_with: For predictions, the settings that the file states, as keyword arguments of
+            `write_jsonl`.
+        category_names: A COCO file's class names by category id. COCO results refer to these ids.
     """
 
     vocabulary: Vocabulary
     path: Path
     mode: str | None = None
     default_protocol = "sg-benchmark-vg"
-    # False where the names are only those that the file happens to use.
     declares_vocabulary = True
     has_splits = False
-    split: str | None = None  # the one that was opened
-    # True where boxes are for the photo as viewers turn it, and not as it is stored.
+    split: str | None = None
     boxes_are_upright = False
     ids_are_file_names = False
-    # What the file holds that no SceneGraph does, in words.
     unread: tuple[str, ...] = ()
-    # For predictions, the settings that the file states, as `write_jsonl` takes them.
     made_with: Mapping[str, Any] | None = None
-    # A COCO file's classes by their ids, which a list of COCO results refers to.
     category_names: Mapping[str, str] | None = None
-
-    def _take_traits(self, source: "SceneGraphDataset") -> None:
-        """For a view of `source`."""
-        for name in _TRAITS:
-            setattr(self, name, getattr(source, name))
-
-    @property
-    def detections(self) -> "SceneGraphDataset | None":
-        return None
-
-    def source_files(self) -> list[Path]:
-        """Those that hold its labels or pictures, which a command must not write to."""
-        return [separate_split(self.path)[0]]
 
     @abstractmethod
     def _read(self, index: int) -> SceneGraph:
-        """The graph at 0 <= index < len(self). Errors name their place."""
+        """Read the graph at 0 <= index < len(self). An error must name the graph's place."""
 
     @abstractmethod
-    def _read_id(self, index: int) -> str: ...
+    def _read_id(self, index: int) -> str:
+        """Read the image id at 0 <= index < len(self), if possible without the whole graph."""
 
     @abstractmethod
     def place(self, index: int) -> str:
-        """Where a graph is stored, for messages. Repeats of one stored row share a place."""
+        """Describe where a graph is stored, for messages.
+
+        If the dataset repeats one stored row, all the repeats have the same place.
+        """
+
+    @property
+    def detections(self) -> "SceneGraphDataset | None":
+        """A detector's boxes that come with the dataset (a TSV's `predictedbbox`), if any."""
+        return None
+
+    def source_files(self) -> list[Path]:
+        """Return the files that hold the labels or images, which a command must not overwrite."""
+        return [separate_split(self.path)[0]]
 
     @overload
     def __getitem__(self, index: int) -> SceneGraph: ...
@@ -86,9 +88,13 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     def __iter__(self) -> Iterator[SceneGraph]:
         return map(self._read, range(len(self)))
 
+    def image_id_at(self, index: int) -> str:
+        """Return `self[index].image_id`. Most formats can do this without reading the graph."""
+        return self._read_id(range(len(self))[index])
+
     @cached_property
     def positions(self) -> dict[str, int]:
-        """Each image id's first position. Two stored rows with one id are an error."""
+        """The first index of each image id. Two stored rows with one id raise an InputError."""
         positions: dict[str, int] = {}
         for index in range(len(self)):
             with skippable():
@@ -102,83 +108,73 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         return positions
 
     def get(self, image_id: str) -> SceneGraph | None:
-        """The graph of an image, or None if the dataset lacks it."""
+        """Return the graph of an image, or None if the dataset does not have it."""
         index = self.positions.get(image_id)
         return None if index is None else self._read(index)
 
     def distinct(self) -> Iterator[SceneGraph]:
-        """Each image once, without a linelist's repeats."""
+        """Iterate over each image once, even if a TSV's linelist repeats it."""
         return map(self._read, self.positions.values())
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> "SceneGraphDataset":
-        """A view of this dataset, renumbered by name."""
-        return self if vocabulary == self.vocabulary else _Renumbered(self, vocabulary)
+        """Return a view whose ids are renumbered to those of `vocabulary`, matched by name."""
+        return self if vocabulary == self.vocabulary else _RenumberedView(self, vocabulary)
 
     def __repr__(self) -> str:
         return f"SceneGraphDataset({str(self.path)!r}, {len(self)} images)"
 
 
-class _Renumbered(SceneGraphDataset):
-    def __init__(self, source: SceneGraphDataset, vocabulary: Vocabulary) -> None:
-        self._source, self.vocabulary = source, vocabulary
-        self._take_traits(source)
-        self.path, self.declares_vocabulary = source.path, True
+class DatasetView(SceneGraphDataset):
+    """Base class for a dataset that reads its graphs from another dataset, `source`.
+
+    A view starts with the attributes and the rows of its source. A subclass implements `_read`.
+    """
+
+    def __init__(self, source: SceneGraphDataset) -> None:
+        self.source = source
+        for name in (
+            *("vocabulary", "path", "mode", "default_protocol", "declares_vocabulary"),
+            *("has_splits", "split", "boxes_are_upright", "ids_are_file_names"),
+            *("unread", "made_with", "category_names"),
+        ):
+            setattr(self, name, getattr(source, name))
 
     @property
     def detections(self) -> SceneGraphDataset | None:
-        detections = self._source.detections
+        return self.source.detections
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _read_id(self, index: int) -> str:
+        return self.source.image_id_at(index)
+
+    def place(self, index: int) -> str:
+        return self.source.place(index)
+
+
+class _RenumberedView(DatasetView):
+    def __init__(self, source: SceneGraphDataset, vocabulary: Vocabulary) -> None:
+        super().__init__(source)
+        self.vocabulary = vocabulary
+        self.declares_vocabulary = True
+
+    @property
+    def detections(self) -> SceneGraphDataset | None:
+        detections = self.source.detections
         if detections is None:
             return None
         return detections.with_vocabulary(self.vocabulary.union(detections.vocabulary))
 
-    def __len__(self) -> int:
-        return len(self._source)
-
     def _read(self, index: int) -> SceneGraph:
-        graph = self._source[index]
+        graph = self.source[index]
         with located(self.place(index)):
             return graph.with_vocabulary(self.vocabulary)
 
-    def _read_id(self, index: int) -> str:
-        return self._source._read_id(index)
-
-    def place(self, index: int) -> str:
-        return self._source.place(index)
-
-
-def in_one_vocabulary(
-    graphs: Iterable[SceneGraph],
-    vocabulary: Vocabulary | None,
-    fallback: Vocabulary | None = None,
-    repeats: bool = False,
-) -> tuple[Vocabulary, Iterator[SceneGraph]]:
-    """A vocabulary (the one given, the dataset's, the first graph's or `fallback`), and the graphs.
-
-    A graph without a vocabulary is taken to use that one. `graphs` is read only once. A
-    dataset gives each image once, unless its `repeats` are asked for.
-    """
-    names = vocabulary or getattr(graphs, "vocabulary", None)
-    if isinstance(graphs, SceneGraphDataset) and not repeats:
-        graphs = graphs.distinct()
-    graphs = iter(graphs)
-    if names is None and (first := next(graphs, None)) is not None:
-        names, graphs = first.vocabulary, chain([first], graphs)
-    names = names or fallback
-    if names is None:
-        raise InputError("the graphs have no vocabulary; pass vocabulary=")
-
-    def renumbered(graph: SceneGraph) -> SceneGraph:
-        if graph.vocabulary is names:
-            return graph
-        with located(f"image {graph.image_id!r}"):
-            if graph.vocabulary is None:
-                return replace(graph, vocabulary=names)
-            return graph.with_vocabulary(names)
-
-    return names, map(renumbered, graphs)
-
 
 class InMemoryDataset(SceneGraphDataset):
+    """A dataset of graphs that are held in memory, renumbered to one vocabulary."""
+
     def __init__(self, graphs: Iterable[SceneGraph]) -> None:
         self.path = Path("<graphs>")
         self.vocabulary, renumbered = in_one_vocabulary(graphs, None)
@@ -195,3 +191,45 @@ class InMemoryDataset(SceneGraphDataset):
 
     def place(self, index: int) -> str:
         return f"graph {index}"
+
+
+def in_one_vocabulary(
+    graphs: Iterable[SceneGraph],
+    vocabulary: Vocabulary | None,
+    fallback: Vocabulary | None = None,
+    repeats: bool = False,
+) -> tuple[Vocabulary, Iterator[SceneGraph]]:
+    """Choose one vocabulary for `graphs`, and renumber them to it as they are read.
+
+    Args:
+        graphs: A dataset, or any other iterable of graphs. It is read only once.
+        vocabulary: The vocabulary to use. With None, it is the dataset's or the first graph's.
+        fallback: The vocabulary to use if those have none either.
+        repeats: Whether to keep a dataset's repeated images. By default each image comes once.
+
+    Returns:
+        The chosen vocabulary, and an iterator over the renumbered graphs. A graph without a
+        vocabulary is assumed to use the chosen one.
+    """
+    chosen = vocabulary or getattr(graphs, "vocabulary", None)
+    if isinstance(graphs, SceneGraphDataset) and not repeats:
+        graphs = graphs.distinct()
+    graphs = iter(graphs)
+    if chosen is None:
+        first = next(graphs, None)
+        if first is not None:
+            chosen = first.vocabulary
+            graphs = chain([first], graphs)
+    chosen = chosen or fallback
+    if chosen is None:
+        raise InputError("the graphs have no vocabulary; pass vocabulary=")
+
+    def renumber(graph: SceneGraph) -> SceneGraph:
+        if graph.vocabulary is chosen:
+            return graph
+        with located(f"image {graph.image_id!r}"):
+            if graph.vocabulary is None:
+                return replace(graph, vocabulary=chosen)
+            return graph.with_vocabulary(chosen)
+
+    return chosen, map(renumber, graphs)

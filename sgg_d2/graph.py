@@ -1,4 +1,4 @@
-"""The one record: ground truth, detections and predictions are all a SceneGraph.
+"""SceneGraph, the record that holds one image's ground truth, detections or predictions.
 
 Shapes: N objects, A attribute labels, P pairs, R triplets, C object classes, K predicates.
 """
@@ -25,11 +25,15 @@ from .utils.errors import DanglingRelation, InputError
 from .utils.images import decode_image, read_file
 from .vocabulary import Vocabulary
 
-# What the model is given: nothing or detections; true boxes; also their labels; also the pairs.
+# The evaluation modes. They differ in what the model is given besides the image:
+# sgdet: nothing, or a detector's boxes. sgcls: the ground-truth boxes.
+# predcls: those boxes and their labels. forced: the boxes, the labels and the related pairs.
 MODES = ("sgdet", "sgcls", "predcls", "forced")
 
 
 class Triplet(NamedTuple):
+    """One relation by name, with its score and the indices of its two boxes in the graph."""
+
     subject: str
     predicate: str
     object: str
@@ -58,7 +62,7 @@ _FLOAT_FIELDS = (
     *("boxes", "scores", "class_probs", "class_boxes", "features", "attribute_scores"),
     *("predicate_probs", "pair_features", "triplet_scores"),
 )
-_NO_ROWS = {
+_EMPTY_ARRAYS = {
     **dict.fromkeys(("attributes", "pairs"), np.zeros((0, 2), dtype=np.int64)),
     **dict.fromkeys(("triplet_pairs", "predicates"), np.zeros(0, dtype=np.int64)),
 }
@@ -72,17 +76,25 @@ class SceneGraph:
     construction. Probability vectors have background in their **last** column, as in Detectron2.
 
     Attributes:
-        boxes: (N, 4) x1, y1, x2, y2 in pixels of the original image; in 0..1 if `normalized`.
-        labels, scores: (N,) class ids and their scores.
-        class_probs: (N, C + 1). class_boxes: (N, C + 1, 4), or (N, 1, 4) for one box in all.
-        features: (N, any).
-        attributes: (A, 2) object index and attribute id. attribute_scores: (A,).
+        boxes: (N, 4) x1, y1, x2, y2 in pixels of the original image, or in 0..1 if `normalized`.
+        labels: (N,) class ids, counted from 0.
+        vocabulary: The names that the ids refer to.
+        width, height: The image's size in pixels. Give both or neither.
+        image_path: The image's file.
+        image_loader: A function that returns the image file's bytes, used before `image_path`.
+        verified_labels: Ids of the classes that a person checked for in this image.
+        scores: (N,) the score of each box's label.
+        class_probs: (N, C + 1) each box's class probabilities.
+        class_boxes: (N, C + 1, 4) a box for each class, or (N, 1, 4) if all classes share one.
+        features: (N, any) each box's feature vector.
+        attributes: (A, 2) object index and attribute id.
+        attribute_scores: (A,) the score of each row of `attributes`.
         pairs: (P, 2) subject and object index.
-        predicate_probs: (P, K + 1). pair_features: (P, any).
-        triplet_pairs, predicates: (R,) each triplet's row in `pairs`, and its predicate id.
-        triplet_scores: (R,) which include both boxes' scores.
-        verified_labels: ids of the classes that a person checked for in this image.
-        image_path, image_loader: the image's file, or a call that returns that file's bytes.
+        predicate_probs: (P, K + 1) each pair's predicate probabilities.
+        pair_features: (P, any) each pair's feature vector.
+        triplet_pairs: (R,) each triplet's row in `pairs`.
+        predicates: (R,) each triplet's predicate id.
+        triplet_scores: (R,) each triplet's score, which includes the scores of both boxes.
     """
 
     boxes: np.ndarray
@@ -101,15 +113,15 @@ class SceneGraph:
     class_probs: np.ndarray | None = None
     class_boxes: np.ndarray | None = None
     features: np.ndarray | None = None
-    attributes: np.ndarray = field(default_factory=_NO_ROWS["attributes"].copy)
+    attributes: np.ndarray = field(default_factory=_EMPTY_ARRAYS["attributes"].copy)
     attribute_scores: np.ndarray | None = None
 
-    pairs: np.ndarray = field(default_factory=_NO_ROWS["pairs"].copy)
+    pairs: np.ndarray = field(default_factory=_EMPTY_ARRAYS["pairs"].copy)
     predicate_probs: np.ndarray | None = None
     pair_features: np.ndarray | None = None
 
-    triplet_pairs: np.ndarray = field(default_factory=_NO_ROWS["triplet_pairs"].copy)
-    predicates: np.ndarray = field(default_factory=_NO_ROWS["predicates"].copy)
+    triplet_pairs: np.ndarray = field(default_factory=_EMPTY_ARRAYS["triplet_pairs"].copy)
+    predicates: np.ndarray = field(default_factory=_EMPTY_ARRAYS["predicates"].copy)
     triplet_scores: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -120,115 +132,125 @@ class SceneGraph:
             raise InputError("give both width and height, or neither")
 
         names = self.vocabulary
-        classes, predicates = (len(names.objects), len(names.predicates)) if names else (None, None)
+        num_classes = len(names.objects) if names else None
+        num_predicates = len(names.predicates) if names else None
         self.boxes = floats("boxes", self.boxes, (None, 4))
-        check_box_count(n := len(self.boxes))
-        self.labels = indices("labels", self.labels, (n,), classes)
+        num_boxes = len(self.boxes)
+        check_box_count(num_boxes)
+        self.labels = indices("labels", self.labels, (num_boxes,), num_classes)
         if self.verified_labels is not None:
-            self.verified_labels = indices("verified", self.verified_labels, (None,), classes)
+            self.verified_labels = indices("verified", self.verified_labels, (None,), num_classes)
         self.attributes = indices("attributes", self.attributes, (None, 2))
         if len(self.attributes):
-            owners, ids = self.attributes.T
-            check_range("attributes' objects", owners, n)
-            check_range("attributes", ids, len(names.attributes) if names else None)
-        self.pairs = indices("subjects and objects", self.pairs, (None, 2), n)
-        p = len(self.pairs)
-        self.triplet_pairs = indices("triplet_pairs", self.triplet_pairs, (None,), p)
-        r = len(self.triplet_pairs)
-        self.predicates = indices("predicates", self.predicates, (r,), predicates)
+            box_indices, attribute_ids = self.attributes.T
+            check_range("attributes' objects", box_indices, num_boxes)
+            check_range("attributes", attribute_ids, len(names.attributes) if names else None)
+        self.pairs = indices("subjects and objects", self.pairs, (None, 2), num_boxes)
+        num_pairs = len(self.pairs)
+        self.triplet_pairs = indices("triplet_pairs", self.triplet_pairs, (None,), num_pairs)
+        num_triplets = len(self.triplet_pairs)
+        self.predicates = indices("predicates", self.predicates, (num_triplets,), num_predicates)
 
-        self._check("scores", (n,), np.float64)
-        self._check("attribute_scores", (len(self.attributes),), np.float64)
-        self._check("triplet_scores", (r,), np.float64)
-        self._check("class_probs", (n, None if classes is None else classes + 1))
-        self._check("predicate_probs", (p, None if predicates is None else predicates + 1))
-        self._check("class_boxes", (n, None, 4))
-        self._check("features", (n, None))
-        self._check("pair_features", (p, None))
+        self._convert_floats("scores", (num_boxes,), np.float64)
+        self._convert_floats("attribute_scores", (len(self.attributes),), np.float64)
+        self._convert_floats("triplet_scores", (num_triplets,), np.float64)
+        self._convert_floats("class_probs", (num_boxes, _plus_background(num_classes)))
+        self._convert_floats("predicate_probs", (num_pairs, _plus_background(num_predicates)))
+        self._convert_floats("class_boxes", (num_boxes, None, 4))
+        self._convert_floats("features", (num_boxes, None))
+        self._convert_floats("pair_features", (num_pairs, None))
 
-    def _check(self, name: str, shape: Shape, dtype: type = np.float32) -> None:
+    def _convert_floats(self, name: str, shape: Shape, dtype: type = np.float32) -> None:
+        """Validate the optional field `name`, and store it as an array."""
         if (value := getattr(self, name)) is not None:
             setattr(self, name, floats(name, value, shape, dtype))
 
     @classmethod
     def _from_parsed(cls, fields: dict[str, Any]) -> "SceneGraph":
-        """For a reader whose arrays are right in type, shape and range: only NaN is looked for."""
-        check_box_count(len(fields["boxes"]))
-        for name in _FLOAT_FIELDS:
-            if (values := fields.get(name)) is not None:
-                check_finite(name, values)
-        graph = object.__new__(cls)  # fields that default to None are the class's
-        vars(graph).update(_NO_ROWS, **fields)
-        return graph
+        return graph_from_parsed(fields)
 
     @classmethod
     def empty(cls, **fields: Any) -> "SceneGraph":
-        """A graph with no objects."""
+        """Return a graph with no objects. `fields` sets other fields, such as `image_id`."""
         return cls(boxes=np.zeros((0, 4)), labels=np.zeros(0), **fields)
 
     @classmethod
     def from_relations(cls, relations: Any, **fields: Any) -> "SceneGraph":
-        """Build a graph from (R, 3) rows of subject index, object index and predicate id."""
+        """Build a graph from a list of relations, storing each pair of objects once.
+
+        Args:
+            relations: (R, 3) rows of subject index, object index and predicate id.
+            fields: The graph's other fields, including `boxes` and `labels`.
+        """
         rows = indices("relations", relations, (None, 3))
-        count = len(floats("boxes", fields.get("boxes"), (None, 4)))
-        check_range("subjects and objects", rows[:, :2], count, DanglingRelation)
-        first, triplet_pairs = first_occurrences(rows[:, 0] * count + rows[:, 1])
+        num_boxes = len(floats("boxes", fields.get("boxes"), (None, 4)))
+        check_range("subjects and objects", rows[:, :2], num_boxes, DanglingRelation)
+        first_rows, triplet_pairs = first_occurrences(rows[:, 0] * num_boxes + rows[:, 1])
         return cls(
-            pairs=rows[first, :2], triplet_pairs=triplet_pairs, predicates=rows[:, 2], **fields
+            pairs=rows[first_rows, :2], triplet_pairs=triplet_pairs, predicates=rows[:, 2], **fields
         )
 
     @property
     def relations(self) -> np.ndarray:
-        """(R, 3): each triplet's subject index, object index and predicate id."""
+        """The triplets as (R, 3) rows of subject index, object index and predicate id."""
         return np.column_stack([self.pairs[self.triplet_pairs], self.predicates])
 
     @property
     def names(self) -> Vocabulary:
-        """The vocabulary, for code that cannot do without one."""
+        """The graph's vocabulary. Raises an InputError if it has none."""
         if self.vocabulary is None:
             raise InputError(f"the graph of image {self.image_id!r} has no vocabulary")
         return self.vocabulary
 
     def triplets(self) -> list[Triplet]:
-        """The triplets by name, in stored order. A model stores its best first."""
-        classes = [self.names.objects[label] for label in self.labels]
-        scores = self.triplet_scores
+        """Return the triplets by name, in stored order. A model stores its best triplet first."""
+        class_names = [self.names.objects[label] for label in self.labels]
         return [
             Triplet(
-                subject=classes[s],
-                predicate=self.names.predicates[p],
-                object=classes[o],
-                score=None if scores is None else float(scores[i]),
-                subject_index=s,
-                object_index=o,
+                subject=class_names[subject_index],
+                predicate=self.names.predicates[predicate],
+                object=class_names[object_index],
+                score=None if self.triplet_scores is None else float(self.triplet_scores[row]),
+                subject_index=subject_index,
+                object_index=object_index,
             )
-            for i, (s, o, p) in enumerate(self.relations.tolist())
+            for row, (subject_index, object_index, predicate) in enumerate(self.relations.tolist())
         ]
 
     def implied_scores(self, pairs: np.ndarray, predicates: np.ndarray) -> np.ndarray:
-        """(n,) for triplets that state none: both boxes' scores, times any probability."""
+        """Compute scores for triplets that have no stored score.
+
+        Args:
+            pairs: (n,) each triplet's row in `self.pairs`.
+            predicates: (n,) each triplet's predicate id.
+
+        Returns:
+            (n,) subject score * object score * predicate probability. A factor that the graph
+            does not store counts as 1.
+        """
         box_scores = np.ones(len(self.boxes)) if self.scores is None else self.scores
         probs = None if self.predicate_probs is None else self.predicate_probs[pairs, predicates]
         return triplet_scores(box_scores, self.pairs[pairs], probs)
 
     def ids_by_kind(self) -> dict[str, np.ndarray]:
-        """The id behind each use of a name."""
+        """Return the ids of all "objects", "predicates" and "attributes" here, with repeats."""
         attributes = self.attributes[:, 1]
         return {"objects": self.labels, "predicates": self.predicates, "attributes": attributes}
 
     def attribute_rows(self) -> list[list[int]]:
-        """For each object, its rows in `attributes` and `attribute_scores`."""
+        """Return, for each object, its rows in `attributes` and `attribute_scores`."""
         rows: list[list[int]] = [[] for _ in self.boxes]
-        for row, owner in enumerate(self.attributes[:, 0].tolist()):
-            rows[owner].append(row)
+        for row, box_index in enumerate(self.attributes[:, 0].tolist()):
+            rows[box_index].append(row)
         return rows
 
     @property
     def has_picture(self) -> bool:
+        """Whether the image is available, from `image_loader` or as an existing file."""
         return self.image_loader is not None or os.path.isfile(self.image_path or "")
 
     def image_bytes(self) -> bytes:
-        """The image's file, as stored."""
+        """Return the bytes of the image's file, without decoding them."""
         if self.image_loader is not None:
             return self.image_loader()
         if self.image_path is None:
@@ -236,44 +258,54 @@ class SceneGraph:
         return read_file(self.image_path)
 
     def read_image(self) -> np.ndarray:
-        """(H, W, 3) uint8 RGB, as stored: EXIF rotation is not applied."""
+        """Return the image as (H, W, 3) uint8 RGB. EXIF rotation is not applied."""
         return decode_image(self.image_bytes(), self.image_path or f"image {self.image_id!r}")
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> "SceneGraph":
-        """The same graph, renumbered by name. A name that it uses must be in `vocabulary`."""
-        old = self.names
-        if old is vocabulary or old == vocabulary:
+        """Return this graph with its ids renumbered to those of `vocabulary`, matched by name.
+
+        Raises an InputError if `vocabulary` lacks a name that the graph uses, or that has a
+        nonzero probability or class box.
+        """
+        old_vocabulary = self.names
+        if old_vocabulary is vocabulary or old_vocabulary == vocabulary:
             return self
 
-        def ids(kind: str, values: np.ndarray) -> np.ndarray:
-            return vocabulary.ids(kind, [getattr(old, kind)[i] for i in values])
+        def new_ids(kind: str, old_ids: np.ndarray) -> np.ndarray:
+            return vocabulary.ids(kind, [getattr(old_vocabulary, kind)[i] for i in old_ids])
 
-        def columns(kind: str, values: np.ndarray | None) -> np.ndarray | None:
+        def move_columns(kind: str, values: np.ndarray | None) -> np.ndarray | None:
+            """Reorder an array that has a column for each name, and a last one for background."""
             if values is None:
                 return None
-            used = np.flatnonzero(values[:, :-1].any(axis=(0, *range(2, values.ndim))))
+            used_ids = np.flatnonzero(values[:, :-1].any(axis=(0, *range(2, values.ndim))))
             shape = (len(values), len(getattr(vocabulary, kind)) + 1, *values.shape[2:])
             moved = np.zeros(shape, values.dtype)
-            moved[:, ids(kind, used)], moved[:, -1] = values[:, used], values[:, -1]
+            moved[:, new_ids(kind, used_ids)] = values[:, used_ids]
+            moved[:, -1] = values[:, -1]
             return moved
 
-        verified, class_boxes = self.verified_labels, self.class_boxes
-        shared_box = class_boxes is not None and class_boxes.shape[1] == 1
-        owners, attributes = self.attributes.T
+        verified = self.verified_labels
+        class_boxes = self.class_boxes
+        classes_share_box = class_boxes is not None and class_boxes.shape[1] == 1
+        box_indices, attribute_ids = self.attributes.T
         return replace(
             self,
             vocabulary=vocabulary,
-            labels=ids("objects", self.labels),
-            verified_labels=None if verified is None else ids("objects", verified),
-            class_probs=columns("objects", self.class_probs),
-            class_boxes=class_boxes if shared_box else columns("objects", class_boxes),
-            attributes=np.column_stack([owners, ids("attributes", attributes)]),
-            predicates=ids("predicates", self.predicates),
-            predicate_probs=columns("predicates", self.predicate_probs),
+            labels=new_ids("objects", self.labels),
+            verified_labels=None if verified is None else new_ids("objects", verified),
+            class_probs=move_columns("objects", self.class_probs),
+            class_boxes=class_boxes if classes_share_box else move_columns("objects", class_boxes),
+            attributes=np.column_stack([box_indices, new_ids("attributes", attribute_ids)]),
+            predicates=new_ids("predicates", self.predicates),
+            predicate_probs=move_columns("predicates", self.predicate_probs),
         )
 
     def in_units_of(self, other: "SceneGraph") -> "SceneGraph":
-        """The same graph with boxes that are normalised if `other`'s are, and else in pixels."""
+        """Return this graph with its boxes in the units of `other`: pixels, or 0..1.
+
+        The conversion uses this graph's image size, or else that of `other`.
+        """
         if self.normalized == other.normalized:
             return self
         if not len(self.boxes):
@@ -288,12 +320,14 @@ class SceneGraph:
         return replace(self, boxes=boxes, normalized=other.normalized, width=width, height=height)
 
     def in_pixels(self) -> "SceneGraph":
+        """Return this graph with its boxes in pixels."""
         return self.in_units_of(SceneGraph.empty()) if self.normalized else self
 
     def to_networkx(self) -> Any:
-        """A MultiDiGraph with a node for each object, by its index, and an edge for each triplet.
+        """Return a networkx MultiDiGraph with a node for each object and an edge for each triplet.
 
-        Nodes have "name", "box", "score" and "attributes"; edges have "predicate" and "score".
+        A node's key is the object's index, and it has "name", "box", "score" and "attributes".
+        An edge has "predicate" and "score".
         """
         try:
             import networkx
@@ -308,18 +342,23 @@ class SceneGraph:
                 score=None if self.scores is None else float(self.scores[index]),
                 attributes=[self.names.attributes[i] for i in self.attributes[rows, 1]],
             )
-        for x in self.triplets():
-            result.add_edge(x.subject_index, x.object_index, predicate=x.predicate, score=x.score)
+        for _, predicate, _, score, subject_index, object_index in self.triplets():
+            result.add_edge(subject_index, object_index, predicate=predicate, score=score)
         return result
 
     def draw(self, path: str | os.PathLike[str], *, min_score: float = 0.0) -> None:
-        """Save the boxes beside the graph, as a .png or an .svg, with what reaches `min_score`."""
+        """Save a drawing of the image's boxes beside a diagram of the graph.
+
+        Args:
+            path: A .png or .svg file.
+            min_score: Anything with a lower score is left out.
+        """
         from .viewer.draw import draw_scene_graph
 
         draw_scene_graph(self, Path(path), min_score=min_score)
 
     def _repr_png_(self) -> bytes | None:
-        """For notebooks."""
+        """Render the graph for display in a notebook."""
         from .viewer.draw import render
 
         return None if self.vocabulary is None else render(self, "png")
@@ -327,3 +366,23 @@ class SceneGraph:
     def __repr__(self) -> str:
         counts = f"{len(self.boxes)} objects, {len(self.predicates)} triplets"
         return f"SceneGraph({self.image_id!r}, {counts})"
+
+
+def graph_from_parsed(fields: dict[str, Any]) -> SceneGraph:
+    """Build a SceneGraph quickly from arrays that a reader has already validated.
+
+    The arrays must have the right type, shape and index range. Only the number of boxes and the
+    finiteness of floats are checked here.
+    """
+    check_box_count(len(fields["boxes"]))
+    for name in _FLOAT_FIELDS:
+        if (values := fields.get(name)) is not None:
+            check_finite(name, values)
+    # Fields that are not set here fall back to the defaults on the class.
+    graph = object.__new__(SceneGraph)
+    vars(graph).update(_EMPTY_ARRAYS, **fields)
+    return graph
+
+
+def _plus_background(count: int | None) -> int | None:
+    return None if count is None else count + 1

@@ -1,4 +1,4 @@
-"""The names behind a scene graph's numbers."""
+"""The names of the object classes, predicates and attributes that a scene graph's ids refer to."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,16 +12,25 @@ import numpy as np
 from .utils.arrays import packed
 from .utils.errors import InputError, UnknownName, brief
 
-# Each list of names, and what one of its entries is called in a message.
+# The three kinds of name, each with the word that messages use for one name of that kind.
 KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "attribute"}
+
+# GQA generates these two for nearly every pair. The paper's Visual Genome loader discards them.
+DISCARDED_PREDICATES = ("to the left of", "to the right of")
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Names of object classes, predicates and attributes. Ids count from 0, with no background.
+    """The names of object classes, predicates and attributes.
 
-    `codes` gives the dataset's own code for a name, where it has one: Open Images' "/m/01mzpv"
-    for "Chair".
+    A name's id is its position in its list. Ids count from 0, and there is no background entry.
+
+    Attributes:
+        objects: The names of the object classes.
+        predicates: The names of the predicates.
+        attributes: The names of the attributes.
+        codes: The dataset's code for each name that has one, such as Open Images' "/m/01mzpv"
+            for "Chair". Codes are ignored when vocabularies are compared.
     """
 
     objects: Sequence[str] = ()
@@ -52,48 +61,55 @@ class Vocabulary:
 
     @cached_property
     def name_of_code(self) -> dict[str, str]:
+        """The name for each of the dataset's codes: the inverse of `codes`."""
         return {code: name for name, code in self.codes.items()}
 
     def ids(self, kind: str, names: Sequence[Any]) -> np.ndarray:
-        """The ids (int64) of `names` among "objects", "predicates" or "attributes"."""
-        known = self._ids[kind]
+        """Return the int64 ids of `names`, or raise UnknownName if one is not in the vocabulary.
+
+        Args:
+            kind: "objects", "predicates" or "attributes".
+            names: The names to look up.
+        """
+        id_of_name = self._ids[kind]
         try:
-            return packed("q", [known[name] for name in names])
+            return packed("q", [id_of_name[name] for name in names])
         except (KeyError, TypeError):
-            name = next(n for n in names if not isinstance(n, str) or n not in known)
-        close = get_close_matches(str(name).strip().lower(), known, n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise UnknownName(f"unknown {KINDS[kind]} {brief(name)}{hint}")
+            unknown = next(x for x in names if not isinstance(x, str) or x not in id_of_name)
+        similar = get_close_matches(str(unknown).strip().lower(), id_of_name, n=1)
+        hint = f"; did you mean {similar[0]!r}?" if similar else ""
+        raise UnknownName(f"unknown {KINDS[kind]} {brief(unknown)}{hint}")
 
     def positions_in(self, other: "Vocabulary", kind: str) -> np.ndarray:
-        """For each of our names of one kind, its id in `other`, or -1."""
-        known = other._ids[kind]
-        return np.array([known.get(name, -1) for name in getattr(self, kind)], dtype=np.int64)
+        """Return the id in `other` of each of this vocabulary's names of `kind`, or -1 if none."""
+        id_in_other = other._ids[kind]
+        return np.array([id_in_other.get(name, -1) for name in getattr(self, kind)], dtype=np.int64)
 
     def union(self, other: "Vocabulary") -> "Vocabulary":
-        """Our names, with their ids, followed by those that only `other` has."""
-        names = {k: list(dict.fromkeys([*getattr(self, k), *getattr(other, k)])) for k in KINDS}
-        united = Vocabulary(**names, codes={**other.codes, **self.codes})
-        # Graphs skip renumbering at once if their vocabulary is the very same object.
-        return other if (united, united.codes) == (other, other.codes) else united
+        """Return this vocabulary followed by the names that only `other` has. No id changes."""
+        names = {
+            kind: list(dict.fromkeys([*getattr(self, kind), *getattr(other, kind)]))
+            for kind in KINDS
+        }
+        merged = Vocabulary(**names, codes={**other.codes, **self.codes})
+        # Reusing `other` lets its graphs skip renumbering after a quick identity test.
+        return other if merged == other and merged.codes == other.codes else merged
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the lists of names, and the codes if there are any, for storing as JSON."""
         names = {kind: list(getattr(self, kind)) for kind in KINDS}
         return {**names, "codes": dict(self.codes)} if self.codes else names
 
     @classmethod
     def from_dict(cls, names: Any) -> "Vocabulary":
+        """Build a vocabulary from the result of `to_dict`. Other keys are ignored."""
         if not isinstance(names, dict):
             raise InputError(f"a vocabulary must hold lists of names, not {brief(names)}")
         return cls(**{key: names[key] for key in (*KINDS, "codes") if key in names})
 
 
-# GQA generates these two for nearly every pair. The paper's Visual Genome loader discards them.
-DISCARDED_PREDICATES = ("to the left of", "to the right of")
-
-
 def not_discarded(predicates: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-    """(R,) bool, for (R,) predicate ids."""
+    """Return an (R,) mask of the (R,) predicate ids that are not in DISCARDED_PREDICATES."""
     names = vocabulary.predicates
     discarded = [names.index(name) for name in DISCARDED_PREDICATES if name in names]
     return ~np.isin(predicates, discarded) if discarded else np.ones(len(predicates), bool)

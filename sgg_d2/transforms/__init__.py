@@ -1,1 +1,1 @@
-"""Pure functions from graph to graph: renaming, merging, selecting and adjusting."""
+"""Pure functions that turn one scene graph into another, by renaming, selecting or rescoring."""

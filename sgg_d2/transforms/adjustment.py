@@ -1,4 +1,7 @@
-"""Logit adjustment (Menon et al., 2021): favouring rare predicates at test time."""
+"""Logit adjustment (Menon et al., 2021), which favours rare predicates at test time.
+
+Shapes: P pairs, K predicates. The last of K + 1 columns is "no relation".
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,6 +17,7 @@ MAX_STRENGTH = 5.0
 
 
 def check_strength(strength: float) -> float:
+    """Return `strength`, or raise an InputError if it is not from 0 to MAX_STRENGTH."""
     if not 0 <= strength <= MAX_STRENGTH:
         raise InputError(
             f"the logit adjustment is {brief(strength)}, and must be from 0 to {MAX_STRENGTH:g}"
@@ -21,21 +25,37 @@ def check_strength(strength: float) -> float:
     return strength
 
 
-def count_predicates(sets: Iterable[Iterable[SceneGraph]], vocabulary: Vocabulary) -> np.ndarray:
-    """(K,): how often each of the vocabulary's predicates occurs, by name."""
-    counts = np.zeros(len(vocabulary.predicates) + 1, dtype=np.int64)  # the last takes the others
-    for graphs in sets:
-        ids = None
+def count_predicates(
+    datasets: Iterable[Iterable[SceneGraph]], vocabulary: Vocabulary
+) -> np.ndarray:
+    """Count how often each predicate of `vocabulary` occurs in `datasets`, matched by name.
+
+    Returns:
+        (K,) int64 counts. Predicates that are not in `vocabulary` are ignored.
+    """
+    # A predicate that is not in the vocabulary gets the id -1, and so lands in the extra entry.
+    counts = np.zeros(len(vocabulary.predicates) + 1, dtype=np.int64)
+    for graphs in datasets:
+        new_ids = None
         for graph in graphs:
-            ids = graph.names.positions_in(vocabulary, "predicates") if ids is None else ids
-            np.add.at(counts, ids[graph.predicates], 1)
+            if new_ids is None:  # All the graphs of a dataset share one vocabulary.
+                new_ids = graph.names.positions_in(vocabulary, "predicates")
+            np.add.at(counts, new_ids[graph.predicates], 1)
     return counts[:-1]
 
 
 def adjustment_factors(counts: Sequence[int] | np.ndarray, strength: float) -> np.ndarray:
-    """(K + 1,), the largest being 1, and 0 for "no relation".
+    """Return the factor for each predicate's probability, in proportion to count ** -strength.
 
-    A predicate that training never had gains nothing: nothing is known of it.
+    A predicate that never occurs in training is treated like the most frequent one. It gains
+    nothing, because the model knows nothing about it.
+
+    Args:
+        counts: (K,) how often each predicate occurs in training.
+        strength: The exponent. With 0, all predicates get the same factor.
+
+    Returns:
+        (K + 1,) factors, scaled so that the largest is 1. The last, for "no relation", is 0.
     """
     counts = np.asarray(counts, dtype=np.float64)
     factors = np.where(counts > 0, counts, counts.max(initial=1)) ** -strength
@@ -43,22 +63,30 @@ def adjustment_factors(counts: Sequence[int] | np.ndarray, strength: float) -> n
 
 
 def adjusted(probs: Any, factors: Any) -> Any:
-    """(P, K + 1) arrays or tensors. A pair's predicates keep their sum, and "no relation" its own.
+    """Reweight each pair's predicate probabilities by `factors`.
 
-    So the adjustment changes which predicate wins, and not whether a pair is related.
+    The probability of "no relation" and the sum over the predicates stay the same. So the
+    adjustment changes which predicate wins, but not whether a pair is related.
+
+    Args:
+        probs: (P, K + 1) probabilities, as an array or a tensor.
+        factors: (K + 1,) from `adjustment_factors`, of the same type.
     """
     weighted = probs * factors
     total = weighted.sum(1)[:, None]
-    result = weighted / (total + (total == 0)) * probs[:, :-1].sum(1)[:, None]
-    return result + probs * (factors == 0)
+    # Adding (total == 0) avoids a division by zero, for arrays and tensors alike.
+    rescaled = weighted / (total + (total == 0)) * probs[:, :-1].sum(1)[:, None]
+    return rescaled + probs * (factors == 0)
 
 
 def adjusted_graph(graph: SceneGraph, factors: np.ndarray) -> SceneGraph:
-    """With each pair's new best predicate as its one triplet."""
+    """Return `graph` with adjusted probabilities, and each pair's best predicate as its triplet."""
     if not len(graph.pairs):
         return graph
     if graph.predicate_probs is None:
-        raise InputError("logit adjustment needs each pair's probabilities, and it has none")
+        raise InputError(
+            "logit adjustment needs each pair's probabilities, but this prediction has none"
+        )
     probs = adjusted(graph.predicate_probs, factors.astype(np.float32))
     return replace(
         graph,

@@ -1,4 +1,4 @@
-"""Giving graphs other names: merging some, and dropping what has none."""
+"""Map names to another vocabulary, merging aliases and dropping what has no match."""
 
 import re
 import unicodedata
@@ -17,99 +17,133 @@ from ..utils.errors import InputError, abbreviate
 from ..utils.files import StrPath, digest, read_text
 from ..vocabulary import Vocabulary
 
+DROPPED = "-"  # In a file of predicate merges, this new name means "drop these predicates".
+
 
 def plain_name(name: str) -> str:
-    """Without the differences of case and spacing that never mean another thing."""
-    name = unicodedata.normalize("NFC", name)  # macOS may store an accent apart from its letter
+    """Normalise a name for comparison: fold its case, and treat "_" and "-" as spaces."""
+    name = unicodedata.normalize("NFC", name)  # macOS may store an accent apart from its letter.
     return " ".join(re.split(r"[\s_-]+", name.casefold())).strip()
 
 
 def read_aliases(path: Path) -> list[list[str]]:
-    """Each line lists names for one thing, between commas, semicolons or tabs."""
-    lines = (re.split("[,;\t]", line) for line in read_text(path).splitlines())
-    groups = ([name for cell in line if (name := cell.strip().strip('"'))] for line in lines)
-    return [group for group in groups if group]
+    """Read one group of synonyms from each line. Commas, semicolons or tabs separate the names."""
+    groups = []
+    for line in read_text(path).splitlines():
+        cells = [cell.strip().strip('"') for cell in re.split("[,;\t]", line)]
+        if any(cells):
+            groups.append([name for name in cells if name])
+    return groups
 
 
-def renamed(graph: SceneGraph, vocabulary: Vocabulary, ids: Mapping[str, np.ndarray]) -> SceneGraph:
-    """`ids` has, for each kind, every old id's new one, or -1 to drop what bears it.
+def renamed(
+    graph: SceneGraph, vocabulary: Vocabulary, new_ids: Mapping[str, np.ndarray]
+) -> SceneGraph:
+    """Return `graph` with its ids mapped to `vocabulary`, without whatever has no new id.
 
-    A dropped box takes its attributes and relations along. Vectors over the old names are dropped.
+    Dropping a box also drops its attributes and relations. Probabilities and class boxes are
+    always dropped, because their columns follow the old vocabulary.
+
+    Args:
+        graph: The graph to rename.
+        vocabulary: The vocabulary of the result.
+        new_ids: For "objects", "predicates" and "attributes", an array that gives each old id its
+            new id, or -1 to drop it.
     """
 
-    def rows(names: str, kept: np.ndarray) -> dict[str, Any]:
-        values = {name: getattr(graph, name) for name in names.split()}
-        return {name: None if x is None else x[kept] for name, x in values.items()}
+    def select(values: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+        return None if values is None else values[rows]
 
-    labels, predicates = ids["objects"][graph.labels], ids["predicates"][graph.predicates]
-    owners, attributes = graph.attributes[:, 0], ids["attributes"][graph.attributes[:, 1]]
-    boxes = labels >= 0
-    box_at = boxes.cumsum() - 1
-    described = boxes[owners] & (attributes >= 0)
-    triplets = boxes[graph.relations[:, :2]].all(axis=1) & (predicates >= 0)
-    pairs, triplet_pairs = np.unique(graph.triplet_pairs[triplets], return_inverse=True)
-    verified = None if graph.verified_labels is None else ids["objects"][graph.verified_labels]
+    labels = new_ids["objects"][graph.labels]
+    predicates = new_ids["predicates"][graph.predicates]
+    attribute_boxes = graph.attributes[:, 0]
+    attribute_ids = new_ids["attributes"][graph.attributes[:, 1]]
+    verified = None if graph.verified_labels is None else new_ids["objects"][graph.verified_labels]
+
+    keep_box = labels >= 0
+    keep_attribute = keep_box[attribute_boxes] & (attribute_ids >= 0)
+    keep_triplet = keep_box[graph.relations[:, :2]].all(axis=1) & (predicates >= 0)
+    new_box_index = keep_box.cumsum() - 1
+    pair_rows, triplet_pairs = np.unique(graph.triplet_pairs[keep_triplet], return_inverse=True)
     return replace(
         graph,
         vocabulary=vocabulary,
-        labels=labels[boxes],
+        boxes=graph.boxes[keep_box],
+        labels=labels[keep_box],
+        scores=select(graph.scores, keep_box),
+        features=select(graph.features, keep_box),
         verified_labels=None if verified is None else verified[verified >= 0],
-        attributes=np.column_stack([box_at[owners], attributes])[described],
-        pairs=box_at[graph.pairs[pairs]],
+        attributes=np.column_stack([new_box_index[attribute_boxes], attribute_ids])[keep_attribute],
+        attribute_scores=select(graph.attribute_scores, keep_attribute),
+        pairs=new_box_index[graph.pairs[pair_rows]],
+        pair_features=select(graph.pair_features, pair_rows),
         triplet_pairs=triplet_pairs,
-        predicates=predicates[triplets],
+        predicates=predicates[keep_triplet],
+        triplet_scores=select(graph.triplet_scores, keep_triplet),
         class_probs=None,
         class_boxes=None,
         predicate_probs=None,
-        **rows("boxes scores features", boxes),
-        **rows("attribute_scores", described),
-        **rows("pair_features", pairs),
-        **rows("triplet_scores", triplets),
     )
 
 
 class ClassMapper:
     """Maps any detector's class names to a vocabulary's, and counts the boxes that have no match.
 
-    A name matches exactly; or else apart from case, spaces, hyphens and underscores; or else
-    through an alias.
+    An exact match is tried first, then a match that ignores case, spaces, hyphens and underscores,
+    and then the aliases.
+
+    Args:
+        vocabulary: The vocabulary whose object classes are the targets.
+        aliases: A mapping from the detector's names to the vocabulary's, or a file with one group
+            of synonyms on each line.
 
     Attributes:
-        unmapped: a Counter of the boxes that were dropped, by name.
+        unmapped: How many boxes `detections` has dropped, by class name.
     """
 
     def __init__(
         self, vocabulary: Vocabulary, aliases: StrPath | Mapping[str, str] | None = None
     ) -> None:
-        """`aliases` maps their names to ours, or is a file with one thing's names on each line."""
         self.vocabulary = vocabulary
         self.unmapped: Counter[str] = Counter()
-        self._exact = {name: index for index, name in enumerate(vocabulary.objects)}
-        self._plain = {plain_name(name): index for name, index in reversed(self._exact.items())}
+        self._exact_ids = {name: index for index, name in enumerate(vocabulary.objects)}
+        # The order is reversed so that the first of two classes with one plain name wins.
+        class_ids = {plain_name(name): index for name, index in reversed(self._exact_ids.items())}
         groups: Sequence[Sequence[str]] = []
         if isinstance(aliases, Mapping):
-            vocabulary.ids("objects", list(aliases.values()))
-            groups = [(ours, theirs) for theirs, ours in aliases.items()]
+            vocabulary.ids("objects", list(aliases.values()))  # This raises for an unknown target.
+            groups = [(target, alias) for alias, target in aliases.items()]
         elif aliases:
             groups = read_aliases(Path(aliases))
-        own = dict(self._plain)
-        for group in ([plain_name(name) for name in group] for group in groups):
-            if (index := next((own[name] for name in group if name in own), None)) is not None:
-                self._plain = dict.fromkeys(group, index) | self._plain
+        self._plain_ids = class_ids
+        for group in groups:
+            synonyms = [plain_name(name) for name in group]
+            matches = [class_ids[name] for name in synonyms if name in class_ids]
+            if matches:  # A name that already has an id keeps it.
+                self._plain_ids = dict.fromkeys(synonyms, matches[0]) | self._plain_ids
 
     def ids(self, names: Sequence[str]) -> np.ndarray:
-        """-1 for a name without a match. Nothing is counted."""
-        found = [self._exact.get(x, self._plain.get(plain_name(x), -1)) for x in names]
-        return np.array(found, dtype=np.int64)
+        """Return each name's class id, or -1 if it has no match. `unmapped` is not updated."""
+        ids = [
+            self._exact_ids.get(name, self._plain_ids.get(plain_name(name), -1)) for name in names
+        ]
+        return np.array(ids, dtype=np.int64)
 
     def unknown_names(self, names: Sequence[str]) -> list[str]:
-        """Those without a match, each once."""
-        return list(dict.fromkeys(x for x, found in zip(names, self.ids(names)) if found < 0))
+        """Return the distinct names that have no match."""
+        return list(dict.fromkeys(name for name, label in zip(names, self.ids(names)) if label < 0))
 
     def detections(
         self, boxes: Any, names: Sequence[str], scores: Any = None, **fields: Any
     ) -> SceneGraph:
-        """The boxes whose classes match. `fields` are the graph's others, such as `image_id`."""
+        """Build a graph of the boxes whose class has a match, and count the rest in `unmapped`.
+
+        Args:
+            boxes: (N, 4) x1, y1, x2, y2.
+            names: The detector's class name for each box.
+            scores: (N,) box scores, if there are any.
+            fields: Other fields of the SceneGraph, such as `image_id`.
+        """
         corners = floats("boxes", boxes, (None, 4))
         if len(names) != len(corners) or not all(isinstance(name, str) for name in names):
             raise InputError(f"{len(corners)} boxes need as many class names, as text")
@@ -124,43 +158,67 @@ class ClassMapper:
         return graph
 
     def digest(self) -> str:
-        """Equal for two mappers that map alike."""
-        return digest([ascii(sorted(self._plain.items())).encode()])
+        """Return a hash of the mapping, which is equal for two mappers that map names alike."""
+        return digest([ascii(sorted(self._plain_ids.items())).encode()])
 
     def report(self) -> str:
+        """Return a sentence that lists the dropped classes, and how many boxes each had."""
         counts = [f"{name!r} ({count})" for name, count in self.unmapped.most_common()]
-        return f"{self.unmapped.total()} boxes have a class that the model lacks: {abbreviate(counts, 20)}"
-
-
-DROPPED = "-"
+        return (
+            f"{self.unmapped.total()} boxes have a class that the model lacks: "
+            f"{abbreviate(counts, 20)}"
+        )
 
 
 def read_merges(path: Path) -> dict[str, str]:
-    """Each line has a predicate's new name, or "-" to drop it, and then its old ones."""
+    """Read a file of predicate merges.
+
+    Each line has a new name, or "-" to drop the predicates, followed by the old names.
+
+    Returns:
+        The new name for the `plain_name` of each listed name.
+    """
     merges: dict[str, str] = {}
-    for first, *old in read_aliases(path):
-        new = " ".join(first.split())  # a no-break space too
-        for name in filter(None, map(plain_name, [new, *old])):
-            if merges.setdefault(name, new) != new:
-                raise InputError(f"{path}: {name!r} is listed under {merges[name]!r} and {new!r}")
+    for first, *old_names in read_aliases(path):
+        new_name = " ".join(first.split())  # This also replaces no-break spaces.
+        for name in filter(None, map(plain_name, [new_name, *old_names])):
+            if merges.setdefault(name, new_name) != new_name:
+                raise InputError(
+                    f"{path}: {name!r} is listed under {merges[name]!r} and {new_name!r}; "
+                    "keep only one of these"
+                )
     return merges
 
 
 def with_merged_predicates(
     dataset: SceneGraphDataset, merges: dict[str, str]
 ) -> tuple[Vocabulary, Iterator[SceneGraph]]:
-    """Boxes and relations alone. A predicate that is not listed keeps its name."""
-    new = [merges.get(plain_name(name), name) for name in dataset.vocabulary.predicates]
-    kept = [name for name in dict.fromkeys(new) if name != DROPPED]
-    names = Vocabulary(dataset.vocabulary.objects, kept)
-    ids = np.array([-1 if name == DROPPED else kept.index(name) for name in new], dtype=np.int64)
+    """Rename, merge and drop the predicates of a dataset.
 
-    def merged(graph: SceneGraph) -> SceneGraph:
-        rows = np.column_stack([graph.relations[:, :2], ids[graph.predicates]])
-        own = ["boxes", "labels", "image_id", "width", "height", "normalized"]
-        bare = SceneGraph.from_relations(
-            np.unique(rows[rows[:, 2] >= 0], axis=0), **{key: getattr(graph, key) for key in own}
+    Args:
+        dataset: The dataset to read.
+        merges: The result of `read_merges`. A predicate that is not listed keeps its name.
+
+    Returns:
+        The new vocabulary, and an iterator over a graph for each image. The graphs keep only
+        boxes, labels and relations, and have no repeated relations.
+    """
+    new_names = [merges.get(plain_name(name), name) for name in dataset.vocabulary.predicates]
+    kept = [name for name in dict.fromkeys(new_names) if name != DROPPED]
+    vocabulary = Vocabulary(dataset.vocabulary.objects, kept)
+    new_ids = np.array([-1 if x == DROPPED else kept.index(x) for x in new_names], dtype=np.int64)
+
+    def merge(graph: SceneGraph) -> SceneGraph:
+        relations = np.column_stack([graph.relations[:, :2], new_ids[graph.predicates]])
+        return SceneGraph.from_relations(
+            np.unique(relations[relations[:, 2] >= 0], axis=0),
+            vocabulary=vocabulary,
+            boxes=graph.boxes,
+            labels=graph.labels,
+            image_id=graph.image_id,
+            width=graph.width,
+            height=graph.height,
+            normalized=graph.normalized,
         )
-        return replace(bare, vocabulary=names)
 
-    return names, map(merged, dataset.distinct())
+    return vocabulary, map(merge, dataset.distinct())

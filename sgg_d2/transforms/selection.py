@@ -1,4 +1,4 @@
-"""From all that a model scores to the few boxes and triplets that are worth showing."""
+"""Select the few boxes and triplets that are worth showing, out of all that a model scores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,26 +8,40 @@ import numpy as np
 from ..graph import SceneGraph
 from .adjustment import adjustment_factors
 
-# Two boxes are one object from this IoU, within a class and across classes.
-SAME_CLASS_IOU, ANY_CLASS_IOU = 0.5, 0.8
-# So is a box with this share of it inside a better one of its class.
-CONTAINED = 0.9
-# A rare predicate says more, so a triplet is worth its score over its frequency to this power.
-RARITY = 0.4
+# A box is a duplicate of a higher-scoring box if any of these thresholds is reached.
+SAME_CLASS_IOU = 0.5
+SAME_CLASS_CONTAINMENT = 0.9  # The share of its area that lies inside the other box.
+ANY_CLASS_IOU = 0.8
+
+# A rare predicate is more informative, so triplets are ranked by score / frequency ** this.
+RARITY_EXPONENT = 0.4
 
 
 def distinct_boxes(
     boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, threshold: float
 ) -> np.ndarray:
-    """The rows that reach `threshold` and repeat no better box, best first."""
+    """Suppress duplicate boxes greedily, by IoU and by containment, with the thresholds above.
+
+    Args:
+        boxes: (N, 4) x1, y1, x2, y2. Boxes without area are dropped.
+        labels: (N,) class ids.
+        scores: (N,) box scores.
+        threshold: Boxes with a lower score are dropped.
+
+    Returns:
+        The int64 indices of the kept boxes, from the highest score to the lowest.
+    """
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-    order, kept = np.argsort(-scores, kind="stable"), list[int]()
+    order = np.argsort(-scores, kind="stable")
+    kept: list[int] = []
     for row in order[(scores[order] >= threshold) & (areas[order] > 0)].tolist():
-        low = np.maximum(boxes[kept, :2], boxes[row, :2])
-        shared = (np.minimum(boxes[kept, 2:], boxes[row, 2:]) - low).clip(min=0).prod(axis=1)
-        iou = shared / (areas[kept] + areas[row] - shared)
-        near = (iou >= SAME_CLASS_IOU) | (shared >= CONTAINED * areas[row])
-        if not ((iou >= ANY_CLASS_IOU) | (near & (labels[kept] == labels[row]))).any():
+        top_left = np.maximum(boxes[kept, :2], boxes[row, :2])
+        bottom_right = np.minimum(boxes[kept, 2:], boxes[row, 2:])
+        intersection = (bottom_right - top_left).clip(min=0).prod(axis=1)
+        iou = intersection / (areas[kept] + areas[row] - intersection)
+        overlaps = (iou >= SAME_CLASS_IOU) | (intersection >= SAME_CLASS_CONTAINMENT * areas[row])
+        is_duplicate = (iou >= ANY_CLASS_IOU) | (overlaps & (labels[kept] == labels[row]))
+        if not is_duplicate.any():
             kept.append(row)
     return np.array(kept, dtype=np.int64)
 
@@ -39,37 +53,52 @@ def best_triplets(
     counts: Sequence[int] | None = None,
     varied: bool = False,
 ) -> SceneGraph:
-    """Of the triplets that reach `threshold`, `top_k` with at most one for each two objects.
+    """Return `graph` with only its best `top_k` triplets, at most one for any two objects.
+
+    The kept triplets stay in their stored order, and keep their scores.
 
     Args:
-        top_k: with 0, all stay. Either way their order is kept.
-        counts: of the predicates in training.
-        varied: leave out a triplet within one class, and one whose two classes are related
-            already, unless that was once and on two other objects.
+        graph: A prediction with `triplet_scores`.
+        top_k: How many triplets to keep. With 0, all that reach `threshold` are kept.
+        threshold: Triplets with a lower score are dropped.
+        counts: How often each predicate occurs in training. If given, triplets are ranked by
+            score / count ** RARITY_EXPONENT instead of by score.
+        varied: Whether to skip repetitive triplets. A triplet between two objects of one class is
+            skipped. Any two classes get at most two triplets, which must share no object.
     """
     assert graph.triplet_scores is not None
     rows: list[int] = np.flatnonzero(graph.triplet_scores >= threshold).tolist()
     if top_k:
-        worth, ends = graph.triplet_scores, graph.relations[:, :2]
-        worth = worth * adjustment_factors(counts, RARITY)[graph.predicates] if counts else worth
-        candidates, rows = sorted(rows, key=lambda row: -worth[row]), []
-        for row in candidates:
-            objects, classes = set(ends[row]), set(graph.labels[ends[row]])
-            alike = [set(ends[x]) for x in rows if set(graph.labels[ends[x]]) == classes]
-            dull = len(classes) == 1 or len(alike) > 1 or any(objects & x for x in alike)
-            if objects not in alike and not (varied and dull):
-                rows.append(row)
-            if len(rows) == top_k:
-                break
-        rows.sort()
-    pairs, triplet_pairs = np.unique(graph.triplet_pairs[rows], return_inverse=True)
-    probs, features = graph.predicate_probs, graph.pair_features
+        priority = graph.triplet_scores
+        if counts:
+            priority = priority * adjustment_factors(counts, RARITY_EXPONENT)[graph.predicates]
+        rows.sort(key=lambda row: -priority[row])
+        rows = sorted(_pick_triplets(graph, rows, top_k, varied))
+    pair_rows, triplet_pairs = np.unique(graph.triplet_pairs[rows], return_inverse=True)
     return replace(
         graph,
-        pairs=graph.pairs[pairs],
-        predicate_probs=None if probs is None else probs[pairs],
-        pair_features=None if features is None else features[pairs],
+        pairs=graph.pairs[pair_rows],
+        predicate_probs=None if graph.predicate_probs is None else graph.predicate_probs[pair_rows],
+        pair_features=None if graph.pair_features is None else graph.pair_features[pair_rows],
         triplet_pairs=triplet_pairs,
         predicates=graph.predicates[rows],
         triplet_scores=graph.triplet_scores[rows],
     )
+
+
+def _pick_triplets(graph: SceneGraph, ranked: list[int], top_k: int, varied: bool) -> list[int]:
+    """Take up to `top_k` of the `ranked` triplet rows, by the rules of `best_triplets`."""
+    pairs = graph.relations[:, :2]
+    picked: list[int] = []
+    for row in ranked:
+        objects = set(pairs[row])
+        classes = set(graph.labels[pairs[row]])
+        # The objects of each triplet that is already picked and relates the same classes.
+        similar = [set(pairs[i]) for i in picked if set(graph.labels[pairs[i]]) == classes]
+        shares_object = any(objects & other for other in similar)
+        is_repetitive = len(classes) == 1 or len(similar) > 1 or shares_object
+        if objects not in similar and not (varied and is_repetitive):
+            picked.append(row)
+        if len(picked) == top_k:
+            break
+    return picked

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of scene graphs: errors, arrays, files, images and threads."""
+"""General utilities for errors, arrays, files, images and threads, independent of scene graphs."""

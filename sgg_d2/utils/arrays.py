@@ -1,85 +1,91 @@
-"""Turning what users give into checked numpy arrays."""
+"""Convert user input to validated numpy arrays, and enforce the size limits.
+
+The argument `what` is the name by which an error message refers to the value.
+"""
 
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from .errors import InputError, brief
 
-Shape = tuple[int | None, ...]  # None stands for any length
-_TYPES = {"q": np.dtype(np.int64), "d": np.dtype(np.float64)}
+Shape = tuple[int | None, ...]  # None stands for any length.
+
+MAX_PIXELS = 178_956_970  # In one image. This is also Pillow's limit.
+MAX_BOXES = 100_000  # In one image of a file.
+MAX_RELATED_BOXES = 2_000  # In one image that goes through a relation head.
+MAX_ROW_BYTES = 256 << 20  # In one line of a file.
+
+_DTYPE_OF_CODE = {"q": np.dtype(np.int64), "d": np.dtype(np.float64)}
 
 
-def _shaped(what: str, value: Any, shape: Shape, dtype: type) -> np.ndarray:
+def _as_array(what: str, value: Any, shape: Shape, dtype: type) -> np.ndarray:
+    """Convert `value` to an array of `shape`. An empty list fits any shape that allows 0 rows."""
     try:
         array: np.ndarray = np.asarray(value, dtype=dtype)
     except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{what} must be {_wanted(shape)}, not {brief(value)}") from None
-    found = array.shape
-    if found == shape or (len(found) == len(shape) and all(map(_fits, shape, found))):
+        raise InputError(f"{what} must be {_describe_shape(shape)}, not {brief(value)}") from None
+    actual = array.shape
+    if actual == shape or (len(actual) == len(shape) and all(map(_length_fits, shape, actual))):
         return array
-    if found == (0,) and not shape[0]:
-        return array.reshape([n or 0 for n in shape])
-    raise InputError(f"{what} must be {_wanted(shape)}, not of shape {found}")
+    if actual == (0,) and not shape[0]:
+        return array.reshape([length or 0 for length in shape])
+    raise InputError(f"{what} must be {_describe_shape(shape)}, not of shape {actual}")
 
 
-def _fits(wanted: int | None, found: int) -> bool:
-    return wanted is None or wanted == found
+def _length_fits(expected: int | None, actual: int) -> bool:
+    return expected is None or expected == actual
 
 
-def _wanted(shape: Shape) -> str:
-    return f"numbers of shape ({', '.join('any' if n is None else str(n) for n in shape)})"
+def _describe_shape(shape: Shape) -> str:
+    lengths = ", ".join("any" if length is None else str(length) for length in shape)
+    return f"numbers of shape ({lengths})"
 
 
 def floats(what: str, value: Any, shape: Shape, dtype: type = np.float64) -> np.ndarray:
-    """`value` as finite numbers of the given shape."""
-    array = _shaped(what, value, shape, dtype)
+    """Return `value` as an array of finite floats with the given shape, or raise an InputError."""
+    array = _as_array(what, value, shape, dtype)
     check_finite(what, array)
     return array
 
 
-def check_finite(what: str, array: np.ndarray) -> None:
-    if b"\0" in np.isfinite(array).tobytes():  # on small arrays, much quicker than all()
-        row = np.argwhere(~np.isfinite(array))[0][0]
-        raise InputError(f"{what}: entry {row} is not a finite number")
-
-
-def packed(code: str, values: Sequence[Any]) -> np.ndarray:
-    """Python numbers as int64 ("q") or float64 ("d"), in half the time that np.array takes."""
-    return np.frombuffer(
-        bytearray(struct.pack(f"{len(values)}{code}", *values)), dtype=_TYPES[code]
-    )
-
-
 def indices(what: str, value: Any, shape: Shape, count: int | None = None) -> np.ndarray:
-    """`value` as int64 of the given shape, from 0 and, if `count` is given, below it."""
+    """Return `value` as an int64 array of indices with the given shape, or raise an InputError.
+
+    Every index must be a whole number, at least 0 and, if `count` is given, below `count`.
+    """
     if isinstance(value, np.ndarray) and value.dtype.kind == "i":
-        array = _shaped(what, value, shape, np.int64)
+        array = _as_array(what, value, shape, np.int64)
     else:
         numbers = floats(what, value, shape)
-        broken = (numbers != np.floor(numbers)) | (np.abs(numbers) > 2**53)
-        if broken.any():
-            raise InputError(f"{what}: {numbers[broken][0]:g} is not a valid index")
+        invalid = (numbers != np.floor(numbers)) | (np.abs(numbers) > 2**53)
+        if invalid.any():
+            raise InputError(f"{what}: {numbers[invalid][0]:g} is not a valid index")
         array = numbers.astype(np.int64)
     check_range(what, array, count)
     return array
 
 
-def check_range(what: str, array: np.ndarray, count: int | None, error: type = InputError) -> None:
-    """`array` is int64. Seen as unsigned, a negative index is too large as well."""
-    limit = 2**62 if count is None else count
-    if array.size and np.count_nonzero(outside := array.view(np.uint64) >= limit):
-        where = tuple(np.argwhere(outside)[0])
-        valid = "" if count is None else f": there are {count}, counted from 0"
-        raise error(f"{what}: index {array[where]} in entry {where[0]} is out of range{valid}")
+def packed(code: str, values: Sequence[Any]) -> np.ndarray:
+    """Return Python numbers as a 1-D array, in half the time that `np.array` takes.
+
+    Args:
+        code: The `struct` type code: "q" for int64 or "d" for float64.
+        values: A flat sequence of numbers.
+    """
+    data = bytearray(struct.pack(f"{len(values)}{code}", *values))
+    return np.frombuffer(data, dtype=_DTYPE_OF_CODE[code])
 
 
 def first_occurrences(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Like `np.unique` on (n,) keys, but in order of first occurrence.
+    """Find the distinct values of (n,) `keys`, in order of first occurrence.
 
-    Returns the position of each distinct key, and for every key its number among those.
+    Returns:
+        (m,) the position in `keys` where each distinct value first occurs, and
+        (n,) for each key, the index of its value among those m.
     """
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)
@@ -87,28 +93,43 @@ def first_occurrences(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pixel_count(what: str, value: Any) -> int | None:
-    """An image's width or height; None if it is unknown."""
+    """Parse an image's width or height as a positive integer. None (unknown) stays None."""
     if value is None:
         return None
-    try:
-        if 0 < (side := int(float(value))) == float(value) < 2**31:
-            return side
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with suppress(TypeError, ValueError, OverflowError):
+        length = float(value)
+        if length.is_integer() and 0 < length < 2**31:
+            return int(length)
     raise InputError(f"{what} must be a positive whole number of pixels, not {brief(value)}")
 
 
-MAX_PIXELS = 178_956_970  # Pillow's own
-MAX_BOXES = 100_000  # in one image of a file
-MAX_RELATED_BOXES = 2_000  # that the relation head pairs up
-MAX_ROW_BYTES = 256 << 20
+def check_finite(what: str, array: np.ndarray) -> None:
+    """Raise an InputError that names the first row with a NaN or an infinity, if there is one."""
+    # On small arrays, searching the bytes is much quicker than all().
+    if b"\0" in np.isfinite(array).tobytes():
+        row = np.argwhere(~np.isfinite(array))[0][0]
+        raise InputError(f"{what}: entry {row} is not a finite number")
+
+
+def check_range(what: str, array: np.ndarray, count: int | None, error: type = InputError) -> None:
+    """Raise `error` if the int64 `array` has an index that is negative or not below `count`."""
+    if not array.size:
+        return
+    # Viewed as unsigned, a negative index is too large, so one comparison tests both bounds.
+    outside = array.view(np.uint64) >= (2**62 if count is None else count)
+    if np.count_nonzero(outside):
+        position = tuple(np.argwhere(outside)[0])
+        hint = "" if count is None else f": there are {count}, counted from 0"
+        raise error(f"{what}: index {array[position]} in entry {position[0]} is out of range{hint}")
 
 
 def check_pixel_count(width: int, height: int) -> None:
+    """Raise an InputError if an image has more than MAX_PIXELS pixels."""
     if width * height > MAX_PIXELS:
         raise InputError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
 
 
 def check_box_count(count: int, limit: int = MAX_BOXES, purpose: str = "") -> None:
+    """Raise an InputError if an image has more than `limit` boxes. `purpose` ends the message."""
     if count > limit:
         raise InputError(f"{count:,} boxes in one image are over the limit of {limit:,}{purpose}")

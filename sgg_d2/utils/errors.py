@@ -1,4 +1,4 @@
-"""The one error that bad input raises, and how it learns where the input was."""
+"""The errors that bad input raises, and helpers that build their messages."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -6,33 +6,45 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_CONTROL = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
+_CONTROL_CHARACTER = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
 
 
 class InputError(ValueError):
-    """A file, setting or value from the user cannot be used. The message is the whole report."""
+    """A file, setting or value from the user cannot be used.
 
-    problem = "unreadable row"  # what `sgg-d2 check` calls it
+    Commands print the message without a traceback, so it must be complete on its own.
+
+    Attributes:
+        problem: The kind of problem under which `sgg-d2 check` lists this error.
+    """
+
+    problem = "unreadable row"
 
 
 class UnknownName(InputError):
+    """An object class, predicate or attribute is not in the vocabulary."""
+
     problem = "unknown name"
 
 
 class DanglingRelation(InputError):
+    """A relation's subject or object is not among the image's objects."""
+
     problem = "dangling relation"
 
 
 class InBothSplits(InputError):
+    """One image is assigned to two splits of a dataset."""
+
     problem = "in both splits"
 
 
 class StaleIndexError(InputError):
-    """An index does not fit its file, so no row of that file can be trusted."""
+    """A line index does not match its file, so no row of that file can be trusted."""
 
 
 class located:
-    """Puts `place` (a file, a row, an object) in front of any InputError raised inside."""
+    """Context manager that prefixes `place` (a file, a row, an object) to any InputError."""
 
     def __init__(self, place: object) -> None:
         self._place = place
@@ -40,7 +52,7 @@ class located:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         if isinstance(error, InputError):
             raise type(error)(f"{self._place}: {error}") from None
 
@@ -50,67 +62,78 @@ _problems: ContextVar[list[InputError] | None] = ContextVar("problems", default=
 
 @contextmanager
 def collecting_problems() -> Iterator[list[InputError]]:
-    """Inside, readers list the records that they refuse, and go on without them."""
-    found: list[InputError] = []
-    token = _problems.set(found)
+    """Make readers skip bad records, and yield the list that receives the errors.
+
+    Only errors raised inside a `skippable` block are collected.
+    """
+    problems: list[InputError] = []
+    token = _problems.set(problems)
     try:
-        yield found
+        yield problems
     finally:
         _problems.reset(token)
 
 
 class skippable:
-    """`located`, around a record that is skipped while problems are being collected."""
+    """Context manager around the reading of one record, which may be skipped if it is bad.
+
+    An InputError gets `place` as a prefix, as with `located`. Inside `collecting_problems` the
+    error is then recorded and suppressed, unless it is a StaleIndexError. Elsewhere it is raised.
+    """
 
     def __init__(self, place: object = None) -> None:
-        self._start = "" if place is None else f"{place}: "
+        self._prefix = "" if place is None else f"{place}: "
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> bool:
         if not isinstance(error, InputError):
             return False
-        placed = type(error)(f"{self._start}{error}")
-        if (found := _problems.get()) is None or isinstance(error, StaleIndexError):
-            raise placed from None
-        found.append(placed)
+        located_error = type(error)(f"{self._prefix}{error}")
+        problems = _problems.get()
+        if problems is None or isinstance(error, StaleIndexError):
+            raise located_error from None
+        problems.append(located_error)
         return True
 
 
 def message_of(error: InputError | OSError) -> str:
-    """The line that a command prints."""
+    """Return the one-line message that a command prints for `error`."""
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    # A data loader's worker puts its traceback in front of the message.
+    # An error from a data loader's worker starts with the worker's traceback. The message follows
+    # the qualified name of the error's class, which is defined in this module.
     return str(error).rpartition(f"{__name__}.{type(error).__name__}: ")[2].strip()
 
 
-def check_version(what: str, found: Any, known: int) -> None:
-    if found != known:
-        raise InputError(
-            f"{what} version {brief(found)} is unknown to this release, which reads version "
-            f"{known}; upgrade sgg_d2"
-        )
-
-
 def brief(value: Any, limit: int = 60) -> str:
-    """A value as it can be quoted in a one-line message."""
+    """Return `repr(value)`, cut to at most `limit` characters, for quoting in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def printable(text: str) -> str:
-    """A user's text in which control characters are spelled out, for a terminal or a picture."""
-    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
+    """Return `text` with its control characters escaped, for a terminal or a drawing."""
+    return re.sub(_CONTROL_CHARACTER, lambda match: ascii(match[0])[1:-1], text)
 
 
 def abbreviate(names: Collection[Any], limit: int = 5) -> str:
-    """The first few of `names`, and how many more there are."""
+    """Join the first `limit` names and count the rest, as in "a, b and 3 more"."""
     shown = ", ".join(str(name) for name in list(names)[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def check_version(what: str, version: Any, supported: int) -> None:
+    """Raise an InputError unless a stored file's `version` is the `supported` one."""
+    if version != supported:
+        raise InputError(
+            f"{what} version {brief(version)} is unknown to this release, which reads version "
+            f"{supported}; upgrade sgg_d2"
+        )
+
+
 def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+    """Raise an InputError that lists `choices` unless `value` is one of them."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{what} is {brief(value)}; choose from {', '.join(choices)}")

@@ -1,4 +1,4 @@
-"""Reading text files as people save them, and writing files whole or not at all."""
+"""Read text, JSON and YAML files, gzipped or not, and write files atomically."""
 
 import errno
 import gzip
@@ -22,29 +22,38 @@ StrPath = str | os.PathLike[str]
 
 
 def is_gzipped(path: Path) -> bool:
+    """Return whether the file name ends in ".gz", in any case."""
     return path.suffix.lower() == ".gz"
 
 
 def plain_suffix(path: Path) -> str:
-    """ ".json" for both a.json and A.JSON.gz."""
+    """Return the lower-case extension without any ".gz": ".json" for a.json and A.JSON.gz."""
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
 
 
 def separate_split(path: Path) -> tuple[Path, str | None]:
-    """ "a.h5#train" as the file and the split, unless a file has that very name."""
-    name, mark, split = path.name.rpartition("#")
-    return (path.with_name(name), split) if mark and name and not path.exists() else (path, None)
+    """Separate a path such as "a.h5#train" into the file and the name of the split.
+
+    The split is None if the path has no "#", or if a file exists under the whole name.
+    """
+    name, _, split = path.name.rpartition("#")
+    return (path.with_name(name), split) if name and not path.exists() else (path, None)
 
 
 def path_from(folder: Path, file: StrPath) -> str:
-    """For a file in `folder` to name `file`: relative where the two can move together."""
-    path, folder = Path(os.path.abspath(file)), Path(os.path.abspath(folder))
+    """Return the path by which a file stored in `folder` should refer to `file`.
+
+    The path is relative if `file` is inside `folder`, so that the folder can be moved as a whole.
+    Otherwise it is absolute.
+    """
+    path = Path(os.path.abspath(file))
+    folder = Path(os.path.abspath(folder))
     return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
 
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, gzipped or not. Failures become an InputError that names it."""
+    """Open a plain or gzipped file for reading. A failure raises an InputError that names it."""
     opener: Any = gzip.open if is_gzipped(path) else open
     try:
         with opener(path, "rb") as file:
@@ -54,6 +63,7 @@ def open_binary(path: Path) -> Iterator[IO[bytes]]:
 
 
 def decode_text(data: bytes) -> str:
+    """Decode UTF-8 with or without a byte order mark, or raise an InputError."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -61,6 +71,7 @@ def decode_text(data: bytes) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Read a plain or gzipped UTF-8 file. A failure raises an InputError that names it."""
     with open_binary(path) as file:
         data = file.read()
     with located(path):
@@ -68,17 +79,20 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(data: bytes) -> Any:
+    """Parse JSON, or raise an InputError that gives the position of the fault."""
     try:
         return orjson.loads(data.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
         text = decode_text(data)
-        where = (f"line {error.lineno}, " if "\n" in text.strip() else "") + f"column {error.colno}"
+        line = f"line {error.lineno}, " if "\n" in text.strip() else ""
+        position = f"{line}column {error.colno}"
         if text[error.pos :].startswith(("NaN", "Infinity", "-Infinity")):
-            raise InputError(f"the value at {where} is not a finite number") from None
-        raise InputError(f"invalid JSON at {where}: {error.msg}") from None
+            raise InputError(f"the value at {position} is not a finite number") from None
+        raise InputError(f"invalid JSON at {position}: {error.msg}") from None
 
 
 def read_json(path: Path) -> Any:
+    """Read a plain or gzipped JSON file. A failure raises an InputError that names it."""
     with open_binary(path) as file:
         data = file.read()
     with located(path):
@@ -86,7 +100,7 @@ def read_json(path: Path) -> Any:
 
 
 def yaml_problem(error: yaml.YAMLError) -> str:
-    """A YAML error on one line."""
+    """Describe a YAML error in one line."""
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return "invalid YAML: " + " ".join(str(error).split())
@@ -96,6 +110,7 @@ def yaml_problem(error: yaml.YAMLError) -> str:
 
 
 def read_yaml(path: Path) -> Any:
+    """Read a YAML file, refusing Python tags. A failure raises an InputError that names it."""
     try:
         return yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
@@ -104,7 +119,7 @@ def read_yaml(path: Path) -> Any:
 
 @contextmanager
 def name_file_if_disk_full(path: Path) -> Iterator[None]:
-    """The system does not say which file found the disk full, so the error gets `path`."""
+    """Attach `path` to a "disk full" error, because the system does not name the file."""
     try:
         yield
     except OSError as error:
@@ -115,12 +130,13 @@ def name_file_if_disk_full(path: Path) -> Iterator[None]:
 
 @contextmanager
 def draft_file(path: Path) -> Iterator[IO[bytes]]:
-    """A hidden new file beside `path`, which goes at the end unless it has been renamed."""
+    """Yield a new hidden file beside `path`, and delete it afterwards unless it was renamed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with name_file_if_disk_full(path), open(draft, "wb") as file:
-            try_lock(file)  # tells it from what a kill has left
+            # The lock tells `remove_partial_files` that this draft is still being written.
+            try_lock(file)
             yield file
     except OSError as error:
         if str(error.filename) == str(draft):
@@ -133,7 +149,7 @@ def draft_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that replaces `path` only once it is whole. A .gz name is gzipped."""
+    """Yield a file that replaces `path` only once it is complete. A .gz file is gzipped."""
     with draft_file(path) as file:
         if is_gzipped(path):
             zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
@@ -148,7 +164,10 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def try_lock(file: IO[bytes]) -> bool:
-    """False if another has it. Some network file systems have no locks, nor has Windows."""
+    """Lock an open file without waiting, and return False if it is already locked.
+
+    Where there are no locks (Windows and some network file systems), return True.
+    """
     try:
         import fcntl
 
@@ -161,14 +180,21 @@ def try_lock(file: IO[bytes]) -> bool:
 
 
 def remove_partial_files(folder: Path, patterns: Iterable[str]) -> None:
-    """The drafts that a kill has left, of the names that match."""
-    for path in (x for name in patterns for x in folder.glob(f".{name}.????????.partial")):
-        with suppress(FileNotFoundError), open(path, "r+b") as file:
-            if try_lock(file):
-                path.unlink()
+    """Delete the draft files that a killed process left in `folder`.
+
+    Args:
+        folder: Where to look. Drafts that are still being written are kept.
+        patterns: Glob patterns for the final names of the files.
+    """
+    for pattern in patterns:
+        for path in folder.glob(f".{pattern}.????????.partial"):
+            with suppress(FileNotFoundError), open(path, "r+b") as file:
+                if try_lock(file):
+                    path.unlink()
 
 
 def digest(parts: Iterable[bytes]) -> str:
+    """Return a 128-bit hash of the concatenated `parts`, in hexadecimal."""
     result = blake2b(digest_size=16)
     for part in parts:
         result.update(part)
@@ -176,6 +202,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 
 def file_digest(path: StrPath) -> str:
+    """Return the `digest` of a file's content, which is read in chunks."""
     with open(path, "rb") as file:
         return digest(iter(partial(file.read, 1 << 20), b""))
 
@@ -213,5 +240,6 @@ def refuse_existing(outputs: Iterable[Path], overwrite: bool) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` as indented JSON, atomically."""
     with atomic_write(path) as file:
         file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

@@ -1,4 +1,8 @@
-"""Decoding images. Boxes in files refer to the pixels as stored, without EXIF rotation."""
+"""Decode image files and read their headers.
+
+Pixels and sizes are returned as stored, without EXIF rotation, because boxes in files refer to the
+stored pixels. The argument `place` is the name by which an error message refers to the image.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,101 +11,113 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+from PIL import Image
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from .arrays import check_pixel_count
 from .errors import InputError
 from .orientation import AS_STORED, stored_pixels
 
-# Pillow reads some other formats, such as EPS, by running a program on the file.
+# Only these are allowed, because Pillow reads some formats, such as EPS, by running a program.
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
-# With some that cannot be decoded, so that they are reported and not passed over.
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    # These cannot be decoded. They are listed so that such files are reported, and not ignored.
     *(".heic", ".heif", ".avif", ".jxl"),
 }
 _ORIENTATION_TAG = 0x0112
 
 
 def read_file(path: str | PathLike[str]) -> bytes:
+    """Return the bytes of an image file, or raise an InputError that names it."""
     try:
         return Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _orientation(image: Image.Image) -> int:
+def _exif_orientation(image: Image.Image) -> int:
     try:
         orientation = image.getexif().get(_ORIENTATION_TAG)
-    except Exception:  # damaged EXIF data fails in many ways, and harms no pixel
+    except Exception:  # Damaged EXIF data raises many kinds of error, but leaves the pixels intact.
         return AS_STORED
     return orientation if orientation in range(1, 9) else AS_STORED  # type: ignore[return-value]
 
 
 def _rgb_pixels(image: Image.Image) -> np.ndarray:
-    """(H, W, 3) uint8."""
     check_pixel_count(*image.size)
-    if image.mode.startswith(("I", "F")):  # convert() would clip it to white, or to black
+    # With more than 8 bits per pixel, convert() would clip the image to white or black.
+    if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise InputError("its pixels have 32 bits, and no set range; save it with 8 or 16")
+            raise InputError("32-bit pixels have no fixed range; save the image with 8 or 16 bits")
         return np.repeat((values >> 8).astype(np.uint8)[:, :, None], 3, axis=2)
-    # Through RGBA, because Pillow warns when a palette's transparency is lost at once.
+    # Pillow warns if a palette with transparency is converted straight to RGB.
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
 def photo_pixels(image: Image.Image) -> tuple[np.ndarray, int]:
-    """(H, W, 3) uint8 RGB as stored, and the EXIF orientation."""
+    """Return a PIL image's stored pixels, as (H, W, 3) uint8 RGB, and its EXIF orientation."""
     if image.format != "TIFF":
-        return _rgb_pixels(image), _orientation(image)
-    orientation = _orientation(image)  # Pillow turns a TIFF as it loads it, and forgets the tag
+        return _rgb_pixels(image), _exif_orientation(image)
+    # Pillow turns a TIFF upright as it loads it and then drops the tag, so read the tag first.
+    orientation = _exif_orientation(image)
     return stored_pixels(_rgb_pixels(image), orientation), orientation
 
 
 @contextmanager
 def decoding(place: str) -> Iterator[None]:
+    """Turn any error in the block into an InputError that says the image cannot be decoded."""
     try:
         yield
-    except Exception as error:  # Pillow fails on a damaged file in any way
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        cause = f"not one of {', '.join(_FORMATS)}" if unknown else error
+    except Exception as error:  # Pillow can raise any kind of error on a damaged file.
+        is_unknown_format = isinstance(error, Image.UnidentifiedImageError)
+        cause = f"not one of {', '.join(_FORMATS)}" if is_unknown_format else error
         raise InputError(f"{place}: cannot decode the image: {cause}") from None
 
 
-def decode_image(data: bytes, place: str) -> np.ndarray:
-    """An image file's bytes as (H, W, 3) uint8 RGB, as stored. `place` names it in an error."""
-    return decode_photo(data, place)[0]
-
-
 def decode_photo(data: bytes, place: str) -> tuple[np.ndarray, int]:
-    """The same, and the image's EXIF orientation."""
+    """Decode an image file's bytes to (H, W, 3) uint8 RGB pixels and the EXIF orientation."""
     with decoding(place), Image.open(BytesIO(data), formats=_FORMATS) as image:
         return photo_pixels(image)
 
 
+def decode_image(data: bytes, place: str) -> np.ndarray:
+    """Decode an image file's bytes to (H, W, 3) uint8 RGB pixels."""
+    return decode_photo(data, place)[0]
+
+
 def read_header(source: str | bytes) -> tuple[tuple[int, int], int] | None:
-    """The size and EXIF orientation of a file or its bytes; None if there is no such image."""
+    """Read an image's size and EXIF orientation without decoding its pixels.
+
+    Args:
+        source: The path of the image file, or its bytes.
+
+    Returns:
+        ((width, height), orientation), or None if the image is missing or unreadable.
+    """
     try:
         file = BytesIO(source) if isinstance(source, bytes) else source
         with Image.open(file, formats=_FORMATS) as image:
-            if isinstance(image, TiffImagePlugin.TiffImageFile):
-                tags = TiffImagePlugin.IMAGEWIDTH, TiffImagePlugin.IMAGELENGTH
-                return (image.tag_v2[tags[0]], image.tag_v2[tags[1]]), _orientation(image)
+            if isinstance(image, TiffImageFile):
+                size = (image.tag_v2[IMAGEWIDTH], image.tag_v2[IMAGELENGTH])
+                return size, _exif_orientation(image)
             # Asking a PNG for EXIF data that is not in its header would decode it.
-            return image.size, _orientation(image) if "exif" in image.info else AS_STORED
-    except Exception:  # as in `decoding`
+            return image.size, _exif_orientation(image) if "exif" in image.info else AS_STORED
+    except Exception:  # Pillow can raise any kind of error on a damaged file.
         return None
 
 
 def image_size(source: str | bytes) -> tuple[int, int] | None:
-    """Width and height from the header of a file or its bytes; None if there is no such image."""
-    return header[0] if (header := read_header(source)) else None
+    """Return (width, height) of an image given as a path or bytes, or None if it is unreadable."""
+    header = read_header(source)
+    return header[0] if header else None
 
 
-def check_size(place: str, found: tuple[int, int] | None, stated: tuple[int, int]) -> None:
-    """Refuse an image whose width and height are not those that its boxes refer to."""
-    if found is not None and found != stated:
+def check_size(place: str, actual: tuple[int, int] | None, stated: tuple[int, int]) -> None:
+    """Raise an InputError if an image's (width, height) is known and differs from its labels'."""
+    if actual is not None and actual != stated:
         raise InputError(
-            f"{place}: the image is {found[0]} x {found[1]}, but its labels say "
+            f"{place}: the image is {actual[0]} x {actual[1]}, but its labels say "
             f"{stated[0]} x {stated[1]} (EXIF rotation is not applied)"
         )

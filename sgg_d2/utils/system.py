@@ -1,4 +1,4 @@
-"""Cores, threads and signals."""
+"""Count CPU cores, run tasks in threads, and defer Ctrl-C."""
 
 import os
 import signal
@@ -9,10 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 def usable_cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -20,7 +21,10 @@ def usable_cores() -> int:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C inside takes effect at the end."""
+    """Defer a Ctrl-C until the end of the block.
+
+    This does nothing outside the main thread, or if the program has its own SIGINT handler.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
         yield
@@ -36,8 +40,11 @@ def uninterrupted() -> Iterator[None]:
 
 
 def run_in_threads(tasks: Iterable[Callable[[], Any]]) -> Generator[Any, None, None]:
-    """The results in order, while threads work on the next few. Pillow lets them run at once."""
-    workers = min(usable_cores(), _MOST_THREADS)
+    """Yield the results of `tasks` in order, while threads work a few tasks ahead.
+
+    This speeds up decoding images, because Pillow releases the GIL.
+    """
+    workers = min(usable_cores(), _MAX_THREADS)
     waiting: deque[Future] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for task in tasks:
