@@ -1,46 +1,68 @@
-"""sgg-d2 check."""
+"""`sgg-d2 check`: count the contents of datasets, and list their problems."""
 
 import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..datasets.check import Audit, audit
+import numpy as np
+
+from ..datasets.check import MAIN_COUNTS, Audit, audit
 from ..utils.errors import InputError
-from ..vocabulary import KINDS
+
+_RARE_BELOW = 10  # A name with fewer uses than this is reported as rare.
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    parser = argparse.ArgumentParser(prog, description="Count datasets, and list their problems.")
+    """Run the command. It ends with an InputError if any dataset has a problem."""
+    parser = argparse.ArgumentParser(
+        prog, description="Count the contents of datasets, and list their problems."
+    )
     add = parser.add_argument
     add("datasets", metavar="DATASET", nargs="+", help="the training set first, then other splits")
-    add("--no-images", action="store_true", help="check the labels alone")
-    add("--json", action="store_true", help="print the counts of all names and the problems, alone")
+    add("--no-images", action="store_true", help="check only the labels, and read no images")
+    add("--json", action="store_true", help="print JSON, with the count of every name")
     args = parser.parse_args(argv)
     audits = audit(args.datasets, pictures=not args.no_images)
+    problems = [problem for result in audits for problem in result.problems]
     if args.json:
-        print(json.dumps({"datasets": [x.to_dict() for x in audits]}, indent=2))
+        print(json.dumps({"datasets": [result.to_dict() for result in audits]}, indent=2))
     else:
-        # Problems first, so that the counts are still on the screen after a long list.
-        problems = [f"{kind}: {message}" for x in audits for kind, message in x.problems]
-        print("\n\n".join(filter(None, map("\n".join, [problems, *map(_summary, audits)]))))
-    kinds = Counter(problem.kind for x in audits for problem in x.problems)
-    if kinds:
+        # Problems come first, so that the counts are still on the screen after a long list.
+        sections = ["\n".join(f"{kind}: {message}" for kind, message in problems)]
+        sections += ["\n".join(_summary_lines(result)) for result in audits]
+        print("\n\n".join(filter(None, sections)))
+    if problems:
+        kinds = Counter(problem.kind for problem in problems)
         counts = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common())
-        hint = "; --no-images checks the labels alone" if "missing image" in kinds else ""
-        raise InputError(f"{kinds.total():,} problem{'s' * (kinds.total() > 1)}: {counts}{hint}")
+        noun = "problem" if len(problems) == 1 else "problems"
+        hint = "; add --no-images to check only the labels" if "missing image" in kinds else ""
+        raise InputError(f"{len(problems):,} {noun}: {counts}{hint}")
     if not args.json:
         print("\nNo problems.")
 
 
-def _summary(result: Audit) -> Iterator[str]:
-    counts = [f"{count:,} {what}" for what, count in result.counts.items()]
-    yield f"{result.source}: {', '.join(counts[:4])}"
-    if notes := [text for text in counts[4:] if not text.startswith("0 ")]:
-        yield f"  {', '.join(notes)}"
-    for kind in filter(result.names.get, KINDS):
-        tail = result.long_tail(kind)
-        ends = {key: tail.pop(key) for key in ("commonest", "rarest")}
-        yield f"  names of {kind}: " + ", ".join(f"{n:,} {what}" for what, n in tail.items())
-        for title, ranked in filter(lambda item: item[1], ends.items()):
-            yield f"    {title}: " + ", ".join(f"{name!r} {count:,}" for name, count in ranked)
+def _summary_lines(result: Audit) -> Iterator[str]:
+    counts = result.counts
+    yield f"{result.source}: " + ", ".join(f"{counts[what]:,} {what}" for what in MAIN_COUNTS)
+    oddities = [what for what in counts if counts[what] and what not in MAIN_COUNTS]
+    if oddities:
+        yield "  " + ", ".join(f"{counts[what]:,} {what}" for what in oddities)
+    for kind, name_counts in result.name_counts.items():
+        if name_counts:
+            yield from _long_tail_lines(kind, name_counts)
+
+
+def _long_tail_lines(kind: str, name_counts: Counter[str]) -> Iterator[str]:
+    """Describe how unevenly the names of one kind are used."""
+    ranked = [(name, count) for name, count in name_counts.most_common() if count]
+    yield f"  names of {kind}: {len(ranked):,} used, {len(name_counts) - len(ranked):,} unused"
+    if not ranked:
+        return
+    uses = np.array([count for _, count in ranked])
+    num_for_half = np.searchsorted(uses.cumsum(), uses.sum() / 2) + 1
+    yield f"    needed to cover half of all uses: {num_for_half:,}"
+    yield f"    used fewer than {_RARE_BELOW} times: {(uses < _RARE_BELOW).sum():,}"
+    for title, entries in (("most common", ranked[:5]), ("least common", ranked[5:][-3:])):
+        if entries:
+            yield f"    {title}: " + ", ".join(f"{name!r} ({count:,})" for name, count in entries)

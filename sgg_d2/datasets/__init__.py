@@ -1,1 +1,1 @@
-"""Opening, joining, checking and converting datasets, whatever their format."""
+"""Open, join, check and convert datasets in any supported format."""

@@ -1,4 +1,4 @@
-"""The datasets that have a name, under $DETECTRON2_DATASETS."""
+"""Locate the built-in datasets, which are known by name, under $DETECTRON2_DATASETS."""
 
 import logging
 import os
@@ -12,64 +12,73 @@ from ..utils.files import separate_split
 logger = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
-    files: tuple[str, ...]  # the first that exists is taken
+class _Builtin(NamedTuple):
+    files: tuple[str, ...]  # The first of these that exists is used.
     split: str = ""
-    images: int | None = None  # in the standard split
+    num_images: int | None = None  # The size of the standard split.
 
 
 _VG150 = ("vg/VG-SGG-with-attri.h5", "vg/VG-SGG.h5")
 _OI_2018 = ("openimages-vrd/challenge-2018-train-vrd.csv",)
-_LONG = {"train": "train", "val": "validation", "test": "test"}
 BUILTIN_DATASETS = {
-    **{f"vcoco_{x}": _Entry((f"vcoco-photos/{x}.json",)) for x in _LONG},
-    **{f"vrd_{x}": _Entry((f"vrd-annotations/annotations_{x}.json",)) for x in ("train", "test")},
-    **{f"vg150_{x}": _Entry(_VG150, x, n) for x, n in zip(_LONG, (57_723, 5_000, 26_446))},
-    "openimages_vrd_2018_train": _Entry(_OI_2018, "train", 53_953),
-    "openimages_vrd_2018_val": _Entry(_OI_2018, "val", 3_234),
-    **{
-        f"openimages_vrd_2019_{x}": _Entry((f"openimages-vrd/challenge-2019-{_LONG[x]}-vrd.csv",))
-        for x in ("train", "val")
-    },
-    **{
-        f"openimages_v6_{x}": _Entry((f"openimages-v6/oidv6-{long}-annotations-vrd.csv",))
-        for x, long in _LONG.items()
-    },
+    "vcoco_train": _Builtin(("vcoco-photos/train.json",)),
+    "vcoco_val": _Builtin(("vcoco-photos/val.json",)),
+    "vcoco_test": _Builtin(("vcoco-photos/test.json",)),
+    "vrd_train": _Builtin(("vrd-annotations/annotations_train.json",)),
+    "vrd_test": _Builtin(("vrd-annotations/annotations_test.json",)),
+    "vg150_train": _Builtin(_VG150, "train", 57_723),
+    "vg150_val": _Builtin(_VG150, "val", 5_000),
+    "vg150_test": _Builtin(_VG150, "test", 26_446),
+    "openimages_vrd_2018_train": _Builtin(_OI_2018, "train", 53_953),
+    "openimages_vrd_2018_val": _Builtin(_OI_2018, "val", 3_234),
+    "openimages_vrd_2019_train": _Builtin(("openimages-vrd/challenge-2019-train-vrd.csv",)),
+    "openimages_vrd_2019_val": _Builtin(("openimages-vrd/challenge-2019-validation-vrd.csv",)),
+    "openimages_v6_train": _Builtin(("openimages-v6/oidv6-train-annotations-vrd.csv",)),
+    "openimages_v6_val": _Builtin(("openimages-v6/oidv6-validation-annotations-vrd.csv",)),
+    "openimages_v6_test": _Builtin(("openimages-v6/oidv6-test-annotations-vrd.csv",)),
 }
 
 
 def datasets_root() -> Path:
+    """Return the folder $DETECTRON2_DATASETS, which is ./datasets by default."""
     return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
 
 
 def exists(path: Path) -> bool:
-    """Whether the file of a path, which may have a #split, is there."""
+    """Return whether a dataset's file exists. `path` may end in "#split"."""
     return separate_split(path)[0].exists()
 
 
 def find_file(name: str) -> Path:
-    """A path as written if it exists, and else the same under $DETECTRON2_DATASETS if that does."""
+    """Look for a file as written, and then under $DETECTRON2_DATASETS.
+
+    If it is in neither place, return the path as written.
+    """
     path = Path(name).expanduser()
     return path if exists(path) or not exists(datasets_root() / path) else datasets_root() / path
 
 
 def builtin_path(name: str) -> Path:
-    entry = BUILTIN_DATASETS[name]
-    for path in (datasets_root() / file for file in entry.files):
-        # A gzipped copy will do, and so will a part of a large file, under a longer name.
-        others = sorted(path.parent.glob(f"{path.stem}.*{path.suffix[1:]}*"))
-        if found := next((x for x in (path, *others) if x.exists()), None):
-            return Path(f"{found}#{entry.split}") if entry.split else found
+    """Return a built-in dataset's path, with any "#split". Raise an InputError if it is missing."""
+    builtin = BUILTIN_DATASETS[name]
+    for file in builtin.files:
+        path = datasets_root() / file
+        # Also accept a gzipped copy or a part of a large file, such as a.csv.gz or a.part0.csv.
+        variants = sorted(path.parent.glob(f"{path.stem}.*{path.suffix[1:]}*"))
+        for candidate in filter(Path.exists, [path, *variants]):
+            return Path(f"{candidate}#{builtin.split}") if builtin.split else candidate
     raise InputError(
         f"{path}: the file of the dataset {name} is missing; set DETECTRON2_DATASETS to the "
         f"folder that holds {path.parent.name}/ (see docs/datasets.md)"
     )
 
 
-@cache  # a run asks for its datasets many times
-def warn_of_other_size(name: str, images: int) -> None:
-    if (standard := BUILTIN_DATASETS[name].images) not in (None, images):
+@cache  # Warn only once, although a run opens its datasets many times.
+def warn_of_other_size(name: str, num_images: int) -> None:
+    """Warn if a built-in dataset does not have as many images as its standard split."""
+    standard_size = BUILTIN_DATASETS[name].num_images
+    if standard_size not in (None, num_images):
         logger.warning(
-            f"{name} has {images:,} images, and the standard split has {standard:,}: its scores "
-            "cannot be compared with published ones."
+            f"{name} has {num_images:,} images, and the standard split has {standard_size:,}: "
+            "its scores cannot be compared with published ones."
         )

@@ -1,11 +1,10 @@
-"""Counting a dataset, and finding everything that is wrong with it."""
+"""Count the contents of datasets and list their problems, for `sgg-d2 check`."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,103 +14,119 @@ from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
 from ..transforms.renaming import plain_name
 from ..utils.errors import InputError, collecting_problems, skippable
+from ..utils.files import digest
 from ..utils.images import decode_photo
 from ..utils.orientation import AS_STORED
 from ..utils.system import run_in_threads
 from ..vocabulary import KINDS
 from .open import open_dataset
 
-_SLACK = 1.0  # pixels that a box may overhang by, since tools round
-_RARE = 10
+MAIN_COUNTS = ("images", "boxes", "triplets", "attributes")
+# How far a box may extend beyond its image, because annotation tools round coordinates.
+_PIXEL_TOLERANCE = 1.0
+_NORMALIZED_TOLERANCE = 1e-3
 
 
 class Problem(NamedTuple):
+    """One fault in a dataset. The message starts with the place where it is."""
+
     kind: str
     message: str
 
 
 @dataclass
 class Audit:
-    """
+    """The result of checking one dataset.
+
     Attributes:
-        names: how often each name of each kind is used, with 0 for those that are only declared.
-        first_use: where each name of each kind first occurs.
-        pictures: each image's place, by a digest of its file or, else by its path or id.
+        source: The dataset's path or built-in name.
+        counts: The MAIN_COUNTS, followed by counts of oddities such as "images without boxes".
+        name_counts: For each kind of name, how often each name is used. Unused names have 0.
+        problems: Everything that is wrong with the dataset.
+        first_use: The place where each (kind, name) first occurs.
+        image_places: The place of each image, by the `key` of its `_CheckedImage`.
     """
 
     source: str
     counts: Counter[str] = field(default_factory=Counter)
-    names: dict[str, Counter[str]] = field(default_factory=dict)
+    name_counts: dict[str, Counter[str]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     first_use: dict[tuple[str, str], str] = field(default_factory=dict)
-    pictures: dict[bytes | str, str] = field(default_factory=dict)
+    image_places: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the counts and the problems, as `sgg-d2 check --json` prints them."""
         return {
             "dataset": self.source,
             "counts": dict(self.counts),
-            "names": {kind: dict(used.most_common()) for kind, used in self.names.items()},
+            "names": {kind: dict(uses.most_common()) for kind, uses in self.name_counts.items()},
             "problems": [problem._asdict() for problem in self.problems],
         }
 
-    def long_tail(self, kind: str) -> dict[str, Any]:
-        ranked = [item for item in self.names[kind].most_common() if item[1]]
-        uses = np.array([count for _, count in ranked])
-        return {
-            "used": len(ranked),
-            "unused": len(self.names[kind]) - len(ranked),
-            "make half of all uses": int(np.searchsorted(uses.cumsum(), uses.sum() / 2))
-            + bool(ranked),
-            f"have under {_RARE}": int((uses < _RARE).sum()),
-            "commonest": ranked[:5],
-            "rarest": ranked[5:][-3:],
-        }
+
+class _CheckedImage(NamedTuple):
+    place: str
+    graph: SceneGraph
+    # Identifies the image by a hash of its file or, if that was not read, by its path or id.
+    key: tuple[str, str]
+    problems: list[Problem]
 
 
 def audit(sources: Sequence[str], pictures: bool = True) -> list[Audit]:
-    """The first dataset is taken for the training set of the others."""
-    audits = [_audit_one(source, pictures) for source in sources]
-    for index, later in enumerate(audits):
+    """Check each dataset on its own, and then against the others.
+
+    Args:
+        sources: Paths or built-in names. The first is taken to be the training set, so a name
+            that only the others use is a problem.
+        pictures: Whether to decode the images too. Otherwise only the labels are checked.
+    """
+    audits = [_audit_dataset(source, pictures) for source in sources]
+    for index, current in enumerate(audits[1:], start=1):
         for earlier in audits[:index]:
-            for key in filter(earlier.pictures.__contains__, later.pictures):
-                message = f"{later.pictures[key]}: the same image is at {earlier.pictures[key]}"
-                later.problems.append(Problem("in both splits", message))
-        for (kind, name), place in later.first_use.items() if index else ():
-            if name not in audits[0].names[kind]:
+            for key, place in current.image_places.items():
+                if key in earlier.image_places:
+                    message = f"{place}: the same image is at {earlier.image_places[key]}"
+                    current.problems.append(Problem("in both splits", message))
+        for (kind, name), place in current.first_use.items():
+            if name not in audits[0].name_counts[kind]:
                 message = f"{place}: {audits[0].source} lacks the {KINDS[kind]} {name!r}"
-                later.problems.append(Problem("unknown name", message))
+                current.problems.append(Problem("unknown name", message))
     return audits
 
 
-def _audit_one(source: str, pictures: bool) -> Audit:
-    result = Audit(source, Counter(dict.fromkeys(("images", "boxes", "triplets", "attributes"), 0)))
-    with collecting_problems() as refused:
+def _audit_dataset(source: str, decode_images: bool) -> Audit:
+    result = Audit(source, Counter(dict.fromkeys(MAIN_COUNTS, 0)))
+    with collecting_problems() as read_errors:
         dataset = open_dataset(source)
-        result.names = {k: Counter(dict.fromkeys(getattr(dataset.vocabulary, k), 0)) for k in KINDS}
-        tasks = (partial(_look, *x, pictures) for x in _graphs(dataset))
-        total = len(dataset.positions)
+        for kind in KINDS:
+            result.name_counts[kind] = Counter(dict.fromkeys(getattr(dataset.vocabulary, kind), 0))
+        checked_images = run_in_threads(
+            partial(_check_image, place, graph, decode_images)
+            for place, graph in _readable_graphs(dataset)
+        )
         for place, graph, key, problems in tqdm(
-            run_in_threads(tasks), total=total, unit=" images", leave=False, disable=None
+            checked_images, total=len(dataset.positions), unit=" images", leave=False, disable=None
         ):
-            _count(result, place, graph)
+            _add_counts(result, place, graph)
             result.problems += problems
-            if (first := result.pictures.setdefault(key, place)) != place:
-                result.problems.append(
-                    Problem("repeated picture", f"{place}: it is also at {first}")
-                )
-    rows = dict.fromkeys(Problem(error.problem, str(error)) for error in refused)
-    result.problems = [*rows, *result.problems, *_twin_names(result)]
+            first_place = result.image_places.setdefault(key, place)
+            if first_place != place:
+                message = f"{place}: the same image is at {first_place}"
+                result.problems.append(Problem("repeated picture", message))
+    # A row that is read twice raises its error twice, but is listed once.
+    read_problems = dict.fromkeys(Problem(error.problem, str(error)) for error in read_errors)
+    result.problems = [*read_problems, *result.problems, *_spelling_problems(result)]
     return result
 
 
-def _graphs(dataset: SceneGraphDataset) -> Iterator[tuple[str, SceneGraph]]:
+def _readable_graphs(dataset: SceneGraphDataset) -> Iterator[tuple[str, SceneGraph]]:
     for row in dataset.positions.values():
         with skippable():
             graph = dataset[row]
             yield dataset.place(row), graph
 
 
-def _count(result: Audit, place: str, graph: SceneGraph) -> None:
+def _add_counts(result: Audit, place: str, graph: SceneGraph) -> None:
     relations = graph.relations
     result.counts.update(
         {
@@ -126,57 +141,61 @@ def _count(result: Audit, place: str, graph: SceneGraph) -> None:
         }
     )
     for kind, ids in graph.ids_by_kind().items():
-        for name in map(getattr(graph.names, kind).__getitem__, ids.tolist()):
-            result.names[kind][name] += 1
-            result.first_use.setdefault((kind, name), place)
+        names = getattr(graph.names, kind)
+        for name_id in ids.tolist():
+            result.name_counts[kind][names[name_id]] += 1
+            result.first_use.setdefault((kind, names[name_id]), place)
 
 
-def _look(place: str, graph: SceneGraph, pictures: bool) -> tuple:
-    """An image's place, its graph, the key of its picture and its problems."""
-    problems: list[tuple[str, str]] = []
-    key: bytes | str = os.path.abspath(graph.image_path) if graph.image_path else graph.image_id
+def _check_image(place: str, graph: SceneGraph, decode_image: bool) -> _CheckedImage:
+    """Find the problems of one image's boxes and, with `decode_image`, of its file."""
+    faults: list[tuple[str, str]] = []
+    key = ("name", os.path.abspath(graph.image_path) if graph.image_path else graph.image_id)
     size = (graph.width, graph.height) if graph.width else None
-    if pictures:
-        kind = "missing image"
+    if decode_image:
+        data = None
         try:
             data = graph.image_bytes()
-            kind, key = "corrupt image", blake2b(data, digest_size=16).digest()
+            key = ("content", digest([data]))
             pixels, orientation = decode_photo(data, graph.image_path or "its picture")
-            found = pixels.shape[1], pixels.shape[0]
-            if size not in (None, found):
-                sizes = "the picture is {} x {}, and the labels say {} x {}".format(
-                    *found, *size or ()
-                )
-                problems.append(("size disagrees", sizes))
-            if orientation != AS_STORED:
-                turned = "viewers turn this picture by its EXIF data; boxes must be for it unturned"
-                problems.append(("turned picture", turned))
-            size = size or found
         except InputError as error:
-            problems.append((kind, str(error)))
-    problems += _box_problems(graph, (1, 1) if graph.normalized else size)
-    return place, graph, key, [Problem(kind, f"{place}: {text}") for kind, text in problems]
+            faults.append(("missing image" if data is None else "corrupt image", str(error)))
+        else:
+            height, width = pixels.shape[:2]
+            size = size or (width, height)
+            if size != (width, height):
+                text = f"the image is {width} x {height}, but its labels say {size[0]} x {size[1]}"
+                faults.append(("size disagrees", text))
+            if orientation != AS_STORED:
+                text = "the image has an EXIF rotation; its boxes must refer to the unrotated image"
+                faults.append(("turned picture", text))
+    faults += _box_faults(graph, (1, 1) if graph.normalized else size)
+    problems = [Problem(kind, f"{place}: {text}") for kind, text in faults]
+    return _CheckedImage(place, graph, key, problems)
 
 
-def _box_problems(graph: SceneGraph, size: Any) -> Iterator[tuple[str, str]]:
-    boxes, slack = graph.boxes, 1e-3 if graph.normalized else _SLACK
-    empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
-    limits = np.array([*(size or (np.inf,) * 2)] * 2) + slack
-    outside = ((boxes < -slack) | (boxes > limits)).any(axis=1)
-    image = "the image" + ("" if size is None else " of {} x {}".format(*size))
-    for kind, rows, text in (
-        ("empty box", empty, "has no area"),
-        ("outside box", outside, f"leaves {image}"),
+def _box_faults(graph: SceneGraph, size: Any) -> Iterator[tuple[str, str]]:
+    """Yield a kind and a text for each bad box. `size` is (width, height), or None if unknown."""
+    boxes = graph.boxes
+    tolerance = _NORMALIZED_TOLERANCE if graph.normalized else _PIXEL_TOLERANCE
+    limits = np.inf if size is None else np.tile(size, 2) + tolerance
+    is_empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
+    is_outside = ((boxes < -tolerance) | (boxes > limits)).any(axis=1)
+    image = "the image" if size is None else f"the {size[0]} x {size[1]} image"
+    for kind, mask, text in (
+        ("empty box", is_empty, "has no area"),
+        ("outside box", is_outside, f"extends outside {image}"),
     ):
-        for row in np.flatnonzero(rows):
-            name, corners = graph.names.objects[graph.labels[row]], boxes[row].round(3).tolist()
-            yield kind, f"box {row} ({name!r}) at {corners} {text}"
+        for row in np.flatnonzero(mask):
+            name = graph.names.objects[graph.labels[row]]
+            yield kind, f"box {row} ({name!r}) at {boxes[row].round(3).tolist()} {text}"
 
 
-def _twin_names(result: Audit) -> Iterator[Problem]:
-    for kind, used in result.names.items():
+def _spelling_problems(result: Audit) -> Iterator[Problem]:
+    """Yield a problem for each name that has the same `plain_name` as a more common one."""
+    for kind, uses in result.name_counts.items():
         spellings = defaultdict(list)
-        for name, _ in used.most_common():
+        for name, _ in uses.most_common():
             spellings[plain_name(name)].append(name)
         for usual, *others in spellings.values():
             for name in others:

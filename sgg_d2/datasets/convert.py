@@ -1,15 +1,15 @@
-"""From a dataset in any format to one that we write, with an account of what that cannot hold."""
+"""Write a dataset in another format, and report what that format cannot hold."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from ..dataset import SceneGraphDataset
+from ..dataset import DatasetView, SceneGraphDataset
 from ..formats.coco.writer import photo_folder, write_coco
 from ..formats.jsonl import write_jsonl
 from ..formats.tsv.writer import write_tsv
@@ -17,126 +17,148 @@ from ..graph import SceneGraph
 from ..utils.errors import InputError
 from ..utils.files import is_gzipped, plain_suffix
 
-TARGETS = {
-    ".jsonl": "JSON Lines",
-    ".yaml": "TSV",
-    ".yml": "TSV",
-    ".tsv": "one TSV",
-    ".json": "COCO JSON",
+_JSONL = "JSON Lines"
+_COCO = "COCO JSON"
+_TSV_DATASET = "TSV dataset"  # A YAML file with its tables and label map.
+_SINGLE_TSV = "single TSV"
+_FORMAT_OF_SUFFIX = {
+    ".jsonl": _JSONL,
+    ".json": _COCO,
+    ".yaml": _TSV_DATASET,
+    ".yml": _TSV_DATASET,
+    ".tsv": _SINGLE_TSV,
 }
-_TSV, _COCO = {"TSV", "one TSV"}, {"COCO JSON"}
+_TSV_FORMATS = {_TSV_DATASET, _SINGLE_TSV}
 
 
-def _has(*names: str) -> Callable[[SceneGraph], bool]:
-    return lambda graph: any(
-        np.size(x) for name in names if (x := getattr(graph, name)) is not None
-    )
+def _has(*field_names: str) -> Callable[[SceneGraph], bool]:
+    """Return a function that tests whether a graph has a value in any of these fields."""
+
+    def test(graph: SceneGraph) -> bool:
+        values = (getattr(graph, name) for name in field_names)
+        return any(value is not None and np.size(value) for value in values)
+
+    return test
 
 
-# What an image may have, and the targets that have no place for it.
-_OF_IMAGES: dict[str, tuple[Callable[[SceneGraph], bool], set[str]]] = {
-    "verified labels": (_has("verified_labels"), _TSV | _COCO),
-    "scores": (_has("scores", "attribute_scores", "triplet_scores"), _COCO),
-    "probabilities and class boxes": (_has("class_probs", "class_boxes", "predicate_probs"), _COCO),
-    "feature vectors": (_has("features", "pair_features"), _COCO),
-    "pairs without a triplet": (lambda x: len(x.pairs) > len({*x.triplet_pairs}), _TSV | _COCO),
-    "attributes with the score 0": (lambda x: bool(np.any(x.attribute_scores == 0)), _TSV),
-    "image sizes": (_has("width"), {"one TSV"}),
-    "pictures": (_has("image_path", "image_loader"), {"one TSV"}),
+# Content that a graph may have, with the test for it and the formats that cannot hold it.
+_GRAPH_CONTENT: dict[str, tuple[Callable[[SceneGraph], bool], set[str]]] = {
+    "verified labels": (_has("verified_labels"), {*_TSV_FORMATS, _COCO}),
+    "scores": (_has("scores", "attribute_scores", "triplet_scores"), {_COCO}),
+    "probabilities and class boxes": (
+        _has("class_probs", "class_boxes", "predicate_probs"),
+        {_COCO},
+    ),
+    "feature vectors": (_has("features", "pair_features"), {_COCO}),
+    "pairs without a triplet": (
+        lambda graph: len(graph.pairs) > len(set(graph.triplet_pairs)),
+        {*_TSV_FORMATS, _COCO},
+    ),
+    "attributes with the score 0": (
+        lambda graph: bool(np.any(graph.attribute_scores == 0)),
+        _TSV_FORMATS,
+    ),
+    "image sizes": (_has("width"), {_SINGLE_TSV}),
+    "pictures": (_has("image_path", "image_loader"), {_SINGLE_TSV}),
 }
 
 
 def existing_files(target: Path) -> list[Path]:
-    """Those that writing `target` would replace."""
-    kind, found = TARGETS.get(plain_suffix(target)), [target]
-    if kind == "TSV":
+    """Return the existing files and folders that converting to `target` would replace."""
+    target_format = _FORMAT_OF_SUFFIX.get(plain_suffix(target))
+    outputs = [target]
+    if target_format == _TSV_DATASET:
         tables = ("linelist", "label", "hw", "img", "predictedbbox")
-        parts = ["labelmap.json", *(f"{name}.tsv" for name in tables)]
-        found += [target.with_suffix(f".{part}") for part in parts]
-    found += [photo_folder(target)] if kind == "COCO JSON" else []
-    return [path for path in found if path.exists()]
+        outputs.append(target.with_suffix(".labelmap.json"))
+        outputs += [target.with_suffix(f".{table}.tsv") for table in tables]
+    elif target_format == _COCO:
+        outputs.append(photo_folder(target))
+    return [path for path in outputs if path.exists()]
 
 
 def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> list[str]:
-    """Returns what was left out, in words. Without `images`, no picture is copied."""
-    if (kind := TARGETS.get(plain_suffix(target))) is None:
-        raise InputError(f"{target}: name a .jsonl, a .json for COCO, or a .yaml or .tsv for TSV")
-    if kind in _TSV and is_gzipped(target):
+    """Write `source` to `target`, in the format that the target's extension names.
+
+    Args:
+        source: The dataset to convert.
+        target: A .jsonl, .json (COCO), .yaml (TSV dataset) or .tsv file.
+        images: Whether to copy the images, where the format stores them.
+
+    Returns:
+        A description of each thing that the source has and the target does not.
+    """
+    target_format = _FORMAT_OF_SUFFIX.get(plain_suffix(target))
+    if target_format is None:
+        raise InputError(
+            f"{target}: unknown format; the name must end in .jsonl, .json (COCO), or .yaml or "
+            ".tsv (TSV)"
+        )
+    if target_format in _TSV_FORMATS and is_gzipped(target):
         raise InputError(f"{target}: a TSV is indexed by byte, so it cannot be written gzipped")
-    lost = _lost_of_dataset(source, kind)
-    if kind == "TSV" and images and len(source):
-        first = source[0]
-        if (
-            first.image_path
-            and not first.image_loader
-            and not any(os.path.exists(graph.image_path or "") for graph in source)
-        ):
-            images, lost = False, [*lost, "the pictures' file names: none of the files is there"]
-    watched = _Watched(source, kind, keep_pictures=images or kind == "TSV")
-    if kind == "JSON Lines":
-        write_jsonl(target, watched, **(source.made_with or {}))
-    elif kind == "COCO JSON":
-        write_coco(target, watched)
+    omissions = _dataset_omissions(source, target_format)
+    if target_format == _TSV_DATASET and images and _all_image_files_missing(source):
+        images = False
+        omissions.append("the images or their file names, because none of the files is there")
+    view = _ConversionView(source, target_format, images or target_format == _TSV_DATASET)
+    if target_format == _JSONL:
+        write_jsonl(target, view, **(source.made_with or {}))
+    elif target_format == _COCO:
+        write_coco(target, view)
     else:
-        write_tsv(target, watched, images=images)
-    watched.progress.close()
-    return [*lost, *(f"{what}, of {count:,} images" for what, count in watched.lost.items())]
+        write_tsv(target, view, images=images)
+    view.progress.close()
+    return omissions + [f"{what} (in {count:,} images)" for what, count in view.omissions.items()]
 
 
-def _lost_of_dataset(source: SceneGraphDataset, kind: str) -> list[str]:
+def _all_image_files_missing(source: SceneGraphDataset) -> bool:
+    """Return whether the dataset refers to its images by path, and none of the files exists."""
+    if not len(source):
+        return False
+    first = source[0]
+    uses_paths = bool(first.image_path) and not first.image_loader
+    return uses_paths and not any(os.path.exists(graph.image_path or "") for graph in source)
+
+
+def _dataset_omissions(source: SceneGraphDataset, target_format: str) -> list[str]:
+    """Describe the properties of the whole dataset that `target_format` cannot hold."""
     repeats = len(source) - len(source.positions)
-    facts = {
-        f"the linelist's {repeats:,} repeats": repeats and kind != "TSV",
-        "the predictedbbox detections": kind != "TSV" and source.detections is not None,
-        f"the mode, {source.mode}": source.mode and kind != "JSON Lines",
-        "Open Images' label codes": source.vocabulary.codes and kind != "JSON Lines",
-        "the splits; convert each on its own, as SOURCE#train": source.has_splits
-        and not source.split,
-        "that YOLO's boxes are for photos turned by their EXIF data": source.boxes_are_upright,
+    is_tsv_dataset = target_format == _TSV_DATASET
+    is_jsonl = target_format == _JSONL
+    is_omitted = {
+        f"the linelist's {repeats:,} repeats": repeats and not is_tsv_dataset,
+        "the predictedbbox detections": not is_tsv_dataset and source.detections is not None,
+        f"the mode ({source.mode})": source.mode and not is_jsonl,
+        "Open Images' label codes": source.vocabulary.codes and not is_jsonl,
+        "the splits; convert each on its own, as in SOURCE#train": (
+            source.has_splits and not source.split
+        ),
+        "the fact that YOLO's boxes refer to images after EXIF rotation": source.boxes_are_upright,
         **dict.fromkeys(source.unread, True),
-        "the label map": kind == "one TSV",
-        f"the default protocol: score it with --protocol {source.default_protocol}": (
+        "the label map": target_format == _SINGLE_TSV,
+        f"the default protocol; evaluate it with --protocol {source.default_protocol}": (
             source.default_protocol != SceneGraphDataset.default_protocol
         ),
     }
-    return [what for what, holds in facts.items() if holds]
+    return [what for what, omitted in is_omitted.items() if omitted]
 
 
-class _Watched(SceneGraphDataset):
-    """Counts what the target lacks a place for, as the writer reads each graph."""
+class _ConversionView(DatasetView):
+    """Prepares each graph for the writer, and counts the content that the format cannot hold."""
 
-    def __init__(self, source: SceneGraphDataset, kind: str, keep_pictures: bool) -> None:
-        self._take_traits(source)
-        self._source, self._kind, self._keep_pictures = source, kind, keep_pictures
-        self.path, self.vocabulary, self.positions = (
-            source.path,
-            source.vocabulary,
-            source.positions,
-        )
-        self.lost: Counter[str] = Counter()
+    def __init__(self, source: SceneGraphDataset, target_format: str, keep_images: bool) -> None:
+        super().__init__(source)
+        self._format = target_format
+        self._keep_images = keep_images
+        self.positions = source.positions
+        self.omissions: Counter[str] = Counter()
         self.progress = tqdm(total=len(source), unit=" images", leave=False, disable=None)
 
-    @property
-    def detections(self) -> SceneGraphDataset | None:
-        return self._source.detections
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def _read_id(self, index: int) -> str:
-        return self._source._read_id(index)
-
-    def place(self, index: int) -> str:
-        return self._source.place(index)
-
     def _read(self, index: int) -> SceneGraph:
-        graph = self._source[index]
+        graph = self.source[index]
         self.progress.update()
-        self.lost.update(self._lost(graph))
-        graph = graph if self._keep_pictures else replace(graph, image_loader=None)
-        return graph.in_pixels() if self._kind in _TSV and graph.width else graph
-
-    def _lost(self, graph: SceneGraph) -> Iterator[str]:
-        return (
-            what for what, (has, kinds) in _OF_IMAGES.items() if self._kind in kinds and has(graph)
-        )
+        for what, (is_present, lossy_formats) in _GRAPH_CONTENT.items():
+            if self._format in lossy_formats and is_present(graph):
+                self.omissions[what] += 1
+        if not self._keep_images:
+            graph = replace(graph, image_loader=None)
+        return graph.in_pixels() if self._format in _TSV_FORMATS and graph.width else graph

@@ -1,15 +1,17 @@
-"""A YAML file that describes a dataset by its `source`. See docs/datasets.md."""
+"""Dataset descriptions: YAML files that select images and names from a `source` dataset.
+
+docs/datasets.md explains the keys.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ..dataset import SceneGraphDataset
+from ..dataset import DatasetView, SceneGraphDataset
 from ..formats.options import ReadOptions
 from ..formats.text.csv import read_ids
 from ..graph import SceneGraph
@@ -37,11 +39,14 @@ class _Keys(msgspec.Struct):
 
 @dataclass
 class Description:
+    """The validated `keys` of the description file at `path`."""
+
     path: Path
     keys: _Keys
 
     @classmethod
     def parse(cls, path: Path, entries: dict) -> "Description":
+        """Validate `entries`, the parsed content of the YAML file at `path`."""
         for key in entries:
             check_choice("a key", key, _Keys.__struct_fields__)
         try:
@@ -49,92 +54,117 @@ class Description:
         except msgspec.ValidationError as error:
             raise InputError(str(error).replace("`$.", "`")) from None
         for kind in KINDS:
-            if isinstance(count := getattr(keys, kind), int) and count < 0:
+            count = getattr(keys, kind)
+            if isinstance(count, int) and count < 0:
                 raise InputError(
-                    f"{kind} is {count}; give how many names to keep, or a file of them"
+                    f"{kind} is {count}; give the number of names to keep, or a file of names"
                 )
         return cls(path, keys)
 
-    def _file(self, name: str) -> Path:
-        return self.path.absolute().parent / Path(name).expanduser()
-
     @property
     def source(self) -> Path:
-        return self._file(self.keys.source)
-
-    def _options(self, outer: ReadOptions) -> ReadOptions:
-        keys = self.keys
-        return replace(
-            outer,
-            split=outer.split if keys.split is None else outer.split or str(keys.split),
-            image_root=outer.image_root or (self._file(keys.images) if keys.images else None),
-            names=self._file(keys.names) if keys.names else outer.names,
-        )
+        """The path of the dataset that is described."""
+        return self._resolve(self.keys.source)
 
     def apply(
-        self, open_source: Callable[[ReadOptions], SceneGraphDataset], outer: ReadOptions
+        self, open_source: Callable[[ReadOptions], SceneGraphDataset], options: ReadOptions
     ) -> SceneGraphDataset:
-        """Names are counted on the whole source, so that the splits of one file agree on them."""
-        keys, options = self.keys, self._options(outer)
-        source, counts = open_source(options), {}
+        """Open the source, and return a view of the images and names that the keys select.
+
+        Args:
+            open_source: Opens the source with the given options.
+            options: The caller's options. Their split and image root override the description's.
+        """
+        keys = self.keys
+        options = self._source_options(options)
+        source = open_source(options)
+        counts = {}
         if any(isinstance(getattr(keys, kind), int) for kind in KINDS):
+            # Names are counted on the whole source, so that all of its splits keep the same ones.
             whole = open_source(replace(options, split=None)) if options.split else source
             counts = _count_names(whole)
+        vocabulary, new_ids = self._new_vocabulary(source.vocabulary, counts)
         rows = np.arange(len(source))
-        view = Selection(self.path, source, rows, *self._names(source.vocabulary, counts))
-        for file, wanted in ((keys.ids, True), (keys.exclude_ids, False)):
-            if file:
-                ids = read_ids(self._file(file))
-                listed = np.array([source._read_id(row) in ids for row in range(len(source))])
-                if not listed.any():
-                    such = "".join(f", such as {x.image_id!r}" for x in source[:1])
-                    raise InputError(f"{self.path}: {file} has none of the source's ids{such}")
-                rows = rows[listed[rows] == wanted]
-        if keys.with_relations:
-            rows = rows[[_may_have_relations(view, row) for row in rows.tolist()]]
-        return Selection(self.path, source, rows, view.vocabulary, view.new_ids)
+        if keys.ids:
+            rows = rows[self._is_listed(source, keys.ids)]
+        if keys.exclude_ids:
+            rows = rows[~self._is_listed(source, keys.exclude_ids)[rows]]
+        selection = _Selection(self.path, source, rows, vocabulary, new_ids)
+        if not keys.with_relations:
+            return selection
+        rows = rows[[_may_have_relations(selection, index) for index in range(len(rows))]]
+        return _Selection(self.path, source, rows, vocabulary, new_ids)
 
-    def _names(
+    def _resolve(self, name: str) -> Path:
+        """Return the path of a file that the description names, relative to its own folder."""
+        return self.path.absolute().parent / Path(name).expanduser()
+
+    def _source_options(self, options: ReadOptions) -> ReadOptions:
+        keys = self.keys
+        return replace(
+            options,
+            split=options.split if keys.split is None else options.split or str(keys.split),
+            image_root=options.image_root or (self._resolve(keys.images) if keys.images else None),
+            names=self._resolve(keys.names) if keys.names else options.names,
+        )
+
+    def _is_listed(self, source: SceneGraphDataset, file: str) -> np.ndarray:
+        """Return a mask of the source's rows whose image id is listed in `file`."""
+        ids = read_ids(self._resolve(file))
+        is_listed = np.array([source.image_id_at(row) in ids for row in range(len(source))])
+        if not is_listed.any():
+            example = f", such as {source[0].image_id!r}" if len(source) else ""
+            raise InputError(f"{self.path}: {file} has none of the source's ids{example}")
+        return is_listed
+
+    def _new_vocabulary(
         self, old: Vocabulary, counts: dict[str, np.ndarray]
     ) -> tuple[Vocabulary, dict[str, np.ndarray] | None]:
-        names, ids = {}, {}
+        """Return the selected vocabulary and each old id's new id, or `old` and None if equal."""
+        names = {}
+        new_ids = {}
         for kind in KINDS:
-            merged = self._merged(kind, getattr(old, kind))
-            names[kind] = self._kept(kind, merged, counts.get(kind))
-            ids[kind] = ClassMapper(Vocabulary(names[kind])).ids(merged)
+            merged = self._merge_aliases(kind, getattr(old, kind))
+            names[kind] = self._names_to_keep(kind, merged, counts.get(kind))
+            new_ids[kind] = ClassMapper(Vocabulary(names[kind])).ids(merged)
         new = Vocabulary(**names, codes=old.codes)
-        return (old, None) if new == old else (new, ids)
+        return (old, None) if new == old else (new, new_ids)
 
-    def _merged(self, kind: str, names: Sequence[str]) -> list[str]:
-        """Each name, or the first on its line of the alias file."""
-        file = getattr(self.keys, f"{kind[:-1]}_aliases")
-        first: dict[str, str] = {}
-        for group in read_aliases(self._file(file)) if file else ():
-            # A line whose first name an earlier line has already merged follows that one.
-            target = first.get(group[0], group[0])
-            first.update({name: target for name in group if name not in first})
-        return [first.get(name, name) for name in names]
+    def _merge_aliases(self, kind: str, names: Sequence[str]) -> list[str]:
+        """Replace each name by the first name on its line of the alias file, if it has a line."""
+        file = getattr(self.keys, f"{kind.removesuffix('s')}_aliases")
+        groups = read_aliases(self._resolve(file)) if file else []
+        target_of: dict[str, str] = {}
+        for group in groups:
+            # If an earlier line has merged this line's first name, the whole line follows it.
+            target = target_of.get(group[0], group[0])
+            target_of.update({name: target for name in group if name not in target_of})
+        return [target_of.get(name, name) for name in names]
 
-    def _kept(self, kind: str, merged: list[str], counts: Any) -> list[str]:
-        choice, totals = getattr(self.keys, kind), dict.fromkeys(merged, 0)
+    def _names_to_keep(self, kind: str, merged: list[str], counts: Any) -> list[str]:
+        """Return the names in a file, the N most common names in sorted order, or all names."""
+        choice = getattr(self.keys, kind)
         if isinstance(choice, str):
-            lines = (line.strip() for line in read_text(self._file(choice)).splitlines())
+            lines = (line.strip() for line in read_text(self._resolve(choice)).splitlines())
             return list(dict.fromkeys(filter(None, lines)))
+        totals = dict.fromkeys(merged, 0)
         if choice is None:
             return list(totals)
         for name, count in zip(merged, counts):
             totals[name] += count
-        return sorted(sorted(totals, key=lambda name: (-totals[name], name))[:choice])
+        most_common_first = sorted(totals, key=lambda name: (-totals[name], name))
+        return sorted(most_common_first[:choice])
 
 
-def _may_have_relations(dataset: SceneGraphDataset, row: int) -> bool:
+def _may_have_relations(dataset: SceneGraphDataset, index: int) -> bool:
     try:
-        return len(dataset[row].predicates) > 0
-    except InputError:  # it is reported when the row is read
+        return len(dataset[index].predicates) > 0
+    except InputError:  # A bad row is kept, so that its error is reported when it is read.
         return True
 
 
 def _count_names(dataset: SceneGraphDataset) -> dict[str, np.ndarray]:
+    """Return, for each kind of name, how often each id is used."""
     counts = {kind: np.zeros(len(getattr(dataset.vocabulary, kind)), np.int64) for kind in KINDS}
     for row in dataset.positions.values():
         with skippable():
@@ -143,8 +173,8 @@ def _count_names(dataset: SceneGraphDataset) -> dict[str, np.ndarray]:
     return counts
 
 
-class Selection(SceneGraphDataset):
-    """Some rows of a dataset, renamed by `new_ids` if there are any."""
+class _Selection(DatasetView):
+    """A view of some `rows` of a dataset, with ids mapped by `new_ids` unless that is None."""
 
     def __init__(
         self,
@@ -154,26 +184,24 @@ class Selection(SceneGraphDataset):
         vocabulary: Vocabulary,
         new_ids: dict[str, np.ndarray] | None,
     ) -> None:
-        self._take_traits(source)
-        self.path, self.vocabulary, self.new_ids = path, vocabulary, new_ids
-        self._source, self._rows = source, rows
+        super().__init__(source)
+        self.path = path
+        self.vocabulary = vocabulary
+        self._rows = rows
+        self._new_ids = new_ids
 
     def source_files(self) -> list[Path]:
-        return [*super().source_files(), *self._source.source_files()]
-
-    @cached_property
-    def detections(self) -> SceneGraphDataset | None:
-        return self._source.detections
+        return [*super().source_files(), *self.source.source_files()]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def _read(self, index: int) -> SceneGraph:
-        graph = self._source[int(self._rows[index])]
-        return graph if self.new_ids is None else renamed(graph, self.vocabulary, self.new_ids)
+        graph = self.source[int(self._rows[index])]
+        return graph if self._new_ids is None else renamed(graph, self.vocabulary, self._new_ids)
 
     def _read_id(self, index: int) -> str:
-        return self._source._read_id(int(self._rows[index]))
+        return self.source.image_id_at(int(self._rows[index]))
 
     def place(self, index: int) -> str:
-        return self._source.place(int(self._rows[index]))
+        return self.source.place(int(self._rows[index]))

@@ -1,8 +1,7 @@
-"""A file of any detector's boxes, as the detections of a dataset's images."""
+"""Match a file of any detector's boxes to the images of a dataset or of an inference job."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
@@ -10,96 +9,93 @@ import numpy as np
 
 from ..dataset import SceneGraphDataset
 from ..formats.builder import PackedDataset
-from ..formats.jsonl import JsonLinesDataset
 from ..formats.options import ReadOptions
 from ..graph import SceneGraph
 from ..transforms.renaming import ClassMapper
 from ..utils.errors import InputError, abbreviate, located
-from ..utils.files import plain_suffix
 from ..utils.images import read_header
 from ..utils.orientation import stored_boxes
 from ..vocabulary import Vocabulary
 from .joining import ImageName, image_names, match_images
-from .open import open_as_stored
+from .open import open_as_stored, open_predictions
 
 logger = logging.getLogger(__name__)
 
 
-def open_detections(path: Path, truth: SceneGraphDataset) -> SceneGraphDataset:
-    """A file that declares no names takes the truth's, or else those that it uses."""
-    options = ReadOptions(any_names=True, category_names=truth.category_names)
-    borrowing = replace(options, fallback=truth.vocabulary)
-    if plain_suffix(path) == ".csv":  # a submission has only the truth's label codes
-        return open_as_stored(path, borrowing)
-    found = open_as_stored(path, options)
-    if isinstance(found, JsonLinesDataset) and not found.declares_vocabulary:
-        fits = truth.vocabulary.union(found.vocabulary) == truth.vocabulary
-        return open_as_stored(path, borrowing) if fits else found
-    return found
-
-
-def _on_stored_pixels(boxes: np.ndarray, image: SceneGraph) -> np.ndarray:
-    """Of normalised boxes from a tool that turns photos by their EXIF data, as YOLO does."""
-    source = image.image_loader() if image.image_loader else image.image_path
-    header = read_header(source) if source else None
-    return stored_boxes(boxes, 1, header[1]) if header else boxes
+def open_detections(path: Path, ground_truth: SceneGraphDataset) -> SceneGraphDataset:
+    """Open a detector's file, which may use classes that the ground truth does not have."""
+    return open_predictions(path, ground_truth, any_names=True)
 
 
 def join_detections(
-    found: SceneGraphDataset, truth: SceneGraphDataset, classes: ClassMapper
+    detections: SceneGraphDataset, ground_truth: SceneGraphDataset, classes: ClassMapper
 ) -> SceneGraphDataset:
-    """The boxes, labels and scores of `found`, under the truth's image ids and mapped classes."""
-    sizes, wanted = {}, []
-    for graph in truth.distinct():
-        wanted.append(ImageName(graph.image_id, graph.image_path))
-        sizes[graph.image_id] = graph.width, graph.height
-    matches = match_images(wanted, image_names(found))
-    if not matches:
-        raise InputError(f"{found.path} and {truth.path} share no image")
-    if missing := [image.id for image in wanted if image.id not in matches]:
-        logger.warning(f"{found.path} has no detections for the images {abbreviate(missing)}.")
+    """Return a detector's boxes, labels and scores under the ground truth's image ids.
 
-    def joined(image: ImageName) -> SceneGraph:
-        row = found.positions[matches[image.id]]
-        graph, size = found[row], sizes[image.id]
-        with located(found.place(row)):
-            if (
-                not graph.normalized
-                and graph.width
-                and size[0]
-                and (graph.width, graph.height) != size
-            ):
-                theirs = (
-                    f"{graph.width} x {graph.height}, and in {truth.path} {size[0]} x {size[1]}"
-                )
-                raise InputError(f"the image was {theirs}")
+    Args:
+        detections: The detector's file. A box without a score gets the score 1.
+        ground_truth: The images to match. Any without detections are left out, with a warning.
+        classes: Maps the detector's class names. Boxes without a match are dropped, with a warning.
+    """
+    path = detections.path
+    gt_images = []
+    gt_sizes = {}
+    for graph in ground_truth.distinct():
+        gt_images.append(ImageName(graph.image_id, graph.image_path))
+        gt_sizes[graph.image_id] = (graph.width, graph.height)
+    matches = match_images(gt_images, image_names(detections))
+    if not matches:
+        raise InputError(f"{path} and {ground_truth.path} share no image")
+    if missing := [image.id for image in gt_images if image.id not in matches]:
+        logger.warning(f"{path} has no detections for the images {abbreviate(missing)}.")
+
+    def detections_of(image_id: str) -> SceneGraph:
+        row = detections.positions[matches[image_id]]
+        graph = detections[row]
+        gt_width, gt_height = gt_sizes[image_id]
+        both_have_sizes = graph.width and gt_width and not graph.normalized
+        if both_have_sizes and (graph.width, graph.height) != (gt_width, gt_height):
+            raise InputError(
+                f"{detections.place(row)}: the image is {graph.width} x {graph.height} here, but "
+                f"{gt_width} x {gt_height} in {ground_truth.path}"
+            )
         boxes = graph.boxes
-        if found.boxes_are_upright:
-            boxes = _on_stored_pixels(boxes, truth[truth.positions[image.id]])
+        if detections.boxes_are_upright:
+            boxes = _undo_exif_rotation(boxes, ground_truth[ground_truth.positions[image_id]])
         return classes.detections(
             boxes,
-            [graph.names.objects[label] for label in graph.labels],
+            GivenBoxes.labels(graph),
             [1.0] * len(graph.boxes) if graph.scores is None else graph.scores,
-            image_id=image.id,
+            image_id=image_id,
             normalized=graph.normalized,
         )
 
-    graphs = [joined(image) for image in wanted if image.id in matches]
-    if odd := [
-        x.image_id for x in graphs if x.scores is not None and (abs(x.scores - 0.5) > 0.5).any()
-    ]:
-        logger.warning(
-            f"{found.path}: scores should be from 0 to 1, and are not for {abbreviate(odd)}."
-        )
+    graphs = [detections_of(image.id) for image in gt_images if image.id in matches]
+    if bad_ids := [graph.image_id for graph in graphs if _has_score_out_of_range(graph)]:
+        logger.warning(f"{path}: the images {abbreviate(bad_ids)} have scores outside 0 to 1.")
+    hint = "set DATASETS.CLASS_ALIASES to map them to the model's classes"
     if classes.unmapped and not any(len(graph.boxes) for graph in graphs):
-        raise InputError(f"{found.path}: all {classes.report()}; name DATASETS.CLASS_ALIASES")
+        raise InputError(f"{path}: all {classes.report()}; {hint}")
     if classes.unmapped:
-        logger.warning(f"{found.path}: {classes.report()}. DATASETS.CLASS_ALIASES can map them.")
-    return PackedDataset(found.path, classes.vocabulary, graphs)
+        logger.warning(f"{path}: {classes.report()}; {hint}.")
+    return PackedDataset(path, classes.vocabulary, graphs)
+
+
+def _undo_exif_rotation(boxes: np.ndarray, gt_graph: SceneGraph) -> np.ndarray:
+    """Map normalised boxes on the upright image, as YOLO writes them, to the stored image."""
+    source = gt_graph.image_loader() if gt_graph.image_loader else gt_graph.image_path
+    header = read_header(source) if source else None
+    return stored_boxes(boxes, extent=1, orientation=header[1]) if header else boxes
+
+
+def _has_score_out_of_range(graph: SceneGraph) -> bool:
+    return graph.scores is not None and bool((abs(graph.scores - 0.5) > 0.5).any())
 
 
 def check_corners(boxes: np.ndarray) -> None:
-    if len(inverted := np.flatnonzero((boxes[:, 2:] < boxes[:, :2]).any(axis=1))):
+    """Raise an InputError if any of the (N, 4) boxes has x2 < x1 or y2 < y1."""
+    inverted = np.flatnonzero((boxes[:, 2:] < boxes[:, :2]).any(axis=1))
+    if len(inverted):
         raise InputError(
             f"box {inverted[0]} ends before it starts; boxes are x1, y1, x2, y2, and not x, y, "
             "width, height"
@@ -107,15 +103,34 @@ def check_corners(boxes: np.ndarray) -> None:
 
 
 def check_scores(scores: np.ndarray | None) -> None:
-    if scores is not None and len(odd := np.flatnonzero((scores < 0) | (scores > 1))):
-        raise InputError(f"box {odd[0]} has the score {scores[odd[0]]:g}; scores are from 0 to 1")
+    """Raise an InputError if any of the (N,) box scores is below 0 or above 1."""
+    if scores is None:
+        return
+    bad = np.flatnonzero((scores < 0) | (scores > 1))
+    if len(bad):
+        raise InputError(f"box {bad[0]} has the score {scores[bad[0]]:g}; scores are from 0 to 1")
 
 
 class GivenBoxes:
-    """A file in any format, joined to images by their files' names or their ids.
+    """The boxes that a file in any format gives for the images of an inference job.
 
-    It is read through once, so that a bad row stops a job before it starts. `digest` tells
-    whether its boxes are those of an earlier run. `used` are those of its `names` that they have.
+    Rows are matched to images by file name or id. The constructor reads every matched row, so that
+    a bad one stops the job before it starts.
+
+    Args:
+        path: The file of boxes.
+        images: The job's images.
+        classes: If given, the file's labels and scores are used too, and every label must be in
+            this vocabulary.
+        labelled: Whether to use the file's labels and scores whatever their classes are. This
+            overrides `classes`.
+
+    Attributes:
+        names: The object classes in the file's vocabulary.
+        used: The classes that the matched boxes have, as keys in order of first use. It is empty
+            if the labels are not used.
+        upright: Whether the boxes refer to the images after EXIF rotation.
+        digest: A hash of the matched rows, to tell whether an earlier run had the same boxes.
     """
 
     def __init__(
@@ -125,42 +140,42 @@ class GivenBoxes:
         classes: Vocabulary | None,
         labelled: bool = False,
     ) -> None:
-        """The file's labels are used if `labelled`; or with `classes`, which must have them."""
-        self._dataset = dataset = open_as_stored(path, ReadOptions(any_names=True))
-        self.names, classes = (
-            dataset.vocabulary.objects,
-            dataset.vocabulary if labelled else classes,
-        )
+        dataset = open_as_stored(path, ReadOptions(any_names=True))
+        self._dataset = dataset
+        self.names = dataset.vocabulary.objects
         self.upright = dataset.boxes_are_upright
         matches = match_images(images, image_names(dataset))
         self._rows = {x.id: dataset.positions[matches[x.id]] for x in images if x.id in matches}
         if not self._rows:
-            known = abbreviate([repr(key) for key in dataset.positions], 3)
-            raise InputError(f"{path} has boxes for {known}, and none for {images[0].id!r}")
-        if missing := [x.id for x in images if x.id not in matches]:
+            file_ids = abbreviate([repr(image_id) for image_id in dataset.positions], 3)
+            raise InputError(f"{path} has boxes for {file_ids}, and none for {images[0].id!r}")
+        if missing := [image.id for image in images if image.id not in matches]:
             logger.warning(f"{path} has no boxes for the images {abbreviate(missing)}.")
 
-        digest, self.used = blake2b(digest_size=16), dict[str, None]()
-        for key, row in self._rows.items():
-            graph = self._dataset[row]
-            with located(self._dataset.place(row)):
+        classes = dataset.vocabulary if labelled else classes
+        self.used: dict[str, None] = {}
+        hasher = blake2b(digest_size=16)
+        for image_id, row in self._rows.items():
+            graph = dataset[row]
+            with located(dataset.place(row)):
                 check_corners(graph.boxes)
-                digest.update(repr((key, graph.boxes.tolist())).encode())
+                hasher.update(repr((image_id, graph.boxes.tolist())).encode())
                 if classes is not None:
                     check_scores(graph.scores)
-                    classes.ids("objects", labels := self.labels(graph))
+                    labels = self.labels(graph)
+                    classes.ids("objects", labels)  # This raises for an unknown class.
                     self.used.update(dict.fromkeys(labels))
-                    digest.update(
-                        ascii(labels).encode() + np.asarray(graph.scores, float).tobytes()
-                    )
-        self.digest = digest.hexdigest()
+                    hasher.update(ascii(labels).encode())
+                    hasher.update(np.asarray(graph.scores, float).tobytes())
+        self.digest = hasher.hexdigest()
 
     def get(self, image_id: str) -> SceneGraph:
-        """An image that the file lacks has no boxes."""
+        """Return the boxes of an image, or an empty graph if the file has no row for it."""
         if image_id in self._rows:
             return self._dataset[self._rows[image_id]]
         return SceneGraph.empty()
 
     @staticmethod
     def labels(graph: SceneGraph) -> list[str]:
+        """Return the class name of each box of `graph`."""
         return [graph.names.objects[label] for label in graph.labels]

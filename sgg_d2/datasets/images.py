@@ -1,4 +1,4 @@
-"""The images that a command is given: files, folders, datasets and TSVs of images."""
+"""List the images that a command is given as files, folders, patterns, datasets or TSVs."""
 
 import glob
 import logging
@@ -24,15 +24,21 @@ from .open import SUFFIXES, open_as_stored
 
 logger = logging.getLogger(__name__)
 
+# In a file name, Python represents each byte that is not valid UTF-8 by a lone surrogate.
+_SURROGATES = "\ud800-\udfff"
+
 
 @dataclass
 class Photo:
-    """
+    """One input image, which is read only when `read` is called.
+
     Attributes:
-        place: names it in a message.
-        read: gives the image file's bytes.
-        size: the width and height that a dataset states.
-        loose: it is a file on its own, so no labels refer to its pixels as stored.
+        place: The name by which messages refer to the image.
+        read: Returns the bytes of the image's file.
+        size: The width and height that a dataset states for the image, if any.
+        standalone: Whether it is a plain image file, so that no labels refer to its stored pixels.
+        path: The image's file. It is None if there is none, or if its name is not valid UTF-8,
+            which the output files could not hold.
     """
 
     place: str
@@ -45,53 +51,68 @@ class Photo:
 @dataclass(slots=True)
 class _Entry:
     image_id: str
-    source: str | Table | SceneGraphDataset
+    source: str | Table | SceneGraphDataset  # An image file's path, or what holds the image.
     row: int = 0
 
 
 class Photos:
-    """Each image once, in the order given; a folder's are sorted by path.
+    """The images of several sources, each once and in the order given.
 
-    A file's id is its name without the extension; in a folder, with the subfolders before it.
+    A folder's images are sorted by path. A file's id is its name without the extension. For a file
+    that is found in a folder, the id starts with the subfolders.
+
+    Args:
+        sources: Image files, folders, glob patterns, datasets, or TSVs of base64 images.
+        skipped: Subfolders that are not searched, such as the command's own output.
+
+    Attributes:
+        ids: The id of each image.
     """
 
     def __init__(self, sources: Sequence[Path], skipped: Sequence[Path] = ()) -> None:
-        """The `skipped` folders are not entered on the way down from a source."""
-        left_out = frozenset(path.resolve() for path in skipped)
-        self._entries = list(_distinct([x for path in sources for x in _entries(path, left_out)]))
+        skipped_folders = frozenset(path.resolve() for path in skipped)
+        entries = [entry for path in sources for entry in _list_source(path, skipped_folders)]
+        self._entries = _deduplicate_files(entries)
         self.ids = [entry.image_id for entry in self._entries]
-        if repeated := [repr(key) for key, count in Counter(self.ids).items() if count > 1]:
+        repeated = [repr(image_id) for image_id, count in Counter(self.ids).items() if count > 1]
+        if repeated:
             raise InputError(
-                f"{abbreviate(sources)}: several images have the id {abbreviate(repeated)}; run each on its own"
+                f"{abbreviate(sources)}: several images have the id {abbreviate(repeated)}; "
+                "run the command on each source separately"
             )
 
     @cached_property
     def names(self) -> list[ImageName]:
-        return [ImageName(key, self[index].path) for index, key in enumerate(self.ids)]
+        """The id and path of each image, for matching it to a row in a file of boxes."""
+        return [ImageName(image_id, self[index].path) for index, image_id in enumerate(self.ids)]
 
     def source_files(self) -> list[Path]:
-        sources = {id(x.source): x.source for x in self._entries if not isinstance(x.source, str)}
-        return [
-            p
-            for x in sources.values()
-            for p in ([x.path] if isinstance(x, Table) else x.source_files())
-        ]
+        """Return the files of the datasets and TSVs, which a command must not overwrite."""
+        sources = {id(entry.source): entry.source for entry in self._entries}
+        files = []
+        for source in sources.values():
+            if not isinstance(source, str):
+                files += [source.path] if isinstance(source, Table) else source.source_files()
+        return files
 
     def sizes(self) -> list[int]:
-        """Of the files that hold the images, in bytes; -1 for one that is missing."""
-        tables = {str(x.source.path): None for x in self._entries if isinstance(x.source, Table)}
-        files = [*tables, *(name.path for name in self.names if name.path)]
+        """Return the size in bytes of each file that holds images, or -1 if it is missing."""
+        tables = [entry.source for entry in self._entries if isinstance(entry.source, Table)]
+        files = list(dict.fromkeys(str(table.path) for table in tables))
+        files += [name.path for name in self.names if name.path]
         return [os.path.getsize(file) if os.path.exists(file) else -1 for file in files]
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Photo:
-        source, row = self._entries[index].source, self._entries[index].row
+        source = self._entries[index].source
+        row = self._entries[index].row
         if isinstance(source, str):
-            return Photo(source, partial(read_file, source), standalone=True, path=_as_text(source))
+            path = None if re.search(f"[{_SURROGATES}]", source) else source
+            return Photo(source, partial(read_file, source), standalone=True, path=path)
         if isinstance(source, Table):
-            return Photo(source.place(row), partial(_embedded, source, row))
+            return Photo(source.place(row), partial(_read_embedded_image, source, row))
         graph = source[row]
         size = (graph.width, graph.height) if graph.width and graph.height else None
         return Photo(
@@ -99,82 +120,84 @@ class Photos:
         )
 
 
-def _embedded(table: Table, row: int) -> bytes:
+def _read_embedded_image(table: Table, row: int) -> bytes:
     return decode_base64(f"{table.place(row)}: the image", table.columns(row)[-1])
 
 
-def _as_text(path: str) -> str | None:
-    """None for a name that is not UTF-8, which no file of ours can hold."""
-    return None if re.search("[\ud800-\udfff]", path) else path
+def _escape_id(name: str) -> str:
+    """Percent-encode the characters that a TSV's key cannot hold, such as a leading space."""
+    unsafe = f"^\\s|\\s$|[\t\r\n{_SURROGATES}]"
+    return re.sub(unsafe, lambda match: quote(os.fsencode(match[0])), name)
 
 
-def _as_id(name: str) -> str:
-    """What a TSV's key cannot hold becomes %20 and so on."""
-    return re.sub("^\\s|\\s$|[\t\r\n\ud800-\udfff]", lambda x: quote(os.fsencode(x[0])), name)
-
-
-def _entries(path: Path, skipped: frozenset[Path]) -> list[_Entry]:
-    file, named = separate_split(path)[0], str(path) in BUILTIN_DATASETS and not path.exists()
-    if not (named or file.exists()):
-        # A pattern that the shell has left alone.
-        matches = map(Path, sorted(glob.glob(os.path.expanduser(path), recursive=True)))
-        if images := [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES and x.is_file()]:
-            return [entry for image in images for entry in _entries(image, skipped)]
-        lack = (
-            "no image matches"
-            if re.search("[*?]", str(path))
-            else "there is no such file or folder"
-        )
-        raise InputError(f"{path}: {lack}")
+def _list_source(path: Path, skipped: frozenset[Path]) -> list[_Entry]:
+    file, _ = separate_split(path)
+    is_builtin = str(path) in BUILTIN_DATASETS and not path.exists()
+    if not (is_builtin or file.exists()):
+        return [entry for image in _expand_pattern(path) for entry in _list_source(image, skipped)]
     if path.is_dir():
-        found = [
-            _Entry(_as_id(x.relative_to(path).with_suffix("").as_posix()), str(x))
-            for x in _walk(path, skipped)
+        entries = [
+            _Entry(_escape_id(image.relative_to(path).with_suffix("").as_posix()), str(image))
+            for image in _walk_images(path, skipped)
         ]
     elif plain_suffix(path) == ".tsv":
         table = Table(path)
-        found = [_Entry(table.key(row), table, row) for row in range(len(table))]
-        if found and table.starts_with_json():
+        entries = [_Entry(table.key(row), table, row) for row in range(len(table))]
+        if entries and table.starts_with_json():
             raise InputError(f"{path}: its last column is JSON, and not an image in base64")
-    elif named or plain_suffix(file) in SUFFIXES:
+    elif is_builtin or plain_suffix(file) in SUFFIXES:
         dataset = open_as_stored(path, ReadOptions(any_names=True))
-        found = [_Entry(key, dataset, row) for key, row in dataset.positions.items()]
-        if found and not any(x.image_path or x.image_loader for x in dataset):
+        entries = [_Entry(image_id, dataset, row) for image_id, row in dataset.positions.items()]
+        if entries and not any(graph.image_path or graph.image_loader for graph in dataset):
             raise InputError(f"{path}: it has labels but no pictures")
     else:
-        found = [_Entry(_as_id(path.stem), str(path))]
-    if not found:
+        entries = [_Entry(_escape_id(path.stem), str(path))]
+    if not entries:
         raise InputError(f"{path}: there is no image in it")
-    return found
+    return entries
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Hidden files are left out, such as the ._ files of macOS. Links are followed, but once."""
-    above |= {folder.resolve()}
+def _expand_pattern(pattern: Path) -> list[Path]:
+    """Return the image files that match a glob pattern that the shell did not expand."""
+    matches = map(Path, sorted(glob.glob(os.path.expanduser(pattern), recursive=True)))
+    images = [path for path in matches if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
+    if not images:
+        has_wildcard = re.search("[*?]", str(pattern))
+        cause = "no image matches" if has_wildcard else "there is no such file or folder"
+        raise InputError(f"{pattern}: {cause}")
+    return images
+
+
+def _walk_images(folder: Path, skipped: frozenset[Path]) -> Iterator[Path]:
+    """Yield the images under `folder`, except hidden files such as the ._ files of macOS."""
+    # Links are followed, so a link back to an enclosing folder must be skipped.
+    skipped |= {folder.resolve()}
     for name in sorted(os.listdir(folder)):
         path = folder / name
         if name.startswith("."):
             continue
         if path.is_dir():
-            yield from _walk(path, above) if path.resolve() not in above else ()
+            if path.resolve() not in skipped:
+                yield from _walk_images(path, skipped)
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
 
 
-def _distinct(entries: list[_Entry]) -> Iterator[_Entry]:
-    """A file that is named twice counts once. Different files with one id go by their paths."""
-    by_file: dict[object, _Entry] = {}
+def _deduplicate_files(entries: list[_Entry]) -> list[_Entry]:
+    """List each file once, and use the paths as ids where different files have the same id."""
+    distinct: dict[object, _Entry] = {}
     for index, entry in enumerate(entries):
-        is_file = isinstance(entry.source, str)
-        by_file.setdefault(os.path.abspath(str(entry.source)) if is_file else index, entry)
-    counts = Counter(entry.image_id for entry in by_file.values())
-    renamed = []
-    for entry in by_file.values():
-        if counts[entry.image_id] > 1 and isinstance(entry.source, str):
-            entry.image_id = _as_id(entry.source)
-            renamed.append(entry.source)
-        yield entry
-    if renamed:
+        key = os.path.abspath(entry.source) if isinstance(entry.source, str) else index
+        distinct.setdefault(key, entry)
+    id_counts = Counter(entry.image_id for entry in distinct.values())
+    clashing = []
+    for entry in distinct.values():
+        if id_counts[entry.image_id] > 1 and isinstance(entry.source, str):
+            entry.image_id = _escape_id(entry.source)
+            clashing.append(entry.source)
+    if clashing:
         logger.warning(
-            f"These files have the name of another, so their ids are paths: {abbreviate(renamed)}"
+            "These files have the same name as another image, so their paths are used as ids: "
+            f"{abbreviate(clashing)}"
         )
+    return list(distinct.values())

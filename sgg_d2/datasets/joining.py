@@ -1,4 +1,4 @@
-"""Finding each image's row in a file that may call the images by other ids."""
+"""Match images to the rows of a file that may identify the same images differently."""
 
 import logging
 import os
@@ -13,70 +13,91 @@ logger = logging.getLogger(__name__)
 
 
 class ImageName(NamedTuple):
+    """What identifies an image: its id and, if known, the path of its file."""
+
     id: str
     path: str | None = None
-    id_is_file_name: bool = False  # as in YOLO's files, where it is never a dataset's id
+    id_is_file_name: bool = False  # True for YOLO's files, whose ids are never a dataset's ids.
 
     @property
     def file_name(self) -> str | None:
-        """Without the folders or an image's extension."""
-        return self.id if self.id_is_file_name else self.path and _stem(self.path)
+        """The file's name without folders or image extension, or None if it is unknown."""
+        if self.id_is_file_name:
+            return self.id
+        return self.path and _stem(self.path)
 
 
 def image_names(dataset: SceneGraphDataset) -> list[ImageName]:
+    """Return the ImageName of each distinct image of `dataset`."""
     return [
-        ImageName(x.image_id, x.image_path, dataset.ids_are_file_names) for x in dataset.distinct()
+        ImageName(graph.image_id, graph.image_path, dataset.ids_are_file_names)
+        for graph in dataset.distinct()
     ]
 
 
-def _stem(name: str) -> str:
-    stem, suffix = os.path.splitext(base := name.replace("\\", "/").rpartition("/")[2])
-    return stem if suffix.lower() in IMAGE_SUFFIXES else base
+def _stem(path: str) -> str:
+    """Strip the folders from a POSIX or Windows path, and the extension if it is an image's."""
+    name = path.replace("\\", "/").rpartition("/")[2]
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in IMAGE_SUFFIXES else name
 
 
-# A file's name comes before an id, because 1.jpg need not be the image that COCO numbers 1.
-_KEYS: list[Callable[[ImageName], str | None]] = [
-    lambda x: x.path and os.path.abspath(x.path),
-    lambda x: x.file_name and f"{x.id}\0{x.file_name}",
-    lambda x: x.file_name,
-    lambda x: None if x.id_is_file_name else x.id,
-    lambda x: x.file_name or _stem(x.id),
+# The keys by which images are matched, from the most reliable to the least. A file name comes
+# before an id, because 1.jpg need not be the image whose COCO id is 1.
+_MATCH_KEYS: list[Callable[[ImageName], str | None]] = [
+    lambda image: image.path and os.path.abspath(image.path),
+    lambda image: image.file_name and f"{image.id}\0{image.file_name}",
+    lambda image: image.file_name,
+    lambda image: None if image.id_is_file_name else image.id,
+    lambda image: image.file_name or _stem(image.id),
 ]
 
 
-def _are_other_files(a: ImageName, b: ImageName) -> bool:
-    if not (a.path and b.path) or a.path == b.path:
+def _files_differ(first: ImageName, second: ImageName) -> bool:
+    """Return whether both files exist and have different sizes."""
+    if not (first.path and second.path) or first.path == second.path:
         return False
     try:
-        return os.path.getsize(a.path) != os.path.getsize(b.path)
+        return os.path.getsize(first.path) != os.path.getsize(second.path)
     except (OSError, ValueError):
         return False
 
 
-def match_images(wanted: Iterable[ImageName], rows: Iterable[ImageName]) -> dict[str, str]:
-    """For each wanted id that has a row, that row's id. Only a key that is unique counts."""
-    everyone = left, right = list(wanted), list(rows)
+def match_images(images: Iterable[ImageName], rows: Iterable[ImageName]) -> dict[str, str]:
+    """Match `images` to the `rows` of a file, by path, then by file name, then by id.
+
+    A path, name or id gives a match only if exactly one image and exactly one row have it.
+
+    Returns:
+        The id of the matching row, for the id of each image that has one.
+    """
+    unmatched_images = images = list(images)
+    unmatched_rows = rows = list(rows)
     matches: dict[str, str] = {}
     doubtful = []
-    for key in _KEYS:
-        if not (left and right):
+    for key_of in _MATCH_KEYS:
+        if not (unmatched_images and unmatched_rows):
             break
-        ours, theirs = (Counter(map(key, side)) for side in everyone)
-        by_key = {k: x for x in right if (k := key(x)) and theirs[k] == 1 == ours[k]}
-        for image, row in ((x, by_key[k]) for x in left if (k := key(x)) in by_key):
-            if _are_other_files(image, row):
+        image_counts = Counter(map(key_of, images))
+        row_counts = Counter(map(key_of, rows))
+        row_of_key = {key_of(row): row for row in unmatched_rows}
+        for image in unmatched_images:
+            key = key_of(image)
+            if not (key and key in row_of_key and image_counts[key] == row_counts[key] == 1):
+                continue
+            row = row_of_key[key]
+            if _files_differ(image, row):
                 if image.file_name != row.file_name:
-                    continue  # two datasets that number their images alike
+                    continue  # These are two datasets that happen to use the same ids.
                 doubtful.append((row.path, image.path))
             matches[image.id] = row.id
-        taken = set(matches.values())
-        left = [x for x in left if x.id not in matches]
-        right = [x for x in right if x.id not in taken]
+        matched_row_ids = set(matches.values())
+        unmatched_images = [image for image in unmatched_images if image.id not in matches]
+        unmatched_rows = [row for row in unmatched_rows if row.id not in matched_row_ids]
     if doubtful:
+        row_path, image_path = doubtful[0]
         logger.warning(
-            "The boxes of {} are taken for {}, a different file of the same name".format(
-                *doubtful[0]
-            )
-            + f" ({len(doubtful)} are like it)."
+            f"The boxes of {row_path} are used for {image_path}, which is a different file with "
+            f"the same name ({len(doubtful)} such files in all)."
         )
     return matches

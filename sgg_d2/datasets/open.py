@@ -1,4 +1,4 @@
-"""Telling a file's format, and opening it."""
+"""Detect a dataset file's format, and open it with the reader for that format."""
 
 import re
 from dataclasses import replace
@@ -30,8 +30,9 @@ from ..vocabulary import Vocabulary
 from .builtin import BUILTIN_DATASETS, builtin_path, warn_of_other_size
 from .description import Description
 
+# The extensions of files that hold a whole dataset. A .tsv may hold only images or only labels.
 SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv", ".h5", ".hdf5")
-_EXPECTED = "a .jsonl, .json, .csv, .h5, .yaml or .tsv file of those in docs/formats.md"
+_EXPECTED = "a .jsonl, .json, .csv, .h5, .yaml or .tsv file in a format listed in docs/formats.md"
 
 
 def open_dataset(
@@ -40,30 +41,47 @@ def open_dataset(
     """Open ground truth, detections or predictions in any supported format.
 
     Args:
-        path: the file, with any "#split" after it, or a built-in name. Its format is told from
-            its extension and content.
-        vocabulary: the ids that the graphs get; names are matched, not numbers. Required for a
-            lone .tsv, which has no label map.
-        image_root: the folder that image file names are relative to, if it is not the usual one.
+        path: A file, optionally followed by "#split", or the name of a built-in dataset. The
+            format is detected from the file's extension and content.
+        vocabulary: If given, the graphs are renumbered to its ids, matched by name. It is
+            required for a single .tsv file, which has no label map.
+        image_root: The folder that image file names are relative to, if it is not the usual one.
     """
     root = None if image_root is None else Path(image_root).absolute()
     dataset = open_as_stored(Path(path), ReadOptions(fallback=vocabulary, image_root=root))
     return dataset if vocabulary is None else dataset.with_vocabulary(vocabulary)
 
 
-def open_predictions(path: StrPath, truth: SceneGraphDataset) -> SceneGraphDataset:
-    """Open a file with its own names or, if it declares none, with those of the ground truth."""
-    path, options = Path(path), ReadOptions(category_names=truth.category_names)
-    borrow = truth.declares_vocabulary or plain_suffix(path) in (".tsv", ".csv")
-    if not borrow:  # then a name that the truth happens not to use is no error
-        own = open_as_stored(path, options)
-        if own.declares_vocabulary or truth.vocabulary.union(own.vocabulary) != truth.vocabulary:
-            return own
-    return open_as_stored(path, replace(options, fallback=truth.vocabulary))
+def open_predictions(
+    path: StrPath, ground_truth: SceneGraphDataset, *, any_names: bool = False
+) -> SceneGraphDataset:
+    """Open predictions or detections, borrowing the ground truth's vocabulary if they have none.
+
+    Args:
+        path: The file to open.
+        ground_truth: The dataset whose images the file is about.
+        any_names: Whether the file may use names that the ground truth does not declare, as a
+            detector's file may. Its vocabulary is then the names that it uses.
+    """
+    path = Path(path)
+    suffix = plain_suffix(path)
+    options = ReadOptions(any_names=any_names, category_names=ground_truth.category_names)
+    # If the ground truth declares no vocabulary, a name that it happens not to use is no error.
+    names_must_match = not any_names and (ground_truth.declares_vocabulary or suffix == ".tsv")
+    # An Open Images submission (.csv) has only label codes, so it always needs the ground truth.
+    if not names_must_match and suffix != ".csv":
+        dataset = open_as_stored(path, options)
+        # Among detections, only JSON Lines has probability vectors that need the full vocabulary.
+        can_borrow = not any_names or isinstance(dataset, JsonLinesDataset)
+        if dataset.declares_vocabulary or not can_borrow:
+            return dataset
+        if ground_truth.vocabulary.union(dataset.vocabulary) != ground_truth.vocabulary:
+            return dataset
+    return open_as_stored(path, replace(options, fallback=ground_truth.vocabulary))
 
 
 def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
-    """Open a file with its own vocabulary, or with `options.fallback` if it has none."""
+    """Open a dataset with the vocabulary that it stores, or `options.fallback` if it has none."""
     if str(path) in BUILTIN_DATASETS and not path.is_file():
         dataset = open_as_stored(builtin_path(str(path)), options)
         warn_of_other_size(str(path), len(dataset))
@@ -71,7 +89,7 @@ def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
     file, split = separate_split(path)
     options = replace(options, split=split or options.split)
     extracted = open_extracted(file)
-    dataset = _open(file, options) if extracted is None else extracted
+    dataset = _open_by_format(file, options) if extracted is None else extracted
     if options.split and not dataset.has_splits:
         raise InputError(f"{file}: this file has no splits, so it has no {options.split!r}")
     dataset.split = dataset.split or options.split
@@ -80,7 +98,7 @@ def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
     return dataset
 
 
-def _open(path: Path, options: ReadOptions) -> SceneGraphDataset:
+def _open_by_format(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if path.is_dir():
         if file := raw_vg_file(path):
             return read_raw_vg(file, options)
@@ -98,27 +116,27 @@ def _open(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if suffix in (".h5", ".hdf5"):
         return VgH5Dataset(path, options)
     if suffix == ".npz":
-        if (names := names_beside(path) or options.fallback) is None:
+        names = names_beside(path) or options.fallback
+        if names is None:
             raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
         return NpzFiles(path, [path], names)
     opener = {".tsv": _open_table, ".csv": _open_csv, ".json": _open_json}.get(suffix)
-    if (dataset := opener and opener(path, options)) is None:
+    dataset = opener(path, options) if opener else None
+    if dataset is None:
         raise InputError(f"{path}: unknown format; expected {_EXPECTED}")
     return dataset
 
 
-def _start(path: Path) -> bytes:
+def _read_start(path: Path) -> bytes:
     with open_binary(path) as file:
         return file.read(1 << 16)
 
 
 def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    """Open a YAML file, which is a description if it has a `source`, and else a TSV dataset."""
     entries = read_yaml(path)
-    if (
-        not isinstance(entries, dict)
-        or "source" not in entries
-        or entries.keys() & {"img", "label"}
-    ):
+    has_source = isinstance(entries, dict) and "source" in entries
+    if not has_source or entries.keys() & {"img", "label"}:
         return TsvDataset(path, options.fallback)
     if path.resolve() in options.described_by:
         raise InputError(f"{path}: its source leads back to itself")
@@ -144,7 +162,7 @@ def _open_table(path: Path, options: ReadOptions) -> SceneGraphDataset:
 
 
 def _open_csv(path: Path, options: ReadOptions) -> SceneGraphDataset:
-    start = _start(path)[:4096].lower()
+    start = _read_start(path)[:4096].lower()
     if b"predictionstring" in start:
         return Submission(path, options.fallback)
     if b"labelname1" in start:
@@ -153,12 +171,14 @@ def _open_csv(path: Path, options: ReadOptions) -> SceneGraphDataset:
 
 
 def _open_json(path: Path, options: ReadOptions) -> SceneGraphDataset | None:
-    start = _start(path)
-    if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):  # these may be too large to parse twice
+    """Open a JSON file, or return None if its format is not recognised."""
+    start = _read_start(path)
+    # A JSON list may be too large to parse twice, so its format is detected from its first bytes.
+    if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):
         if re.search(rb'"(objects|relationships)"\s*:', start) or raw_vg_file(path.parent, path):
             return read_raw_vg(path, options)
-        is_results = b'"bbox"' in start or not start.strip(b"\xef\xbb\xbf[] \t\r\n")
-        return read_coco_results(path, options) if is_results else None
+        is_empty = not start.strip(b"\xef\xbb\xbf[] \t\r\n")
+        return read_coco_results(path, options) if b'"bbox"' in start or is_empty else None
     content = read_json(path)
     if is_coco(content):
         return read_coco(path, content, options.image_root)

@@ -1,8 +1,9 @@
-"""Prediction files under short names, read beside their ground truth."""
+"""Open prediction files together with their ground truth, for analysing or comparing them."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,10 +14,21 @@ from ..utils.errors import InputError, abbreviate, located
 from ..vocabulary import Vocabulary
 from .open import SUFFIXES, open_predictions
 
+# The folders that may hold predictions.jsonl, if the user names the folder of a mode, of a test
+# set, of all test sets, or of a training run.
+_PREDICTION_FOLDERS = ("", "*/", "*/*/", "inference/*/*/")
+
 
 @dataclass
 class Run:
-    """One file of predictions. `names` has the truth's ids first."""
+    """One model's predictions in one mode.
+
+    Attributes:
+        name: A short name for tables and plots.
+        mode: One of MODES.
+        predictions: The opened file.
+        names: The ground truth's vocabulary, followed by any names that only predictions use.
+    """
 
     name: str
     mode: str
@@ -25,98 +37,137 @@ class Run:
 
     @property
     def limit(self) -> int | None:
-        """How many triplets of an image the file keeps: 0 for all, None if it does not say."""
+        """The most triplets that the file keeps per image: 0 for all, None if it does not say."""
         stated = (self.predictions.made_with or {}).get("triplets_per_image")
         return 0 if self.mode == "forced" else stated
 
-    def of(self, truth: SceneGraph) -> SceneGraph:
-        """The prediction for an image, in the ids of `names` and the truth's units."""
-        row = self.predictions.positions.get(truth.image_id)
+    def of(self, gt_graph: SceneGraph) -> SceneGraph:
+        """Return the prediction for the image of `gt_graph`, or an empty graph if there is none.
+
+        The result uses the ids of `names` and the box units of `gt_graph`.
+        """
+        row = self.predictions.positions.get(gt_graph.image_id)
         if row is None:
-            return SceneGraph.empty(vocabulary=self.names, image_id=truth.image_id)
+            return SceneGraph.empty(vocabulary=self.names, image_id=gt_graph.image_id)
         graph = self.predictions[row]
         with located(self.predictions.place(row)):
-            return graph.with_vocabulary(self.names).in_units_of(truth)
-
-
-def gaps(truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
-    """A note for each file that lacks images of the truth."""
-    counts = ((run, len(truth.positions.keys() - run.predictions.positions.keys())) for run in runs)
-    return [
-        f"{run.name} has no {run.mode} prediction for {count:,} of the {len(truth.positions):,} "
-        "images"
-        for run, count in counts
-        if count
-    ]
-
-
-def files_in(source: Path) -> list[Path]:
-    """A file itself, or the files of each mode in a run's folder or in one of its tests'."""
-    if not source.is_dir():
-        return [source]
-    patterns = [f"{'*/' * depth}predictions.jsonl" for depth in range(2)]
-    patterns += [f"{start}*/*/predictions.jsonl" for start in ("", "inference/")]
-    found = next(filter(None, (sorted(source.glob(pattern)) for pattern in patterns)), [])
-    if len(tests := {file.parent.parent for file in found}) > 1:
-        raise InputError(f"{source} has several tests; name one of {abbreviate(sorted(tests))}")
-    if not found and any((source / name).exists() for name in ("config.yaml", "inference")):
-        raise InputError(f"{source}: this run has no predictions yet")
-    return found or [source]
+            return graph.with_vocabulary(self.names).in_units_of(gt_graph)
 
 
 def open_runs(
-    truth: SceneGraphDataset,
+    ground_truth: SceneGraphDataset,
     sources: Sequence[Path],
     mode: str | None = None,
     names: Sequence[str] | None = None,
 ) -> list[list[Run]]:
-    """For each source, its files in the order of MODES. `mode` picks one, or names a file's."""
+    """Open the predictions of several models, all with one vocabulary.
+
+    Args:
+        ground_truth: The dataset that was predicted.
+        sources: For each model, a predictions file or a folder that holds some.
+        mode: If given, only this mode is opened, and a file that states no mode is taken to have
+            it. Otherwise such a file is taken to be sgdet.
+        names: A name for each source. By default, names are derived from the paths.
+
+    Returns:
+        For each source, its runs in the order of MODES.
+    """
     if names and len(names) != len(sources):
         raise InputError(f"there are {len(names)} names for {len(sources)} predictions")
-    opened = [[open_predictions(file, truth) for file in files_in(x)] for x in sources]
-    vocabulary = truth.vocabulary
-    for file in (file for files in opened for file in files):
-        _check_shared_images(truth, file)
+    files_by_source = [
+        [open_predictions(path, ground_truth) for path in files_in(source)] for source in sources
+    ]
+    vocabulary = ground_truth.vocabulary
+    for file in chain.from_iterable(files_by_source):
+        _check_shared_images(ground_truth, file)
         vocabulary = vocabulary.union(file.vocabulary)
-    result = []
-    for name, source, files in zip(names or short_names(sources), sources, opened):
-        runs = [Run(name, x.mode or mode or "sgdet", x, vocabulary) for x in files]
-        if mode and mode not in (modes := [run.mode for run in runs]):
+    runs_by_source = []
+    for name, source, files in zip(names or short_names(sources), sources, files_by_source):
+        runs = [Run(name, file.mode or mode or "sgdet", file, vocabulary) for file in files]
+        modes = [run.mode for run in runs]
+        if mode and mode not in modes:
             raise InputError(f"{source}: these are {abbreviate(modes)} predictions, not {mode}")
         runs = [run for run in runs if mode in (None, run.mode)]
-        result.append(sorted(runs, key=lambda run: MODES.index(run.mode)))
-    return result
+        runs_by_source.append(sorted(runs, key=lambda run: MODES.index(run.mode)))
+    return runs_by_source
 
 
-def one_mode(sources: list[list[Run]]) -> list[Run]:
-    """Each source's run in the first mode that all have, or else its own first."""
-    shared = [x for x in MODES if all(any(run.mode == x for run in runs) for runs in sources)]
-    return [next(run for run in runs if run.mode in (shared[:1] or MODES)) for runs in sources]
+def _check_shared_images(ground_truth: SceneGraphDataset, predictions: SceneGraphDataset) -> None:
+    # This stops at the first shared image, so that the viewer need not read all the ground truth.
+    gt_ids = map(ground_truth.image_id_at, range(len(ground_truth)))
+    if len(predictions) and not any(image_id in predictions.positions for image_id in gt_ids):
+        raise InputError(f"{predictions.path} and {ground_truth.path} share no image")
 
 
-def _check_shared_images(truth: SceneGraphDataset, predictions: SceneGraphDataset) -> None:
-    """It stops at the first, so that the viewer need not read all of the truth."""
-    ids = map(truth._read_id, range(len(truth)))
-    if len(predictions) and not any(image_id in predictions.positions for image_id in ids):
-        raise InputError(f"{predictions.path} and {truth.path} share no image")
+def files_in(source: Path) -> list[Path]:
+    """Return the predictions file of each mode in the folder of a training run or a test set.
+
+    A file, or a folder of any other kind, is returned as the only entry.
+    """
+    if not source.is_dir():
+        return [source]
+    for folder in _PREDICTION_FOLDERS:
+        files = sorted(source.glob(f"{folder}predictions.jsonl"))
+        test_sets = sorted({file.parent.parent for file in files})
+        if len(test_sets) > 1:
+            raise InputError(f"{source} has several test sets; name one of {abbreviate(test_sets)}")
+        if files:
+            return files
+    if any((source / name).exists() for name in ("config.yaml", "inference")):
+        raise InputError(f"{source}: this run has no predictions yet")
+    return [source]
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """A run's folder or a file's stem, with as many folders before it as tell them apart."""
-    parts = []
-    for path in (Path(os.path.abspath(x)) for x in paths):
+    """Return a short, distinct name for each path of predictions.
+
+    A name is the training run's folder or else the file's stem. Up to two parent folders are put
+    in front to tell the names apart. If that is not enough, the names are numbered.
+    """
+    all_parts = []
+    for path in map(Path, map(os.path.abspath, paths)):
         while path.suffix.lower() in (*SUFFIXES, ".tsv", ".gz"):
             path = path.with_suffix("")
-        tested = [x for x in (path, *path.parents)[:4] if x.name == "inference"]
-        parts.append((tested[0].parent if tested else path).parts[1:])
+        # A training run keeps its predictions in RUN/inference/TEST_SET/MODE/.
+        run_folders = [x.parent for x in (path, *path.parents)[:4] if x.name == "inference"]
+        all_parts.append((run_folders[0] if run_folders else path).parts[1:])
     for depth in range(1, 4):
-        names = ["/".join(own[-depth:]) for own in parts]
+        names = ["/".join(parts[-depth:]) for parts in all_parts]
         if len(set(names)) == len(names):
             return names
-    return [f"{'/'.join(own[-1:])} {number}" for number, own in enumerate(parts, start=1)]
+    return [f"{'/'.join(parts[-1:])} {number}" for number, parts in enumerate(all_parts, start=1)]
 
 
-def true_graphs(truth: SceneGraphDataset) -> Iterator[SceneGraph]:
-    """Each image once, with a progress bar on a terminal."""
-    bar = {"unit": " images", "delay": 1, "leave": False, "disable": None}
-    yield from tqdm(truth.distinct(), total=len(truth.positions), **bar)
+def one_mode(sources: list[list[Run]]) -> list[Run]:
+    """Return each source's run in the first mode that all have, or else each one's first run."""
+    for mode in MODES:
+        candidates = [[run for run in runs if run.mode == mode] for runs in sources]
+        if all(candidates):
+            return [runs[0] for runs in candidates]
+    return [runs[0] for runs in sources]
+
+
+def gaps(ground_truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
+    """Return a note for each run that has no prediction for some images of the ground truth."""
+    gt_ids = ground_truth.positions.keys()
+    notes = []
+    for run in runs:
+        num_missing = len(gt_ids - run.predictions.positions.keys())
+        if num_missing:
+            notes.append(
+                f"{run.name} has no {run.mode} prediction for {num_missing:,} of the "
+                f"{len(gt_ids):,} images"
+            )
+    return notes
+
+
+def true_graphs(ground_truth: SceneGraphDataset) -> Iterator[SceneGraph]:
+    """Yield the graph of each image once, and show a progress bar if there is a terminal."""
+    yield from tqdm(
+        ground_truth.distinct(),
+        total=len(ground_truth.positions),
+        unit=" images",
+        delay=1,
+        leave=False,
+        disable=None,
+    )

@@ -29,8 +29,8 @@ def test_nothing_is_lost_through_all_three_targets(name, order, tmp_path, capsys
         before, after = open_dataset(first), open_dataset(source)
         assert described(after) == EXPECTED and after.vocabulary == before.vocabulary
         assert [x.image_bytes() for x in after] == [x.image_bytes() for x in before]
-    said = capsys.readouterr().err.splitlines()
-    assert ["the splits" in line for line in said] == [True] * (name == "vg150")
+    warnings = capsys.readouterr().err.splitlines()
+    assert ["the splits" in line for line in warnings] == [True] * (name == "vg150")
 
 
 def test_coco_json_is_pycocotools(tmp_path):
@@ -44,12 +44,12 @@ def test_coco_json_is_pycocotools(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "source, target, said",
+    "source, target, omissions",
     [
         (
             ROOT / "tests/stored/features_v1",
             "a.json",
-            ["scores, of 1", "feature vectors", "probabilities"],
+            ["scores (in 1 images)", "feature vectors", "probabilities"],
         ),
         (ROOT / "tests/stored/features_v1", "a.tsv", ["the label map", "image sizes"]),
         (ROOT / "tests/stored/features_v1", "a.jsonl", []),
@@ -57,20 +57,18 @@ def test_coco_json_is_pycocotools(tmp_path):
         (TSV_SAMPLE / "train.yaml", "a.yaml", []),
     ],
 )
-def test_it_says_what_the_target_cannot_hold(source, target, said, tmp_path, capsys):
+def test_it_says_what_the_target_cannot_hold(source, target, omissions, tmp_path, capsys):
     assert run("convert", source, tmp_path / target) == 0
     printed = capsys.readouterr().err
-    assert all(text in printed for text in said) and printed.count("\n") == len(said)
+    assert all(text in printed for text in omissions)
+    assert printed.count("\n") == len(omissions)
 
 
 def test_convert_replaces_nothing_unasked(tmp_path, capsys):
     source = samples.gqa(tmp_path)
     (tmp_path / "a.label.tsv").write_text("mine")
-    assert (
-        run("convert", source, tmp_path / "a.yaml")
-        == run("convert", source, source, "--overwrite")
-        == 1
-    )
+    assert run("convert", source, tmp_path / "a.yaml") == 1
+    assert run("convert", source, source, "--overwrite") == 1
     assert (tmp_path / "a.label.tsv").read_text() == "mine"
     assert run("convert", source, tmp_path / "a.yaml", "--overwrite") == 0
     assert "none of the files is there" in capsys.readouterr().err
@@ -100,9 +98,8 @@ def test_a_clean_set_has_counts_and_no_problems(tmp_path, capsys):
     assert run("check", samples.gqa(tmp_path)) == 0
     printed = capsys.readouterr().out
     assert "2 images, 4 boxes, 3 triplets, 3 attributes" in printed and "No problems." in printed
-    assert (
-        "3 used, 0 unused, 1 make half of all uses" in printed and "commonest: 'man' 2," in printed
-    )
+    assert "3 used, 0 unused\n    needed to cover half of all uses: 1\n" in printed
+    assert "most common: 'man' (2)," in printed
 
 
 def test_every_problem_is_listed_with_its_place(tmp_path, capsys):

@@ -15,7 +15,7 @@ from sgg_d2.datasets.detections import join_detections, open_detections
 from sgg_d2.datasets.joining import ImageName, match_images
 
 NAMES = Vocabulary(["horse", "Traffic light", "man"])
-FOUND = [
+DETECTIONS = [
     ("person", [64, 64, 192, 128], 0.5),
     ("traffic_light", [0, 0, 128, 256], 0.25),
     ("kite", [0, 0, 64, 64], 1),
@@ -29,13 +29,13 @@ def truth(tmp_path):
 
 
 def as_tsv(folder):
-    objects = [{"rect": box, "class": name, "conf": score} for name, box, score in FOUND]
+    objects = [{"rect": box, "class": name, "conf": score} for name, box, score in DETECTIONS]
     (folder / "a.tsv").write_text(f"7\t{json.dumps(objects)}\n")
     return folder / "a.tsv"
 
 
 def as_jsonl(folder):
-    objects = [{"box": box, "label": name, "score": score} for name, box, score in FOUND]
+    objects = [{"box": box, "label": name, "score": score} for name, box, score in DETECTIONS]
     return write_lines(folder / "a.jsonl", {"image": "other/place/7.jpg", "objects": objects})
 
 
@@ -47,10 +47,10 @@ def as_coco_results(folder):
             "bbox": list(samples.xywh(box).values()),
             "score": score,
         }
-        for i, (_, box, score) in enumerate(FOUND)
+        for i, (_, box, score) in enumerate(DETECTIONS)
     ]
     samples.write_json(folder / "a.json", results)
-    categories = [{"id": 10 * i, "name": x[0]} for i, x in enumerate(FOUND)]
+    categories = [{"id": 10 * i, "name": x[0]} for i, x in enumerate(DETECTIONS)]
     samples.write_json(folder / "names.json", {"categories": categories})
     (folder / "a.yaml").write_text("source: a.json\nnames: names.json\n")
     return folder / "a.yaml"
@@ -59,8 +59,8 @@ def as_coco_results(folder):
 def as_yolo(folder):
     (labels := folder / "run/labels").mkdir(parents=True)
     (folder / "run/data.yaml").write_text("names: {2: kite, 0: person, 1: traffic_light}\n")
-    corners = np.array([box for _, box, _ in FOUND]).reshape(-1, 2, 2) / [512, 256]
-    rows = [[i, *x.mean(0), *(x[1] - x[0]), FOUND[i][2]] for i, x in enumerate(corners)]
+    corners = np.array([box for _, box, _ in DETECTIONS]).reshape(-1, 2, 2) / [512, 256]
+    rows = [[i, *x.mean(0), *(x[1] - x[0]), DETECTIONS[i][2]] for i, x in enumerate(corners)]
     (labels / "7.txt").write_text("\r\n\r\n".join(" ".join(map(str, row)) for row in rows))
     return labels
 
@@ -71,22 +71,18 @@ def test_every_kind_of_file_gives_the_same_detections(write, truth, tmp_path, ca
     (tmp_path / "aliases.txt").write_text("\ufeffperson, Man,woman\r\n")
     classes = ClassMapper(NAMES, tmp_path / "aliases.txt")
     (graph,) = join_detections(open_detections(write(tmp_path), truth), truth, classes)
-    assert (graph.image_id, graph.labels.tolist(), graph.scores.tolist()) == (
-        "7",
-        [2, 1],
-        [0.5, 0.25],
-    )
-    assert graph.in_units_of(truth[0]).boxes.tolist() == [box for _, box, _ in FOUND[:2]]
+    assert graph.image_id == "7"
+    assert graph.labels.tolist() == [2, 1]
+    assert graph.scores.tolist() == [0.5, 0.25]
+    assert graph.in_units_of(truth[0]).boxes.tolist() == [box for _, box, _ in DETECTIONS[:2]]
     assert "1 boxes have a class that the model lacks: 'kite' (1)" in caplog.text
     assert "no detections for the images 9" in caplog.text
 
 
 def test_coco_results_take_the_ground_truths_categories(truth, tmp_path):
     convert(truth, tmp_path / "coco.json")
-    coco, result = (
-        open_dataset(tmp_path / "coco.json"),
-        {"image_id": 9, "bbox": [0, 0, 1, 1], "category_id": 2},
-    )
+    coco = open_dataset(tmp_path / "coco.json")
+    result = {"image_id": 9, "bbox": [0, 0, 1, 1], "category_id": 2}
     graph = open_detections(samples.write_json(tmp_path / "a.json", [result]), coco)[0]
     assert graph.names.objects[graph.labels[0]] == "man"
     with pytest.raises(InputError, match=r'a\.json, entry 0: "category_id" 2 has no name'):
@@ -129,7 +125,7 @@ def test_bad_yolo(line, message, tmp_path):
     [
         (
             {"id": 7, "width": 256, "height": 512},
-            "line 1: the image was 256 x 512, and in .* 512 x 256",
+            "line 1: the image is 256 x 512 here, but 512 x 256 in ",
         ),
         ({"id": 8}, "share no image"),
         (
@@ -145,10 +141,8 @@ def test_detections_that_do_not_fit(record, message, truth, tmp_path):
 
 
 def test_arrays_become_a_file_of_detections(tmp_path):
-    classes, (names, boxes, scores) = (
-        ClassMapper(NAMES, {"person": "man"}),
-        map(np.array, zip(*FOUND)),
-    )
+    classes = ClassMapper(NAMES, {"person": "man"})
+    names, boxes, scores = map(np.array, zip(*DETECTIONS))
     write_jsonl(
         tmp_path / "a.jsonl", [classes.detections(boxes, names, scores, image_id=x) for x in "ab"]
     )

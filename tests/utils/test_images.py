@@ -30,11 +30,8 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 def test_exif_rotation_is_not_applied():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert decode_image(encoded(Image.new("RGB", (8, 4)), "JPEG", exif=exif), "x").shape == (
-        4,
-        8,
-        3,
-    )
+    data = encoded(Image.new("RGB", (8, 4)), "JPEG", exif=exif)
+    assert decode_image(data, "x").shape == (4, 8, 3)
 
 
 @pytest.mark.parametrize("data", [b"", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n"])
