@@ -1,1 +1,4 @@
-"""One module or subpackage for each file format. Readers never shift, clip or drop anything."""
+"""One module or subpackage for each file format.
+
+Readers return what the file holds: they never shift, clip or drop anything.
+"""

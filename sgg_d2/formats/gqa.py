@@ -1,4 +1,4 @@
-"""GQA's scene graphs (Hudson and Manning, 2019)."""
+"""Read GQA's scene graphs (Hudson and Manning, 2019)."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from ..utils.errors import DanglingRelation, skippable
-from .builder import NamedGraph, PackedDataset, find_image_folder, pack
-from .text.json import Side, converted
+from .builder import GraphBuilder, PackedDataset, build_dataset, find_image_folder
+from .text.json import PixelCount, convert_typed
 
 
 class _Relation(msgspec.Struct, gc=False):
@@ -22,47 +22,65 @@ class _Object(msgspec.Struct, gc=False):
     w: float
     h: float
     attributes: list[str] | None = None
-    # A list in the files, and a mapping in the example on GQA's site.
+    # The released files have a list here, and the example on GQA's site has a mapping.
     relations: list[_Relation] | dict[str, _Relation] | None = None
 
 
 class _Image(msgspec.Struct, gc=False):
     objects: dict[str, _Object]
-    width: Side | None = None
-    height: Side | None = None
+    width: PixelCount | None = None
+    height: PixelCount | None = None
 
 
 def is_gqa(content: Any) -> bool:
+    """Return whether parsed JSON has GQA's layout, judging by its first image."""
     first = next(iter(content.values()), None) if isinstance(content, dict) else None
     return isinstance(first, dict) and isinstance(first.get("objects"), dict)
 
 
 def read_gqa(path: Path, content: dict, image_root: Path | None) -> PackedDataset:
-    here = path.absolute().parent
-    folders = [here / "images", here.parent / "images", here]
-    folder = image_root or find_image_folder(folders, (f"{key}.jpg" for key in content))
+    """Return the dataset in `content`, the parsed JSON of the GQA file `path`.
+
+    Without `image_root`, the images are looked for near the file.
+    """
+    folder = path.absolute().parent
+    candidates = [folder / "images", folder.parent / "images", folder]
+    image_root = image_root or find_image_folder(candidates, (f"{key}.jpg" for key in content))
     images = []
-    for key, record in content.items():
-        place = f"{path}, image {key!r}"
+    for image_id, entry in content.items():
+        place = f"{path}, image {image_id!r}"
+        record = None
         with skippable(place):
-            stored = converted(record, _Image)
-            about = {"image_id": key, "image_path": str(folder / f"{key}.jpg")}
-            images.append(NamedGraph({**about, "width": stored.width, "height": stored.height}))
-        if images and images[-1].about["image_id"] == key:
-            _add_objects(images[-1], stored.objects, place)
-    return pack(path, images)
+            record = convert_typed(entry, _Image)
+        if record is None:
+            continue
+        image = GraphBuilder(
+            {
+                "image_id": image_id,
+                "image_path": str(image_root / f"{image_id}.jpg"),
+                "width": record.width,
+                "height": record.height,
+            }
+        )
+        _add_objects(image, record.objects, place)
+        images.append(image)
+    return build_dataset(path, images)
 
 
-def _add_objects(image: NamedGraph, objects: dict[str, _Object], place: str) -> None:
-    for key, x in objects.items():
-        row = image.add_object(key, (x.x, x.y, x.x + x.w, x.y + x.h), x.name)
-        image.attributes += [(row, name) for name in x.attributes or ()]
-    for key, x in objects.items():
-        for r in x.relations.values() if isinstance(x.relations, dict) else x.relations or ():
-            if (other := image.rows.get(str(r.object))) is not None:
-                image.relations.append((image.rows[key], other, r.name))
+def _add_objects(image: GraphBuilder, objects: dict[str, _Object], place: str) -> None:
+    """Add all objects, and then their relations, which may point to later objects."""
+    for key, obj in objects.items():
+        index = image.add_object(key, (obj.x, obj.y, obj.x + obj.w, obj.y + obj.h), obj.name)
+        image.attributes += [(index, name) for name in obj.attributes or ()]
+    for key, obj in objects.items():
+        relations = obj.relations.values() if isinstance(obj.relations, dict) else obj.relations
+        for relation in relations or ():
+            object_index = image.object_indices.get(str(relation.object))
+            if object_index is not None:
+                image.relations.append((image.object_indices[key], object_index, relation.name))
                 continue
             with skippable(f"{place}, object {key!r}"):
                 raise DanglingRelation(
-                    f"its relation {r.name!r} points to {r.object!r}, which is not there"
+                    f"its relation {relation.name!r} points to {relation.object!r}, which is not "
+                    "among the image's objects"
                 )

@@ -1,4 +1,7 @@
-"""Our JSON Lines format: an optional header, then one image a line. See docs/formats.md."""
+"""Read and write sgg_d2's JSON Lines format: an optional header, then one image per line.
+
+docs/formats.md describes the format.
+"""
 
 import os
 from base64 import b64encode
@@ -26,25 +29,25 @@ from ..utils.errors import (
 from ..utils.files import StrPath, atomic_write, parse_json, path_from
 from ..utils.images import image_size
 from ..vocabulary import KINDS, Vocabulary
-from .objects import ObjectSpelling, format_objects, parse_objects
+from .objects import ObjectSchema, format_objects, parse_objects
 from .text.json import (
     Decoder,
     Index,
     Vector,
     all_or_none,
-    columns,
+    as_id,
     decode_base64,
-    identifier,
     set_column,
-    vectors,
+    stack_vectors,
+    to_columns,
 )
 from .text.lines import LineFile
 
 FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1
-UNREADABLE = b'{"unreadable":'  # how the line of such an image starts
+UNREADABLE_PREFIX = b'{"unreadable":'  # starts the line of an image that a job could not read
 
-_KEYS = ObjectSpelling(
+_SCHEMA = ObjectSchema(
     box="box",
     label="label",
     score="score",
@@ -61,7 +64,7 @@ class _Triplet(msgspec.Struct, gc=False):
     object: Index
     predicate: str
     score: float | None = None
-    pair: Index | None = None
+    pair: Index | None = None  # its row in "pairs"; by default the first with the same objects
 
 
 class _Pair(msgspec.Struct, gc=False):
@@ -72,12 +75,14 @@ class _Pair(msgspec.Struct, gc=False):
 
 
 class _Identity(msgspec.Struct, kw_only=True):
+    """The keys of a line that identify its image."""
+
     id: Any = None
     image: str | None = None
 
 
 class _Line(_Identity, kw_only=True):
-    objects: list[_KEYS.record] | None  # type: ignore[name-defined]
+    objects: list[_SCHEMA.record_type] | None  # type: ignore[name-defined]
     triplets: list[_Triplet] | None = None
     pairs: list[_Pair] | None = None
     width: Any = None
@@ -85,88 +90,104 @@ class _Line(_Identity, kw_only=True):
     normalized: bool | None = None
     image_data: str | None = None
     verified_labels: list[str] | None = None
-    # Other keys are the user's own, but ignoring these would lose the relations silently.
+    # Unknown keys are ignored. These two are refused, or their relations would be lost silently.
     relations: Any = None
     relationships: Any = None
 
 
-_decode_identity, _decode_line = Decoder(_Identity), Decoder(_Line)
+_decode_identity = Decoder(_Identity)
+_decode_line = Decoder(_Line)
 
 
 class JsonLinesDataset(SceneGraphDataset):
-    """A file without a header takes `vocabulary`, or else the names that it uses, sorted."""
+    """The graphs of a JSON Lines file, each parsed when it is asked for.
+
+    Args:
+        path: The file, which may be gzipped.
+        vocabulary: Used if the header declares none. None takes the names in use, sorted.
+        image_root: The folder that image paths are relative to. None means the file's folder.
+    """
 
     def __init__(self, path: Path, vocabulary: Vocabulary | None, image_root: Path | None) -> None:
         self.path = path
         self._image_root = image_root or path.absolute().parent
         self._lines = LineFile(path)
-        self._first = 0
+        self._header_rows = 0
         if len(self._lines):
             first = None
             with skippable(self.place(0)):
                 first = parse_json(self._lines[0])
-            with located(self.place(0)):
-                if isinstance(first, dict) and "format" in first and "objects" not in first:
-                    vocabulary, self._first = self._read_header(first) or vocabulary, 1
+            if isinstance(first, dict) and "format" in first and "objects" not in first:
+                with located(self.place(0)):
+                    vocabulary = self._read_header(first) or vocabulary
+                self._header_rows = 1
         self.declares_vocabulary = vocabulary is not None
-        self.vocabulary = vocabulary or self._names_in_use()
+        self.vocabulary = vocabulary or self._collect_vocabulary()
 
     def _read_header(self, header: dict) -> Vocabulary | None:
+        """Store the header's settings, and return its vocabulary if it has one."""
         if header["format"] != FORMAT:
             raise InputError(f"the format is {brief(header['format'])}, not {FORMAT!r}")
         check_version("format", header.get("version"), VERSION)
         self.mode = header.get("mode")
         settings = ("ranking", "triplets_per_image", "logit_adjustment")
         self.made_with = {key: header.get(key) for key in settings}
-        rows = range(len(self._lines)) if "job" in header else ()
-        if any(self._lines.head(row, len(UNREADABLE)) == UNREADABLE for row in rows):
+        starts = (self._lines.head(row, len(UNREADABLE_PREFIX)) for row in range(len(self._lines)))
+        if "job" in header and UNREADABLE_PREFIX in starts:
             self.unread = ("why some images were unreadable",)
         if self.mode is not None:
             check_choice("the mode", self.mode, MODES)
         return Vocabulary.from_dict(header["vocabulary"]) if "vocabulary" in header else None
 
-    def _names_in_use(self) -> Vocabulary:
+    def _collect_vocabulary(self) -> Vocabulary:
         used: dict[str, set[str]] = {kind: set() for kind in KINDS}
         for index in range(len(self)):
             with skippable(self.place(index)):
-                line = _decode_line(self._lines[index + self._first])
+                line = _decode_line(self._lines[index + self._header_rows])
                 objects = line.objects or ()
-                used["objects"].update([x.label for x in objects], line.verified_labels or ())
-                used["attributes"].update(*(x.attributes or () for x in objects))
-                used["predicates"].update(x.predicate for x in line.triplets or ())
-        return Vocabulary(**{kind: sorted(names) for kind, names in used.items()}, codes={})
+                used["objects"].update([obj.label for obj in objects], line.verified_labels or ())
+                used["attributes"].update(*(obj.attributes or () for obj in objects))
+                used["predicates"].update(triplet.predicate for triplet in line.triplets or ())
+        return Vocabulary.from_dict({kind: sorted(names) for kind, names in used.items()})
 
     def __len__(self) -> int:
-        return len(self._lines) - self._first
+        return len(self._lines) - self._header_rows
 
     def place(self, index: int) -> str:
-        return self._lines.place(index + self._first)
+        return self._lines.place(index + self._header_rows)
 
     def _read_id(self, index: int) -> str:
-        text = self._lines[index + self._first]
+        text = self._lines[index + self._header_rows]
         with located(self.place(index)):
             return _image_id(_decode_identity(text))
 
     def _read(self, index: int) -> SceneGraph:
-        text, place = self._lines[index + self._first], self.place(index)
+        text = self._lines[index + self._header_rows]
+        place = self.place(index)
         with located(place):
             line = _decode_line(text)
             for key in ("relations", "relationships"):
                 if getattr(line, key) is not None:
                     raise InputError(f'"{key}" is called "triplets" in this format')
-            return _parse_relations(
+            return _graph_with_relations(
                 line,
                 vocabulary=self.vocabulary,
                 **self._parse_image(line, place),
-                **parse_objects(line.objects or [], self.vocabulary, _KEYS),
+                **parse_objects(line.objects or [], self.vocabulary, _SCHEMA),
             )
 
     def _parse_image(self, line: _Line, place: str) -> dict[str, Any]:
-        fields: dict[str, Any] = {"width": line.width, "height": line.height}
-        fields.update(image_id=_image_id(line), normalized=bool(line.normalized))
+        """Return the SceneGraph fields that describe the image. A missing size is read from it."""
+        fields: dict[str, Any] = {
+            "image_id": _image_id(line),
+            "width": line.width,
+            "height": line.height,
+            "normalized": bool(line.normalized),
+        }
         if line.image is not None:
             fields["image_path"] = os.path.join(self._image_root, line.image)
-        if (data := line.image_data) is not None:
+        data = line.image_data
+        if data is not None:
             fields["image_loader"] = partial(decode_base64, f'{place}: "image_data"', data)
         if line.width is None and line.height is None and not line.normalized:
             source = decode_base64('"image_data"', data) if data else fields.get("image_path")
@@ -179,49 +200,57 @@ class JsonLinesDataset(SceneGraphDataset):
 def _image_id(line: _Identity) -> str:
     if line.id is None and line.image is None:
         raise InputError('there is no "id"')
-    return identifier('"id"', line.image if line.id is None else line.id)
+    return as_id('"id"', line.image if line.id is None else line.id)
 
 
-def _ends(noun: str, found: dict[str, tuple], count: int) -> np.ndarray:
-    ends = np.array([found["subject"], found["object"]], dtype=np.int64).T
-    check_range(f'"subject" and "object" of the {noun}s', ends, count, DanglingRelation)
-    return ends
+def _parse_pairs(noun: str, columns: dict[str, tuple], object_count: int) -> np.ndarray:
+    """Return the (n, 2) subject and object indices of a line's triplets or pairs."""
+    pairs = np.array([columns["subject"], columns["object"]], dtype=np.int64).T
+    check_range(f'"subject" and "object" of the {noun}s', pairs, object_count, DanglingRelation)
+    return pairs
 
 
-def _parse_relations(line: _Line, **fields: Any) -> SceneGraph:
-    vocabulary, count = fields["vocabulary"], len(fields["boxes"])
-    triplets = columns(line.triplets or [], _Triplet)
-    ends = _ends("triplet", triplets, count)
+def _graph_with_relations(line: _Line, **fields: Any) -> SceneGraph:
+    """Return a graph with the triplets and pairs of `line`, and the given other `fields`."""
+    vocabulary = fields["vocabulary"]
+    object_count = len(fields["boxes"])
+    triplets = to_columns(line.triplets or [], _Triplet)
+    triplet_objects = _parse_pairs("triplet", triplets, object_count)
     predicates = vocabulary.ids("predicates", triplets["predicate"])
     fields["triplet_scores"] = all_or_none("triplet", "score", triplets["score"])
     if line.pairs is None:
-        return SceneGraph.from_relations(np.column_stack([ends, predicates]), **fields)
+        return SceneGraph.from_relations(np.column_stack([triplet_objects, predicates]), **fields)
 
-    listed = columns(line.pairs, _Pair)
-    pairs = _ends("pair", listed, count)
-    usual = map(_first_rows(pairs).get, zip(triplets["subject"], triplets["object"]))
-    rows = [row if stated is None else stated for stated, row in zip(triplets["pair"], usual)]
+    pair_columns = to_columns(line.pairs, _Pair)
+    pairs = _parse_pairs("pair", pair_columns, object_count)
+    first_rows = _first_row_by_pair(pairs)
+    rows = [
+        first_rows.get((s, o)) if row is None else row
+        for s, o, row in zip(triplets["subject"], triplets["object"], triplets["pair"])
+    ]
     if None in rows:
         raise InputError(f'the pair of triplet {rows.index(None)} is not among the "pairs"')
     triplet_pairs = indices('"pair" of the triplets', np.array(rows), (None,), len(pairs))
-    if (pairs[triplet_pairs] != ends).any():
-        raise InputError('a triplet\'s "pair" joins other objects than the triplet does')
+    if (pairs[triplet_pairs] != triplet_objects).any():
+        raise InputError('the "pair" of a triplet has a different subject or object than it has')
+    width = len(vocabulary.predicates) + 1
     return SceneGraph(
         pairs=pairs,
-        predicate_probs=vectors("pair", "probs", listed["probs"], len(vocabulary.predicates) + 1),
-        pair_features=vectors("pair", "feature", listed["feature"]),
+        predicate_probs=stack_vectors("pair", "probs", pair_columns["probs"], width),
+        pair_features=stack_vectors("pair", "feature", pair_columns["feature"]),
         triplet_pairs=triplet_pairs,
         predicates=predicates,
         **fields,
     )
 
 
-def _first_rows(pairs: np.ndarray) -> dict[tuple[int, int], int]:
+def _first_row_by_pair(pairs: np.ndarray) -> dict[tuple[int, int], int]:
     return {(s, o): row for row, (s, o) in reversed(list(enumerate(pairs.tolist())))}
 
 
 def _format_relations(graph: SceneGraph) -> dict[str, list]:
-    first_rows = _first_rows(graph.pairs)
+    """Return a line's "triplets", and its "pairs" unless they follow from the triplets."""
+    first_rows = _first_row_by_pair(graph.pairs)
     triplets: list[dict] = []
     for (s, o, predicate), row in zip(graph.relations.tolist(), graph.triplet_pairs.tolist()):
         triplets.append({"subject": s, "predicate": graph.names.predicates[predicate], "object": o})
@@ -229,9 +258,9 @@ def _format_relations(graph: SceneGraph) -> dict[str, list]:
             triplets[-1]["pair"] = row
     set_column(triplets, "score", graph.triplet_scores)
 
-    implied = list(dict.fromkeys((t["subject"], t["object"]) for t in triplets))
+    implied_pairs = list(dict.fromkeys((t["subject"], t["object"]) for t in triplets))
     has_vectors = graph.predicate_probs is not None or graph.pair_features is not None
-    if not has_vectors and implied == list(map(tuple, graph.pairs.tolist())):
+    if not has_vectors and implied_pairs == list(map(tuple, graph.pairs.tolist())):
         return {"triplets": triplets}
     pairs = [{"subject": s, "object": o} for s, o in graph.pairs.tolist()]
     set_column(pairs, "probs", graph.predicate_probs)
@@ -239,14 +268,18 @@ def _format_relations(graph: SceneGraph) -> dict[str, list]:
     return {"triplets": triplets, "pairs": pairs}
 
 
-def header_line(vocabulary: Vocabulary, **about: Any) -> bytes:
-    header = {"format": FORMAT, "version": VERSION}
-    header.update({key: value for key, value in about.items() if value is not None})
-    return orjson.dumps({**header, "vocabulary": vocabulary.to_dict()}) + b"\n"
+def header_line(vocabulary: Vocabulary, **settings: Any) -> bytes:
+    """Return a file's header line, with each of `settings` that is not None."""
+    settings = {key: value for key, value in settings.items() if value is not None}
+    header = {"format": FORMAT, "version": VERSION, **settings, "vocabulary": vocabulary.to_dict()}
+    return orjson.dumps(header) + b"\n"
 
 
 def graph_line(graph: SceneGraph, folder: Path) -> bytes:
-    """One image's line, for a file in `folder`."""
+    """Return the line of one image, for a file in `folder`.
+
+    The image's path is written relative to `folder` if the image is inside it.
+    """
     record: dict[str, Any] = {"id": graph.image_id}
     if graph.image_path is not None:
         record["image"] = path_from(folder, graph.image_path)
@@ -256,7 +289,7 @@ def graph_line(graph: SceneGraph, folder: Path) -> bytes:
         record["normalized"] = True
     if graph.verified_labels is not None:
         record["verified_labels"] = [graph.names.objects[i] for i in graph.verified_labels]
-    record.update(objects=format_objects(graph, _KEYS), **_format_relations(graph))
+    record.update(objects=format_objects(graph, _SCHEMA), **_format_relations(graph))
     if graph.image_loader is not None:
         record["image_data"] = b64encode(graph.image_loader()).decode("ascii")
     return orjson.dumps(record) + b"\n"
@@ -272,17 +305,32 @@ def write_jsonl(
     triplets_per_image: int | None = None,
     logit_adjustment: float | None = None,
 ) -> None:
-    """Write graphs as JSON Lines, gzipped if `path` ends in .gz.
+    """Write graphs as JSON Lines.
 
-    `vocabulary` defaults to the graphs' own. The other arguments describe predictions.
+    The last four arguments are only recorded in the header, to say how predictions were made.
+
+    Args:
+        path: The file to write. It is gzipped if its name ends in .gz.
+        graphs: A dataset, or any iterable of graphs. It is read once.
+        vocabulary: The names to declare. Defaults to the vocabulary of the graphs.
+        mode: "sgdet", "sgcls", "predcls" or "forced". Defaults to the mode of the dataset.
+        ranking: How triplets were ranked, as in MODEL.ROI_RELATION_HEAD.RANKING.
+        triplets_per_image: The most triplets that were kept for an image.
+        logit_adjustment: The value of TEST.LOGIT_ADJUSTMENT that was applied.
     """
     path = Path(path)
     mode = mode or getattr(graphs, "mode", None)
     if mode is not None:
         check_choice("the mode", mode, MODES)
     vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
-    about = {"mode": mode, "ranking": ranking, "triplets_per_image": triplets_per_image}
+    header = header_line(
+        vocabulary,
+        mode=mode,
+        ranking=ranking,
+        triplets_per_image=triplets_per_image,
+        logit_adjustment=logit_adjustment,
+    )
     with atomic_write(path) as file:
-        file.write(header_line(vocabulary, **about, logit_adjustment=logit_adjustment))
+        file.write(header)
         for graph in graphs:
             file.write(graph_line(graph, path.parent))

@@ -1,4 +1,4 @@
-"""What a reader may be told besides its file."""
+"""The options that a reader takes besides its file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +9,16 @@ from ..vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """
+    """How to read a file. Each format uses the options that apply to it.
+
     Attributes:
-        fallback: the vocabulary of a file that has none.
-        any_names: without one, such a file takes the names that it uses.
-        names: a file that names the classes of a format that only numbers them.
-        category_names: the ground truth's COCO categories by id, for a list of COCO results.
-        described_by: the YAML files that led here.
+        fallback: The vocabulary to use if the file declares none.
+        any_names: If there is no `fallback` either, take the names that the file uses.
+        image_root: The folder that image file names are relative to. None searches near the file.
+        split: The split to open, or None for all images.
+        names: A file of class names, for a format that only numbers its classes.
+        category_names: The ground truth's COCO category names by id, for a list of COCO results.
+        described_by: The dataset descriptions (YAML files) that led here, to detect a cycle.
     """
 
     fallback: Vocabulary | None = None

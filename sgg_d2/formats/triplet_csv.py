@@ -1,7 +1,11 @@
-"""A spreadsheet's CSV with one triplet and its two boxes in each row. See docs/formats.md."""
+"""Read a spreadsheet's CSV with one triplet and its two boxes in each row.
+
+docs/formats.md describes the columns. Here a column goes by its canonical name, which has only
+lower-case letters and digits: "Subject XMin" becomes "subjectx1".
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from ..utils.arrays import pixel_count
@@ -14,15 +18,24 @@ from ..utils.errors import (
     located,
     skippable,
 )
-from .builder import NamedGraph, PackedDataset, find_image_folder, names_of, pack
+from .builder import (
+    GraphBuilder,
+    PackedDataset,
+    build_dataset,
+    collect_vocabulary,
+    find_image_folder,
+)
 from .options import ReadOptions
-from .text.csv import check_encoding, number, read_rows
+from .text.csv import MAX_NORMALIZED, check_encoding, parse_number, read_rows
 
-_ROLES = ("subject", "object")
-_CORNERS = ("x1", "y1", "x2", "y2")
-_SIDES = ("x1", "y1", "w", "h")
-# Other spellings of a heading, once it is in lower case and has only letters and digits.
-_OF_ROW = {
+_Row = dict[str, str]  # cells by canonical column name
+
+_XYXY = ("x1", "y1", "x2", "y2")
+_XYWH = ("x1", "y1", "w", "h")
+# Each role, and the prefixes that its headings may have.
+_ROLES = {"subject": ("subject", "subj"), "object": ("object", "obj")}
+# The other accepted spellings of the columns that describe a whole row.
+_ROW_ALIASES = {
     "image": ("file", "filename", "imagefile", "imagename", "imagepath", "path"),
     "imageid": (),
     "predicate": ("relation", "relationship"),
@@ -30,7 +43,8 @@ _OF_ROW = {
     "height": ("imageheight",),
     "split": (),
 }
-_OF_BOX = {
+# The other accepted spellings of what follows a role's prefix. The bare prefix heads the class.
+_BOX_ALIASES = {
     "": ("class", "label", "name"),
     "x1": ("xmin", "left", "x"),
     "y1": ("ymin", "top", "y"),
@@ -40,145 +54,189 @@ _OF_BOX = {
     "h": ("height",),
     "attributes": (),
 }
-_HEADINGS = {
-    **{other: name for name, others in _OF_ROW.items() for other in (name, *others)},
+_CANONICAL_NAMES = {
+    **{spelling: name for name, aliases in _ROW_ALIASES.items() for spelling in (name, *aliases)},
     **{
-        prefix + other: role + name
-        for role in _ROLES
-        for prefix in (role, {"subject": "subj", "object": "obj"}[role])
-        for name, others in _OF_BOX.items()
-        for other in (name, *others)
+        prefix + spelling: role + name
+        for role, prefixes in _ROLES.items()
+        for prefix in prefixes
+        for name, aliases in _BOX_ALIASES.items()
+        for spelling in (name, *aliases)
     },
 }
-_NUMBERS = ("width", "height", *(role + x for role in _ROLES for x in (*_CORNERS, "w", "h")))
-Row = dict[str, str]
+_NUMBER_COLUMNS = ("width", "height", *(role + x for role in _ROLES for x in (*_XYXY, "w", "h")))
 
 
-def _columns(header: list[str]) -> dict[str, int]:
+def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
+    """Read a triplet CSV, or the images of `options.split` in it.
+
+    The vocabulary holds the names of all splits. Boxes count as normalised if no coordinate in
+    the file is above MAX_NORMALIZED.
+    """
+    rows = list(_read_rows(path))
+    _check_thousands_separators(rows)
+    files = [row.get("image", "").replace("\\", "/") for _, row in rows]
+    folder = path.absolute().parent
+    candidates = [folder, folder / "images", folder / path.name.split(".")[0]]
+    image_root = options.image_root or find_image_folder(candidates, filter(None, files))
+    images: dict[str, GraphBuilder] = {}
+    splits: dict[str, str] = {}
+    for (place, row), file in zip(rows, files):
+        with skippable(place):
+            image_id = row.get("imageid") or file
+            if not image_id:
+                raise InputError("the row names no image")
+            image_path = str(image_root / file) if file else None
+            image = images.setdefault(
+                image_id, GraphBuilder({"image_id": image_id, "image_path": image_path})
+            )
+            split = row.get("split", "").lower()
+            if splits.setdefault(image_id, split) != split:
+                raise InBothSplits(
+                    f"image {image_id!r} is in the split {splits[image_id]!r} in an earlier row"
+                )
+            if image.image_fields["image_path"] != image_path:
+                raise InputError(f"image {image_id!r} has a different file in an earlier row")
+            _add_row(image, row)
+
+    all_images = list(images.values())
+    box_maxima = [max(box) for image in all_images for box in image.boxes]
+    normalized = bool(box_maxima) and max(box_maxima) <= MAX_NORMALIZED
+    for image in all_images:
+        image.image_fields["normalized"] = normalized
+    selected = all_images
+    if options.split and any(splits.values()):
+        with located(path):
+            check_choice("the split", options.split.lower(), dict.fromkeys(splits.values()))
+        selected = [image for key, image in images.items() if splits[key] == options.split.lower()]
+    dataset = build_dataset(path, selected, collect_vocabulary(all_images))
+    dataset.has_splits = any(splits.values())
+    return dataset
+
+
+def _read_rows(path: Path) -> Iterator[tuple[str, _Row]]:
+    """Yield the place (file and line) and the known cells of each row below the header."""
+    lines = read_rows(path, require_utf8=False)
+    header, columns = _read_header(path, lines)
+    for line, cells in lines:
+        if cells == header:  # Concatenated files repeat their header.
+            continue
+        place = f"{path}, line {line}"
+        with skippable(place):
+            # A lone file name is an image without objects. Any other lone cell is a stray note.
+            is_note = len(cells) == 1 and not re.search(r"\.\w+$", cells[0])
+            if is_note or any(cells[len(header) :]):
+                raise InputError(
+                    f"the row has {len(cells)} cells, but the header has {len(header)}"
+                )
+            padded = cells + [""] * (len(header) - len(cells))
+            row = {name: padded[index] for name, index in columns.items()}
+            check_encoding(row.values())
+            yield place, row
+
+
+def _read_header(
+    path: Path, lines: Iterator[tuple[int, list[str]]]
+) -> tuple[list[str], dict[str, int]]:
+    """Consume `lines` up to the header; return its cells and the index of each known column."""
+    first_place = None
+    for line, cells in lines:
+        place = f"{path}, line {line}"
+        first_place = first_place or place
+        with located(place):
+            columns = _find_columns(cells)
+            if len(columns) >= 3:  # A title or Excel's "sep=" line may come before the header.
+                _check_required_columns(columns)
+                return cells, columns
+    raise InputError(
+        f"{first_place or path}: unknown format; the header must name image, subject, predicate, "
+        "object and their boxes, or Open Images' columns"
+    )
+
+
+def _find_columns(header: list[str]) -> dict[str, int]:
     columns: dict[str, int] = {}
     for index, cell in enumerate(header):
-        name = _HEADINGS.get(re.sub("[^a-z0-9]", "", cell.lower()))
+        name = _CANONICAL_NAMES.get(re.sub("[^a-z0-9]", "", cell.lower()))
         if name and columns.setdefault(name, index) != index:
-            raise InputError(f"the columns {header[columns[name]]!r} and {cell!r} mean the same")
+            raise InputError(
+                f"the columns {header[columns[name]]!r} and {cell!r} mean the same; remove one"
+            )
     return columns
 
 
-def _check_header(columns: dict[str, int]) -> None:
-    needed = ["predicate"] + ([] if "imageid" in columns else ["image"])
+def _check_required_columns(columns: dict[str, int]) -> None:
+    required = ["predicate"] if "imageid" in columns else ["predicate", "image"]
     for role in _ROLES:
-        needed += [
-            f"{role}_{x}" for x in ("", *(_SIDES if _has_sides(columns, role) else _CORNERS))
-        ]
-    if missing := [name.rstrip("_") for name in needed if name.replace("_", "") not in columns]:
-        raise InputError(f"the header has no column {missing[0]}; docs/formats.md lists them")
+        required += [role, *(f"{role}_{name}" for name in _box_layout(columns, role))]
+    for name in required:
+        if name.replace("_", "") not in columns:
+            raise InputError(f"the header has no column {name}; docs/formats.md lists the columns")
 
 
-def _has_sides(row: dict, role: str) -> bool:
-    return f"{role}x2" not in row and f"{role}w" in row
+def _box_layout(columns: Container[str], role: str) -> tuple[str, ...]:
+    """Return _XYWH if the role's box is given by its width and height, and else _XYXY."""
+    return _XYWH if f"{role}w" in columns and f"{role}x2" not in columns else _XYXY
 
 
-def _rows(path: Path) -> Iterator[tuple[str, Row]]:
-    header, columns, first = None, {}, None
-    for line, cells in read_rows(path, checked=False):
-        place = f"{path}, line {line}"
-        if header is None:  # a title or Excel's sep= line may come first
-            with located(place):
-                first, columns = first or place, _columns(cells)
-                if len(columns) >= 3:
-                    _check_header(columns)
-                    header = cells
-        elif cells != header:  # files that were joined repeat it
-            with skippable(place):
-                is_note = len(cells) == 1 and not re.search(r"\.\w+$", cells[0])
-                if is_note or any(cells[len(header) :]):
-                    raise InputError(f"{len(cells)} cells under {len(header)} headings")
-                padded = cells + [""] * (len(header) - len(cells))
-                row = {name: padded[index] for name, index in columns.items()}
-                check_encoding(row.values())
-                yield place, row
-    if header is None:
-        expected = "image, subject, predicate, object and their boxes, or Open Images' columns"
-        raise InputError(f"{first or path}: unknown format; the header must name {expected}")
+def _check_thousands_separators(rows: list[tuple[str, _Row]]) -> None:
+    """Raise an InputError if a number may have a thousands separator.
+
+    1,250 is 1.25 to a German spreadsheet and 1250 to an English one. It is accepted only if
+    another cell shows that the comma is the decimal mark, and then 1.250 is refused instead.
+    """
+    cells = [(place, row[name]) for place, row in rows for name in _NUMBER_COLUMNS if name in row]
+    ambiguous = r"[1-9]\d{0,2},\d{3}(\.\d*)?"
+    with_commas = [(place, text) for place, text in cells if "," in text]
+    if all(re.fullmatch(ambiguous, text) for _, text in with_commas):
+        cells = with_commas
+    else:  # The comma is the decimal mark.
+        ambiguous = r"[1-9]\d{0,2}\.\d{3}"
+    for place, text in cells:
+        if re.fullmatch(ambiguous, text):
+            raise InputError(
+                f"{place}: {text!r} is ambiguous; save numbers without thousands separators"
+            )
 
 
-def _add_object(image: NamedGraph, row: Row, role: str) -> int | None:
-    """An object is a distinct name and box. None if the row leaves it out."""
-    names = _SIDES if _has_sides(row, role) else _CORNERS
-    if not row[role]:
-        if any(row[role + name] for name in names):
+def _add_row(image: GraphBuilder, row: _Row) -> None:
+    """Add a row's image size, objects and relation to its image."""
+    for side in ("width", "height"):
+        if row.get(side):
+            pixels = pixel_count(side, parse_number(side, row[side]))
+            earlier = image.image_fields.setdefault(side, pixels)
+            if earlier != pixels:
+                raise InputError(
+                    f"{side} is {pixels}, but {earlier} in an earlier row of the image"
+                )
+    subject_index = _add_object(image, row, "subject")
+    object_index = _add_object(image, row, "object")
+    predicate = row["predicate"]
+    if subject_index is not None and object_index is not None:
+        if not predicate:
+            raise InputError("the predicate is empty; put each unrelated box in a separate row")
+        image.relations.append((subject_index, object_index, predicate))
+    elif predicate:
+        raise DanglingRelation(f"the predicate {brief(predicate)} needs a subject and an object")
+
+
+def _add_object(image: GraphBuilder, row: _Row, role: str) -> int | None:
+    """Add a row's subject or object and return its index, or None if the row leaves it out.
+
+    Rows that give the same name and box refer to the same object.
+    """
+    layout = _box_layout(row, role)
+    label = row[role]
+    if not label:
+        if any(row[role + name] for name in layout):
             raise InputError(f"the {role} has a box and no name")
         return None
-    x, y, a, b = (number(f"{role}_{name}", row[role + name]) for name in names)
-    box = (x, y, x + a, y + b) if names is _SIDES else (x, y, a, b)
-    index = image.add_object((row[role], box), box, row[role])
+    box = tuple(parse_number(f"{role}_{name}", row[role + name]) for name in layout)
+    if layout is _XYWH:
+        x, y, width, height = box
+        box = (x, y, x + width, y + height)
+    index = image.add_object((label, box), box, label)
     for name in map(str.strip, re.split("[|;,]", row.get(f"{role}attributes", ""))):
         if name and (index, name) not in image.attributes:
             image.attributes.append((index, name))
     return index
-
-
-def _add_row(image: NamedGraph, row: Row) -> None:
-    for side in ("width", "height"):
-        if row.get(side):
-            pixels = pixel_count(side, number(side, row[side]))
-            if image.about.setdefault(side, pixels) != pixels:
-                raise InputError(f"{side} is {pixels}, and was {image.about[side]} for this image")
-    subject, other = (_add_object(image, row, role) for role in _ROLES)
-    if row["predicate"] and subject is not None and other is not None:
-        image.relations.append((subject, other, row["predicate"]))
-    elif row["predicate"]:
-        raise DanglingRelation(
-            f"the predicate {brief(row['predicate'])} needs a subject and an object"
-        )
-    elif subject is not None and other is not None:
-        raise InputError("the predicate is empty; a box without a relation has a row of its own")
-
-
-def _check_marks(rows: list[tuple[str, Row]]) -> None:
-    """1,250 is 1.25 to a German spreadsheet and 1250 to an English one. Other cells must tell."""
-    cells = [(place, row[name]) for place, row in rows for name in _NUMBERS if name in row]
-    commas = [(place, text) for place, text in cells if "," in text]
-    doubtful = [cell for cell in commas if re.fullmatch(r"[1-9]\d{0,2},\d{3}(\.\d*)?", cell[1])]
-    if len(doubtful) < len(commas):  # the comma is the decimal mark
-        doubtful = [cell for cell in cells if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell[1])]
-    if doubtful:
-        place, text = doubtful[0]
-        raise InputError(f"{place}: {text!r} is ambiguous; save numbers without thousands marks")
-
-
-def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
-    rows, here = list(_rows(path)), path.absolute().parent
-    _check_marks(rows)
-    files = [row.get("image", "").replace("\\", "/") for _, row in rows]
-    folders = [here, here / "images", here / path.name.split(".")[0]]
-    folder = options.image_root or find_image_folder(folders, filter(None, files))
-    images: dict[str, NamedGraph] = {}
-    splits: dict[str, str] = {}
-    for (place, row), file in zip(rows, files):
-        with skippable(place):
-            if not (key := row.get("imageid") or file):
-                raise InputError("the image is empty")
-            about = {"image_id": key, "image_path": str(folder / file) if file else None}
-            image, split = images.setdefault(key, NamedGraph(about)), row.get("split", "").lower()
-            if splits.setdefault(key, split) != split:
-                raise InBothSplits(
-                    f"image {key!r} is in the split {splits[key]!r} in an earlier row"
-                )
-            if image.about["image_path"] != about["image_path"]:
-                raise InputError(f"image {key!r} has another file in an earlier row")
-            _add_row(image, row)
-
-    everything = list(images.values())
-    in_shares = (
-        max((x for image in everything for box in image.boxes for x in box), default=2) <= 1.5
-    )
-    for image in everything:
-        image.about["normalized"] = in_shares
-    chosen = everything
-    if options.split and any(splits.values()):
-        with located(path):
-            check_choice("the split", options.split.lower(), dict.fromkeys(splits.values()))
-        chosen = [image for key, image in images.items() if splits[key] == options.split.lower()]
-    dataset = pack(path, chosen, names_of(everything))
-    dataset.has_splits = any(splits.values())
-    return dataset

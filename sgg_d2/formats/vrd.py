@@ -1,4 +1,7 @@
-"""Stanford VRD (Lu et al., 2016): annotations_{split}.json, objects.json and predicates.json."""
+"""Read Stanford VRD (Lu et al., 2016).
+
+The dataset is an annotations_{split}.json, with objects.json and predicates.json beside it.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -11,10 +14,11 @@ from ..utils.errors import InputError, located, skippable
 from ..utils.files import read_json
 from ..vocabulary import Vocabulary
 from .builder import PackedDataset, find_image_folder
-from .text.json import box_column, column, listing, mapping
+from .text.json import as_dict, get_box_column, get_column, listing
 
 
 def is_vrd(content: Any) -> bool:
+    """Return whether parsed JSON has VRD's layout: a list of triplets for each file name."""
     if not isinstance(content, dict) or not all(isinstance(v, list) for v in content.values()):
         return False
     first = next((triplets[0] for triplets in content.values() if triplets), None)
@@ -22,15 +26,19 @@ def is_vrd(content: Any) -> bool:
 
 
 def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDataset:
-    here = path.absolute().parent
-    lists = [read_json(here / f"{kind}.json") for kind in ("objects", "predicates")]
-    with located(f"objects.json or predicates.json in {here}"):
-        vocabulary = Vocabulary(*lists)
+    """Return the dataset in `content`, the parsed JSON of the VRD annotation file `path`.
+
+    Without `image_root`, the images are looked for near the file.
+    """
+    folder = path.absolute().parent
+    name_lists = [read_json(folder / f"{kind}.json") for kind in ("objects", "predicates")]
+    with located(f"objects.json or predicates.json in {folder}"):
+        vocabulary = Vocabulary(*name_lists)
     split = path.name.split(".")[0].removeprefix("annotations_")
-    sizes = _read_sizes(here, split)
+    sizes = _read_sizes(folder, split)
     official = f"sg_dataset/sg_{split}_images"
-    folders = [here / "images", here / official, here.parent / official]
-    folder = image_root or find_image_folder(folders, content)
+    candidates = [folder / "images", folder / official, folder.parent / official]
+    image_root = image_root or find_image_folder(candidates, content)
 
     graphs = []
     for name, triplets in content.items():
@@ -40,7 +48,7 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
             graphs.append(
                 SceneGraph.from_relations(
                     image_id=name,
-                    image_path=str(folder / name),
+                    image_path=str(image_root / name),
                     width=size.get("width"),
                     height=size.get("height"),
                     vocabulary=vocabulary,
@@ -51,33 +59,42 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
 
 
 def _read_sizes(folder: Path, split: str) -> dict[str, dict]:
-    """Sizes by file name and by its stem. The official release has none."""
+    """Return image sizes by file name and by stem. The official release lists no sizes."""
     for path in (folder / f"{split}_image_metadata.json", folder / "image_info.json"):
         if path.exists():
             content = read_json(path)
             with located(path):
-                sizes = {k: mapping(k, v) for k, v in mapping("the file", content).items()}
+                entries = as_dict("the file", content)
+                sizes = {name: as_dict(name, size) for name, size in entries.items()}
             return {Path(name).stem: size for name, size in sizes.items()} | sizes
     return {}
 
 
 def _parse_triplets(triplets: list, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The file has no object ids: an object is a distinct class and box, in order of first use."""
-    ends = []
-    for role in ("subject", "object"):
-        noun, records = f"the {role} of triplet", column("triplet", triplets, role)
-        boxes = box_column(noun, records, "bbox")[:, [2, 0, 3, 1]]  # from ymin, ymax, xmin, xmax
-        categories = column(noun, records, "category")
-        labels = indices(f"{role} categories", categories, (None,), len(vocabulary.objects))
-        ends.append(list(map(tuple, np.column_stack([boxes, labels]).tolist())))
-    predicates = column("triplet", triplets, "predicate")
+    """Return an image's boxes, labels and relations.
+
+    The file has no object ids, so each distinct box and class is an object, in order of first use.
+    """
+    subjects = _parse_role(triplets, "subject", vocabulary)
+    objects = _parse_role(triplets, "object", vocabulary)
+    predicates = get_column("triplet", triplets, "predicate")
     if any(isinstance(predicate, str) for predicate in predicates):
         raise InputError('"predicate" must be an index into predicates.json')
 
-    found: dict[tuple, int] = {}
+    index_of: dict[tuple, int] = {}
     relations = [
-        (found.setdefault(s, len(found)), found.setdefault(o, len(found)), predicate)
-        for s, o, predicate in zip(*ends, predicates)
+        (index_of.setdefault(s, len(index_of)), index_of.setdefault(o, len(index_of)), predicate)
+        for s, o, predicate in zip(subjects, objects, predicates)
     ]
-    objects = np.array(list(found)).reshape(-1, 5)
-    return {"boxes": objects[:, :4], "labels": objects[:, 4], "relations": relations}
+    distinct = np.array(list(index_of)).reshape(-1, 5)
+    return {"boxes": distinct[:, :4], "labels": distinct[:, 4], "relations": relations}
+
+
+def _parse_role(triplets: list, role: str, vocabulary: Vocabulary) -> list[tuple]:
+    """Return x1, y1, x2, y2 and the class id of each triplet's "subject" or "object"."""
+    noun = f"the {role} of triplet"
+    records = get_column("triplet", triplets, role)
+    boxes = get_box_column(noun, records, "bbox")[:, [2, 0, 3, 1]]  # from ymin, ymax, xmin, xmax
+    categories = get_column(noun, records, "category")
+    labels = indices(f"{role} categories", categories, (None,), len(vocabulary.objects))
+    return list(map(tuple, np.column_stack([boxes, labels]).tolist()))

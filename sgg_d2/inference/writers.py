@@ -1,7 +1,10 @@
-"""A JSON Lines file that grows an image at a time, and that a killed process can go on with."""
+"""Resumable writers of a job's results: a JSON Lines file, or the files of `sgg-d2 extract`.
+
+journal.py explains how a killed job resumes.
+"""
 
 import glob
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,19 +14,29 @@ import orjson
 from ..formats.features import oscar
 from ..formats.features.files import FORMAT, NO_SIZE, VERSION, FeatureFiles
 from ..formats.features.npz import npz_name, write_npz
-from ..formats.jsonl import UNREADABLE, graph_line, header_line
-from ..formats.text.json import mapping
-from ..formats.tsv.labels import format_label
-from ..formats.tsv.table import Table
-from ..formats.tsv.writer import table_row
+from ..formats.jsonl import UNREADABLE_PREFIX, graph_line, header_line
+from ..formats.text.json import as_dict
+from ..formats.tsv.labels import format_label, format_size
+from ..formats.tsv.table import TsvFile
+from ..formats.tsv.writer import check_tsv_key, tsv_row
 from ..graph import SceneGraph
 from ..utils.errors import InputError
 from ..utils.files import remove_partial_files, write_json
 from ..vocabulary import Vocabulary
-from .journal import JobWriter, JournaledTables, differences, lock_journal, partial_path
+from .journal import JobWriter, JournaledFiles, lock_journal, partial_path
 
 
 class JsonLinesWriter(JobWriter):
+    """Writes a job's graphs to one JSON Lines file.
+
+    Args:
+        path: The file to write.
+        image_ids: The ids of all the job's images, in order.
+        vocabulary: The names that the graphs use.
+        job: Everything else that decides the output. It is stored in the header.
+        overwrite: Whether to replace a finished file, or the partial file of a different job.
+    """
+
     def __init__(
         self,
         path: Path,
@@ -32,72 +45,101 @@ class JsonLinesWriter(JobWriter):
         job: dict[str, Any],
         overwrite: bool = False,
     ) -> None:
-        """`job`, which goes in the header, is all else that decides the output."""
-        self.paths, self._path, self._ids = [path], path, image_ids
-        self.job, self._overwrite = job, overwrite
+        self.paths = [path]
+        self.job = job
+        self._path = path
+        self._image_ids = image_ids
+        self._overwrite = overwrite
         self._header = header_line(vocabulary, job=job)
-        self._journal = path.with_name(f"{path.name}.journal")
+        self._journal_path = path.with_name(f"{path.name}.journal")
 
-    def open(self, stack: ExitStack) -> JournaledTables | None:
-        path, job, overwrite = self._path, self.job, self._overwrite
-        path.parent.mkdir(parents=True, exist_ok=True)
-        journal = lock_journal(stack, self._journal)
-        partial = partial_path(path)
-        if not overwrite and path.exists() and not partial.exists():
-            self._check_job(path, job)
-            return None
-        if partial.exists() and _first_line(partial) != self._header:
-            if not overwrite and journal.tell():
-                self._check_job(partial, job)
+    def open(self, stack: ExitStack) -> JournaledFiles | None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        journal = lock_journal(stack, self._journal_path)
+        partial = partial_path(self._path)
+        if not partial.exists():
+            if self._path.exists() and not self._overwrite:
+                self._check_same_job(self._path)
+                return None
             journal.truncate(0)
-        elif not partial.exists():
+        elif _read_first_line(partial) != self._header:
+            if journal.tell() and not self._overwrite:
+                self._check_same_job(partial)
             journal.truncate(0)
-        partial.touch()  # so that an earlier result stays until this one is whole
-        return JournaledTables(stack, journal, [path])
+        # Without a partial file, JournaledFiles would take over an earlier result. That result
+        # must stay until the new one is complete.
+        partial.touch()
+        return JournaledFiles(stack, journal, self.paths)
 
-    def _check_job(self, path: Path, job: dict[str, Any]) -> None:
-        if (theirs := _job_in(path)) is None:
+    def _check_same_job(self, path: Path) -> None:
+        stored_job = _read_job(path)
+        if stored_job is None:
             raise InputError(f"{path} exists; choose another --out, or add --overwrite")
-        if message := differences(path, job, theirs):
+        if message := _describe_mismatch(path, self.job, stored_job):
             raise InputError(message)
 
     def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
-        """An image that could not be read gets a line with no objects, and the reason."""
+        """Return an image's line. An unreadable image gets the reason, and no objects."""
         if isinstance(result, str):
             reason = result.encode(errors="replace").decode()
-            record = {"unreadable": reason, "id": self._ids[index], "objects": []}
+            record = {"unreadable": reason, "id": self._image_ids[index], "objects": []}
             line = orjson.dumps(record) + b"\n"
         else:
             line = graph_line(result, self._path.parent)
-        return [line if index else self._header + line]
+        return [self._header + line if index == 0 else line]
 
-    def finish(self, tables: JournaledTables | None) -> int:
-        if tables is not None:
-            tables.finish(indexed=())
-        self._journal.unlink(missing_ok=True)
+    def finish(self, output: JournaledFiles | None) -> int:
+        if output is not None:
+            output.finish(indexed=())
+        self._journal_path.unlink(missing_ok=True)
         with open(self._path, "rb") as file:
-            return sum(line.startswith(UNREADABLE) for line in file)
+            return sum(line.startswith(UNREADABLE_PREFIX) for line in file)
 
 
 def holds_another_job(path: Path, job: dict[str, Any]) -> bool:
-    """Whether the file, or the part of it that is written, is anything but this job's."""
-    files = [x for x in (path, partial_path(path)) if x.exists() and x.stat().st_size]
-    return any(_job_in(file) != job for file in files)
+    """Return whether a JSON Lines file, or its partial file, holds anything not from `job`."""
+    files = [file for file in (path, partial_path(path)) if file.exists() and file.stat().st_size]
+    return any(_read_job(file) != job for file in files)
 
 
-def _job_in(path: Path) -> dict[str, Any] | None:
+def _read_job(path: Path) -> dict[str, Any] | None:
+    """Return the job in a JSON Lines file's header, or None if no job wrote the file."""
     try:
-        return dict(orjson.loads(_first_line(path))["job"])
+        return dict(orjson.loads(_read_first_line(path))["job"])
     except (ValueError, KeyError, TypeError):
         return None
 
 
-def _first_line(path: Path) -> bytes:
+def _read_first_line(path: Path) -> bytes:
     with open(path, "rb") as file:
         return file.readline(1 << 26)
 
 
+def _describe_mismatch(
+    out: Path, job: Mapping[str, Any], stored_job: Mapping[str, Any]
+) -> str | None:
+    """Return why `job` cannot resume the files of `stored_job`, or None if it can."""
+    if differing := [key for key, value in job.items() if value != stored_job.get(key)]:
+        return (
+            f"{out} holds a job that differs in its {' and '.join(differing)}; choose another "
+            "--out, or add --overwrite"
+        )
+    return None
+
+
 class FeatureWriter(JobWriter):
+    """Writes the files of `sgg-d2 extract`, which docs/features.md describes.
+
+    Args:
+        files: Where to write.
+        formats: Any of "tsv", "npz" and "oscar".
+        image_ids: The ids of all the job's images, in order.
+        vocabulary: The names that the graphs use.
+        job: Everything else that decides the output. It is stored in the manifest.
+        overwrite: Whether to replace the files of a finished or a different job. An equal job
+            that is unfinished is always resumed, so that the same command can be run again.
+    """
+
     def __init__(
         self,
         files: FeatureFiles,
@@ -107,117 +149,145 @@ class FeatureWriter(JobWriter):
         job: dict[str, Any],
         overwrite: bool = False,
     ) -> None:
-        """`job` is all else that decides the output. An earlier run goes on only if it is equal."""
-        self._files, self._formats, self._ids, self._names = files, formats, image_ids, vocabulary
-        self._paths = files.tables(formats)
-        self.paths, self._overwrite = list(self._paths.values()), overwrite
-        self._journal = files.path("extract.journal")
+        self._files = files
+        self._formats = formats
+        self._image_ids = image_ids
+        self._vocabulary = vocabulary
+        self._overwrite = overwrite
+        self._tsv_paths = files.tables(formats)
+        self._journal_path = files.path("extract.journal")
+        self.paths = list(self._tsv_paths.values())
         self.job = {"formats": list(formats), **job}
         for image_id in image_ids:
-            table_row(image_id, b"")
-        self._npz = list(map(npz_name, image_ids)) if "npz" in formats else []
+            check_tsv_key(image_id)
+        self._npz_names = list(map(npz_name, image_ids)) if "npz" in formats else []
 
-    def open(self, stack: ExitStack) -> JournaledTables | None:
+    def open(self, stack: ExitStack) -> JournaledFiles | None:
         self._files.folder.mkdir(parents=True, exist_ok=True)
-        journal = lock_journal(stack, self._journal)
-        earlier = self._files.read_manifest()
-        if earlier is not None and not self._keeps(earlier):
-            self._replace(earlier)
-            earlier = None
-        if earlier is None:
-            self._check_free()
+        journal = lock_journal(stack, self._journal_path)
+        manifest = self._files.read_manifest()
+        if manifest is not None and self._must_replace(manifest):
+            self._delete_earlier_job(manifest)
+            manifest = None
+        if manifest is None:
+            self._check_outputs_are_free()
             journal.truncate(0)
             self._write_manifest(complete=False)
-        if earlier is None or not earlier.get("complete"):
-            self._remove_partial_files()
-            self._refuse_foreign(path for path in self.paths if partial_path(path).exists())
-            return JournaledTables(stack, journal, self.paths)
-        if gone := next((path for path in self._results() if not path.exists()), None):
-            raise InputError(f"{gone} is gone; add --overwrite to extract everything again")
-        return None
-
-    def intact(self, tables: JournaledTables, start: int) -> int:
-        unreadable = tables.row_sizes()[:, list(self._paths).index("unreadable")]
-        for index, name in enumerate(self._npz[start : start + tables.done]):
-            if not (unreadable[index] or (self._files.folder / name).exists()):
-                return index
-        return tables.done
-
-    def _keeps(self, earlier: dict[str, Any]) -> bool:
-        """An equal job that is unfinished always goes on, so that a command can be run again."""
-        theirs = mapping(f'{self._files.manifest}: "job"', earlier.get("job"))
-        differing = differences(self._files.out, self.job, theirs)
-        if differing and not self._overwrite:
-            raise InputError(differing)
-        return not (differing or (self._overwrite and earlier.get("complete")))
-
-    def _write_manifest(self, complete: bool) -> None:
-        about = {"format": FORMAT, "version": VERSION, "complete": complete}
-        content = {"formats": self._formats, "job": self.job, "vocabulary": self._names.to_dict()}
-        write_json(self._files.manifest, about | content)
-
-    def _results(self) -> Iterator[Path]:
-        yield from self._paths.values()
-        unreadable = Table(self._paths["unreadable"])
-        skipped = {unreadable.key(row) for row in range(len(unreadable))}
-        yield from (
-            self._files.folder / x for i, x in zip(self._ids, self._npz) if i not in skipped
-        )
-
-    def _check_free(self, replaced: Collection[Path] = ()) -> None:
-        tables = [x for path in self._paths.values() for x in (path, partial_path(path))]
-        ours = (*tables, *(self._files.folder / name for name in self._npz))
-        self._refuse_foreign(path for path in ours if path not in replaced)
-
-    def _refuse_foreign(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if path.exists():
-                raise InputError(f"{path} exists, and is not from extract; choose another --out")
-
-    def _replace(self, earlier: dict[str, Any]) -> None:
-        """Removes only what that job wrote. Its hw.tsv lists its .npz files, so those go first."""
-        tables = self._files.tables(earlier["formats"])
-        theirs: list[Path] = []
-        if "npz" in earlier["formats"]:
-            for listed in map(
-                Table, filter(Path.exists, (tables["hw"], partial_path(tables["hw"])))
-            ):
-                theirs += [self._files.folder / npz_name(listed.key(i)) for i in range(len(listed))]
-        for path in tables.values():
-            theirs += [path, partial_path(path), path.with_suffix(".lineidx")]
-        self._check_free(set(theirs))
-        write_json(self._files.manifest, {**earlier, "complete": False, "job": {}})
-        for path in theirs:
-            path.unlink(missing_ok=True)
-
-    def _remove_partial_files(self) -> None:
-        indexes = [path.with_suffix(".lineidx").name for path in self._paths.values()]
-        names = [glob.escape(name) for name in (self._files.manifest.name, *indexes)]
-        remove_partial_files(self._files.folder, [*names, "*.npz"] if self._npz else names)
+        elif manifest.get("complete"):
+            for path in self._finished_files():
+                if not path.exists():
+                    raise InputError(f"{path} is gone; add --overwrite to extract everything again")
+            return None
+        self._remove_drafts()
+        # A job's file has either its partial or its final name, so a second one is someone else's.
+        _check_absent(path for path in self.paths if partial_path(path).exists())
+        return JournaledFiles(stack, journal, self.paths)
 
     def rows(self, index: int, result: SceneGraph | str) -> list[bytes]:
-        """An image that could not be read gets empty rows, so that the others keep their places."""
+        """Write an image's .npz file, if the job has them, and return its row of each TSV.
+
+        An unreadable image gets rows without objects, so that the others keep their row numbers.
+        """
         values: dict[str, bytes] = {}
         if isinstance(result, str):
-            graph = SceneGraph.empty(vocabulary=self._names)
-            values.update(hw=NO_SIZE, unreadable=" ".join(result.split()).encode(errors="replace"))
+            graph = SceneGraph.empty(vocabulary=self._vocabulary)
+            values["hw"] = NO_SIZE
+            values["unreadable"] = " ".join(result.split()).encode(errors="replace")
         else:
             graph = result
-            values["hw"] = orjson.dumps([{"height": graph.height, "width": graph.width}])
+            values["hw"] = orjson.dumps(format_size(graph.width, graph.height))
         if "tsv" in self._formats:
             label = format_label(graph)
-            label["relations"] = label["relations"] if self._names.predicates else None
+            if not self._vocabulary.predicates:
+                label["relations"] = None
             values["predictions"] = orjson.dumps(label)
         if "oscar" in self._formats:
-            values.update(feature=oscar.feature_value(graph), label=oscar.label_value(graph))
-        rows = {name: table_row(self._ids[index], value) for name, value in values.items()}
-        if self._npz and graph is result:
-            write_npz(self._files.folder / self._npz[index], graph)
-        return [rows.get(name, b"") for name in self._paths]
+            values.update(feature=oscar.feature_column(graph), label=oscar.label_column(graph))
+        rows = {name: tsv_row(self._image_ids[index], value) for name, value in values.items()}
+        if self._npz_names and not isinstance(result, str):
+            write_npz(self._files.folder / self._npz_names[index], graph)
+        return [rows.get(name, b"") for name in self._tsv_paths]
 
-    def finish(self, tables: JournaledTables | None) -> int:
-        if tables is not None:
-            tables.finish([x for name, x in self._paths.items() if name != "unreadable"])
+    def count_intact(self, output: JournaledFiles, start: int) -> int:
+        """Return how many records come before the first readable image whose .npz file is gone."""
+        unreadable = output.row_sizes()[:, list(self._tsv_paths).index("unreadable")]
+        for index, name in enumerate(self._npz_names[start : start + output.done]):
+            if not (unreadable[index] or (self._files.folder / name).exists()):
+                return index
+        return output.done
+
+    def finish(self, output: JournaledFiles | None) -> int:
+        unreadable = self._tsv_paths["unreadable"]
+        if output is not None:
+            output.finish(indexed=[path for path in self.paths if path != unreadable])
             self._write_manifest(complete=True)
-        self._journal.unlink(missing_ok=True)
-        return len(Table(self._paths["unreadable"]))
+        self._journal_path.unlink(missing_ok=True)
+        return len(TsvFile(unreadable))
+
+    def _write_manifest(self, complete: bool) -> None:
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "complete": complete,
+            "formats": self._formats,
+            "job": self.job,
+            "vocabulary": self._vocabulary.to_dict(),
+        }
+        write_json(self._files.manifest, manifest)
+
+    def _must_replace(self, manifest: dict[str, Any]) -> bool:
+        """Return whether an earlier job's files must go. Raise if that needs `overwrite`."""
+        stored_job = as_dict(f'{self._files.manifest}: "job"', manifest.get("job"))
+        mismatch = _describe_mismatch(self._files.out, self.job, stored_job)
+        if mismatch and not self._overwrite:
+            raise InputError(mismatch)
+        return self._overwrite and bool(mismatch or manifest.get("complete"))
+
+    def _delete_earlier_job(self, manifest: dict[str, Any]) -> None:
+        """Delete the files that the job of `manifest` wrote, and no others."""
+        tsv_paths = self._files.tables(manifest["formats"])
+        old_files: list[Path] = []
+        # The .npz files are deleted first, because hw.tsv is the only list of them.
+        if "npz" in manifest["formats"]:
+            for path in filter(Path.exists, (tsv_paths["hw"], partial_path(tsv_paths["hw"]))):
+                old_files += [self._files.folder / npz_name(key) for key in _read_keys(path)]
+        for path in tsv_paths.values():
+            old_files += [path, partial_path(path), path.with_suffix(".lineidx")]
+        self._check_outputs_are_free(replaced=set(old_files))
+        # If this is interrupted, no job must take the remaining files for its results.
+        write_json(self._files.manifest, {**manifest, "complete": False, "job": {}})
+        for path in old_files:
+            path.unlink(missing_ok=True)
+
+    def _check_outputs_are_free(self, replaced: Collection[Path] = ()) -> None:
+        """Raise an InputError if a file that this job writes exists, unless it is `replaced`."""
+        outputs = [file for path in self.paths for file in (path, partial_path(path))]
+        outputs += [self._files.folder / name for name in self._npz_names]
+        _check_absent(path for path in outputs if path not in replaced)
+
+    def _finished_files(self) -> Iterator[Path]:
+        """Yield the TSVs and then the .npz files that the finished job must have."""
+        yield from self.paths
+        unreadable = set(_read_keys(self._tsv_paths["unreadable"]))
+        for image_id, name in zip(self._image_ids, self._npz_names):
+            if image_id not in unreadable:
+                yield self._files.folder / name
+
+    def _remove_drafts(self) -> None:
+        """Delete the hidden files that a killed job left while it wrote a file atomically."""
+        paths = [self._files.manifest, *(path.with_suffix(".lineidx") for path in self.paths)]
+        patterns = [glob.escape(path.name) for path in paths]
+        if self._npz_names:
+            patterns.append("*.npz")
+        remove_partial_files(self._files.folder, patterns)
+
+
+def _read_keys(path: Path) -> list[str]:
+    tsv = TsvFile(path)
+    return [tsv.key(row) for row in range(len(tsv))]
+
+
+def _check_absent(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.exists():
+            raise InputError(f"{path} exists, and is not from extract; choose another --out")

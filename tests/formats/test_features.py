@@ -24,11 +24,11 @@ def write(folder, stop_at=None):
     graph = open_dataset(STORED)[0]
     with ExitStack() as stack:
         writer = FeatureWriter(FeatureFiles(folder), FORMATS, IDS, graph.vocabulary, {})
-        if tables := writer.open(stack):
-            tables.rewind(writer.intact(tables, 0))
-            for index, graph.image_id in list(enumerate(IDS))[tables.done : stop_at]:
-                tables.append(writer.rows(index, "broken" if graph.image_id == "b" else graph))
-        return tables.done if stop_at else writer.finish(tables)
+        if output := writer.open(stack):
+            output.rewind(writer.count_intact(output, 0))
+            for index, graph.image_id in list(enumerate(IDS))[output.done : stop_at]:
+                output.append(writer.rows(index, "broken" if graph.image_id == "b" else graph))
+        return output.done if stop_at else writer.finish(output)
 
 
 def contents(folder):
@@ -112,7 +112,9 @@ def test_oscar_files_from_elsewhere(tmp_path):
     assert dataset.vocabulary.objects == ("cat", "dog") and not len(dataset.get("8").boxes)
     np.testing.assert_array_equal(dataset.get("7").features, vectors)
     oscar_files(tmp_path, count=4)
-    with pytest.raises(InputError, match=r"features\.tsv, line 1: it has 4 boxes, and .*line 2 2"):
+    with pytest.raises(
+        InputError, match=r"features\.tsv, line 1: it has 4 boxes, but .*line 2 has 2"
+    ):
         open_dataset(tmp_path / "features.tsv").get("7")
     (tmp_path / "predictions.tsv").unlink()
     with pytest.raises(InputError, match=r"must have their boxes beside them in label\.tsv"):

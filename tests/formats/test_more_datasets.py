@@ -124,7 +124,7 @@ def test_vg150_without_attributes_in_two_folders_of_shrunk_photos(tmp_path):
         ({"predicates": [1]}, "relationships has the shape .3, 2."),
         ({"labels": [1, 1, 1, 4]}, "row 1 .id '9'.: labels: index 3 in entry 1 is out of range"),
         ({"relationships": [[0, 1], [3, 2], [3, 1]]}, "row 1 .*relationships.* index -1"),
-        ({"img_to_last_box": [1, 4]}, "its labels are 2 to 4, of 4"),
+        ({"img_to_last_box": [1, 4]}, "its labels are rows 2 to 4, but there are 4"),
     ],
 )
 def test_bad_vg150(changes, message, tmp_path):
@@ -172,7 +172,7 @@ def test_csv_with_sides_shares_splits_and_lone_boxes(tmp_path):
     assert not len(val.boxes) and val.vocabulary == train.vocabulary
     with pytest.raises(InputError, match="the split is 'test'; choose from train, val"):
         open_dataset(f"{path}#test")
-    with pytest.raises(InputError, match="line 5: 1 cells under 13 headings"):
+    with pytest.raises(InputError, match="line 5: the row has 1 cells, but the header has 13"):
         open_dataset(triplet_csv(tmp_path, [*rows, ["Exported on Monday"]]))
     with pytest.raises(InputError, match="this file has no splits"):
         open_dataset(f"{triplet_csv(tmp_path)}#val")
@@ -187,8 +187,8 @@ def test_csv_with_sides_shares_splits_and_lone_boxes(tmp_path):
         (2, "subject_x2", '"1,250"', "line 3: '1,250' is ambiguous"),
         (2, "object", "", "line 3: the object has a box and no name"),
         (2, "predicate", "", "line 3: the predicate is empty"),
-        (3, "width", "100", "line 4: width is 100, and was 128"),
-        (1, "subject", "a,b", "line 2: 17 cells under 16 headings"),
+        (3, "width", "100", "line 4: width is 100, but 128 in an earlier row"),
+        (1, "subject", "a,b", "line 2: the row has 17 cells, but the header has 16"),
     ],
 )
 def test_bad_csv(row, column, value, message, tmp_path):

@@ -90,7 +90,7 @@ def test_a_missing_row_never_shifts_the_others(sample):
 
 def test_a_short_size_file_drops_no_image(sample):
     edit(sample / "hw.tsv", lambda data: data.partition(b"\n")[2])
-    with pytest.raises(InputError, match=r"hw\.tsv has 3 rows, and .*label\.tsv 4"):
+    with pytest.raises(InputError, match=r"hw\.tsv has 3 rows, but .*label\.tsv has 4"):
         describe(sample, linelist=None)
 
 

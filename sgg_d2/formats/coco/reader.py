@@ -1,4 +1,7 @@
-"""COCO JSON with `rel_annotations` and `rel_categories`. See docs/formats.md."""
+"""Read COCO JSON with `rel_annotations` and `rel_categories`, and lists of COCO results.
+
+docs/formats.md describes both. Ids are compared as text, so 7 and "7" are the same id.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,131 +15,158 @@ from ...graph import SceneGraph
 from ...utils.arrays import floats
 from ...utils.errors import DanglingRelation, InputError, UnknownName, located, skippable
 from ...utils.files import plain_suffix, read_json
-from ...vocabulary import KINDS, Vocabulary
-from ..builder import NamedGraph, PackedDataset, find_image_folder
+from ...vocabulary import Vocabulary
+from ..builder import GraphBuilder, PackedDataset, find_image_folder
 from ..label_map import read_label_map
 from ..options import ReadOptions
-from ..text.json import column, identifier, listing, mapping, read_typed
+from ..text.json import as_dict, as_id, get_column, listing, read_typed
 
-_CATEGORIES = ("categories", "rel_categories", "attribute_categories")
-_ANNOTATIONS = ("annotations", "rel_annotations")
+# The section of the file that lists each kind of name.
+_CATEGORY_SECTIONS = {
+    "objects": "categories",
+    "predicates": "rel_categories",
+    "attributes": "attribute_categories",
+}
+# The error for a reference to an id that a section lacks. For categories it is UnknownName.
+_MISSING_ID_ERRORS = {"images": InputError, "annotations": DanglingRelation}
+_UNREAD_KEYS = ("segmentation", "keypoints", "iscrowd", "score")
+
+# For each section that has been read, its entries by id: a GraphBuilder for an image, a name for
+# a category, and for an annotation its image and its object index there.
+_Sections = dict[str, dict[str, Any]]
 
 
 def is_coco(content: Any) -> bool:
+    """Return whether parsed JSON has the sections that every COCO dataset has."""
     return isinstance(content, dict) and {"images", "categories"} <= content.keys()
 
 
 def read_coco(path: Path, content: dict, image_root: Path | None) -> PackedDataset:
-    with located(path):
-        names = {section: category_names(content, section) for section in _CATEGORIES}
-        vocabulary = Vocabulary.from_dict(
-            {kind: list(dict.fromkeys(x.values())) for kind, x in zip(KINDS, names.values())}
-        )
-        records = listing('"images"', content["images"])
-        ids = _positions("images", records)
-        files = [identifier("a file_name", image.get("file_name") or "") for image in records]
-        annotations, relations = (listing(f'"{x}"', content.get(x)) for x in _ANNOTATIONS)
-    folder = image_root or _image_folder(path.absolute(), files)
-    images = {}
-    for key, record, file in zip(ids, records, files):
-        about = {side: record.get(side) for side in ("width", "height")}
-        about.update(image_id=key, image_path=str(folder / file) if file else None)
-        images[key] = NamedGraph(about)
+    """Return the dataset in `content`, the parsed JSON of the COCO file `path`.
 
-    rows: dict[str, tuple[NamedGraph, int]] = {}
+    Without `image_root`, the images are looked for near the file.
+    """
+    sections: _Sections = {"images": {}, "annotations": {}}
+    with located(path):
+        names = {}
+        for kind, section in _CATEGORY_SECTIONS.items():
+            sections[section] = _parse_categories(content, section)
+            names[kind] = list(dict.fromkeys(sections[section].values()))
+        vocabulary = Vocabulary.from_dict(names)
+        image_records = listing('"images"', content["images"])
+        image_ids = _unique_ids("images", image_records)
+        files = [as_id("a file_name", record.get("file_name") or "") for record in image_records]
+        annotations = listing('"annotations"', content.get("annotations"))
+        relations = listing('"rel_annotations"', content.get("rel_annotations"))
+    image_root = image_root or _find_images(path.absolute(), files)
+    for image_id, record, file in zip(image_ids, image_records, files):
+        sections["images"][image_id] = GraphBuilder(
+            {
+                "image_id": image_id,
+                "image_path": str(image_root / file) if file else None,
+                "width": record.get("width"),
+                "height": record.get("height"),
+            }
+        )
+
     for index, record in enumerate(annotations):
         with skippable(f'{path}: "annotations" entry {index}'):
-            found = _add_annotation(mapping("it", record), images, names)
-            if relations and rows.setdefault(key := _id(record, "id"), found) is not found:
-                raise InputError(f"it repeats the id {key}")
+            added = _add_annotation(as_dict("it", record), sections)
+            if relations:  # Annotations need ids only if something refers to them.
+                annotation_id = _get_id(record, "id")
+                if sections["annotations"].setdefault(annotation_id, added) is not added:
+                    raise InputError(f"it repeats the id {annotation_id}")
     for index, record in enumerate(relations):
         with skippable(f'{path}: "rel_annotations" entry {index}'):
-            _add_relation(mapping("it", record), images, rows, names["rel_categories"])
+            _add_relation(as_dict("it", record), sections)
 
     def graphs() -> Iterator[SceneGraph]:
-        for key, image in images.items():
-            with skippable(f"{path}: image {key}"):
-                yield image.graph(vocabulary)
+        for image_id, image in sections["images"].items():
+            with skippable(f"{path}: image {image_id}"):
+                yield image.build(vocabulary)
 
     dataset = PackedDataset(path, vocabulary, graphs())
-    dataset.category_names = names["categories"]
+    dataset.category_names = sections["categories"]
     dataset.unread = tuple(
         f'the annotations\' "{key}"'
-        for key in ("segmentation", "keypoints", "iscrowd", "score")
+        for key in _UNREAD_KEYS
         if any(isinstance(record, dict) and record.get(key) for record in annotations)
     )
     return dataset
 
 
-def _image_folder(path: Path, names: list[str]) -> Path:
+def _find_images(path: Path, file_names: list[str]) -> Path:
     split = path.name.split(".")[0].split("_")[-1]  # instances_val2017.json -> val2017
-    here, above = path.parent, path.parent.parent
-    folders = [here / "images", here, here / split, above / split, above / "images"]
-    return find_image_folder(folders, filter(None, names))
+    folder = path.parent
+    above = folder.parent
+    candidates = [folder / "images", folder, folder / split, above / split, above / "images"]
+    return find_image_folder(candidates, filter(None, file_names))
 
 
-def _ids(section: str, records: list, key: str) -> list[str]:
-    values = column(f'"{section}" entry', records, key)
-    return [identifier(f'"{key}" of "{section}" entry {i}', v) for i, v in enumerate(values)]
+def _text_column(section: str, records: list, key: str) -> list[str]:
+    values = get_column(f'"{section}" entry', records, key)
+    return [as_id(f'"{key}" of "{section}" entry {i}', value) for i, value in enumerate(values)]
 
 
-def _positions(section: str, records: list) -> dict[str, int]:
-    positions: dict[str, int] = {}
-    for index, record_id in enumerate(_ids(section, records, "id")):
-        if positions.setdefault(record_id, index) != index:
+def _unique_ids(section: str, records: list) -> list[str]:
+    """Return the id of each record, and raise an InputError if two are equal."""
+    first_index: dict[str, int] = {}
+    for index, record_id in enumerate(_text_column(section, records, "id")):
+        if first_index.setdefault(record_id, index) != index:
             raise InputError(f'"{section}" entry {index} repeats the id {record_id}')
-    return positions
+    return list(first_index)
 
 
-def category_names(content: dict, section: str) -> dict[str, str]:
-    """Names by id, in order of id."""
+def _parse_categories(content: dict, section: str) -> dict[str, str]:
+    """Return a section's category names by id, in numerical order of id."""
     records = listing(f'"{section}"', content.get(section))
-    names = dict(zip(_positions(section, records), _ids(section, records, "name")))
-    return dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0])))
+    names = dict(zip(_unique_ids(section, records), _text_column(section, records, "name")))
+    return {key: names[key] for key in sorted(names, key=lambda key: (len(key), key))}
 
 
-def _id(record: dict, key: str) -> str:
+def _get_id(record: dict, key: str) -> str:
     if key not in record:
         raise InputError(f'it has no "{key}"')
-    return identifier(f'"{key}"', record[key])
+    return as_id(f'"{key}"', record[key])
 
 
-def _follow(key: str, value: str, targets: Mapping[str, Any], section: str) -> Any:
-    if value not in targets:
-        kinds = {"images": InputError, "annotations": DanglingRelation}
-        raise kinds.get(section, UnknownName)(f'"{key}" {value} is not among the "{section}"')
-    return targets[value]
+def _look_up(sections: _Sections, section: str, key: str, entry_id: str) -> Any:
+    """Return the entry of `section` that a record refers to under `key`."""
+    if entry_id not in sections[section]:
+        error = _MISSING_ID_ERRORS.get(section, UnknownName)
+        raise error(f'"{key}" {entry_id} is not among the "{section}"')
+    return sections[section][entry_id]
 
 
-def _add_annotation(
-    record: dict, images: dict[str, NamedGraph], names: dict[str, dict[str, str]]
-) -> tuple[NamedGraph, int]:
-    """The annotation's image, and its row there."""
-    image = _follow("image_id", _id(record, "image_id"), images, "images")
-    label = _follow("category_id", _id(record, "category_id"), names["categories"], "categories")
+def _add_annotation(record: dict, sections: _Sections) -> tuple[GraphBuilder, int]:
+    """Add an annotation to its image. Return that image, and the object's index in it."""
+    image = _look_up(sections, "images", "image_id", _get_id(record, "image_id"))
+    label = _look_up(sections, "categories", "category_id", _get_id(record, "category_id"))
     x, y, width, height = floats('"bbox"', record.get("bbox"), (4,)).tolist()
-    section = "attribute_categories"
-    listed = listing('"attribute_ids"', record.get("attribute_ids")) if names[section] else []
-    attributes = [_follow("attribute_ids", str(key), names[section], section) for key in listed]
-    row = image.add_object(len(image.boxes), (x, y, x + width, y + height), label)
-    image.attributes += [(row, name) for name in attributes]
-    return image, row
+    attributes = []
+    if sections["attribute_categories"]:
+        attributes = [
+            _look_up(sections, "attribute_categories", "attribute_ids", str(attribute_id))
+            for attribute_id in listing('"attribute_ids"', record.get("attribute_ids"))
+        ]
+    index = image.add_object(len(image.boxes), (x, y, x + width, y + height), label)
+    image.attributes += [(index, name) for name in attributes]
+    return image, index
 
 
-def _add_relation(
-    record: dict,
-    images: dict[str, NamedGraph],
-    rows: dict[str, tuple[NamedGraph, int]],
-    predicates: dict[str, str],
-) -> None:
-    (image, s), (other, o) = (
-        _follow(key, _id(record, key), rows, "annotations") for key in ("subject_id", "object_id")
-    )
-    name = _follow("predicate_id", _id(record, "predicate_id"), predicates, "rel_categories")
-    stated = image if record.get("image_id") is None else images.get(_id(record, "image_id"))
-    if not image is other is stated:
+def _add_relation(record: dict, sections: _Sections) -> None:
+    def follow(key: str, section: str) -> Any:
+        return _look_up(sections, section, key, _get_id(record, key))
+
+    image, subject_index = follow("subject_id", "annotations")
+    object_image, object_index = follow("object_id", "annotations")
+    predicate = follow("predicate_id", "rel_categories")
+    stated_image = image
+    if record.get("image_id") is not None:
+        stated_image = sections["images"].get(_get_id(record, "image_id"))
+    if object_image is not image or stated_image is not image:
         raise DanglingRelation("it joins boxes that are not on its image")
-    image.relations.append((s, o, name))
+    image.relations.append((subject_index, object_index, predicate))
 
 
 class _Result(msgspec.Struct, gc=False):
@@ -147,47 +177,54 @@ class _Result(msgspec.Struct, gc=False):
     score: float = 1.0
 
 
-def _categories(options: ReadOptions) -> Mapping[str, str]:
-    if options.names is None:
-        return options.category_names or {}
-    content = read_json(options.names) if plain_suffix(options.names) == ".json" else None
-    if isinstance(content, dict) and "categories" in content:
-        with located(options.names):
-            return category_names(content, "categories")
-    return {str(i): name for i, name in enumerate(read_label_map(options.names).objects, start=1)}
-
-
-def _name_of(result: _Result, categories: Mapping[str, str], options: ReadOptions) -> str:
-    if (key := identifier('"category_id"', result.category_id)) in categories:
-        return categories[key]
-    source = options.names or "the ground truth"
-    cause = f"is not a category of {source}" if categories else "has no name"
-    raise InputError(
-        f'"category_id" {key} {cause}; give the detector\'s categories as "names" in a dataset '
-        "description (see docs/detections.md)"
-    )
-
-
 def read_coco_results(path: Path, options: ReadOptions) -> PackedDataset:
-    categories = _categories(options)
+    """Read a JSON list of detections in COCO's results format.
+
+    A result without a "category_name" takes its name from the file `options.names`, or else from
+    the ground truth's `options.category_names`.
+    """
+    categories = _result_categories(options)
     images: dict[str, list[tuple[_Result, str]]] = defaultdict(list)
     for index, result in enumerate(read_typed(path, list[_Result])):
         with skippable(f"{path}, entry {index}"):
-            name = result.category_name or _name_of(result, categories, options)
-            images[identifier('"image_id"', result.image_id)].append((result, name))
+            name = result.category_name or _category_name(result, categories, options)
+            images[as_id('"image_id"', result.image_id)].append((result, name))
     used = sorted({name for results in images.values() for _, name in results})
     vocabulary = Vocabulary(list(dict.fromkeys([*categories.values(), *used])))
 
     def graphs() -> Iterator[SceneGraph]:
         for image_id, results in images.items():
-            boxes = np.array([result.bbox for result, _ in results])
+            xywh = np.array([result.bbox for result, _ in results])
             with skippable(f"{path}, image {image_id!r}"):
                 yield SceneGraph(
                     vocabulary=vocabulary,
                     image_id=image_id,
-                    boxes=np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1),
+                    boxes=np.concatenate([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], axis=1),
                     labels=vocabulary.ids("objects", [name for _, name in results]),
                     scores=np.array([result.score for result, _ in results]),
                 )
 
     return PackedDataset(path, vocabulary, graphs())
+
+
+def _result_categories(options: ReadOptions) -> Mapping[str, str]:
+    """Return class names by category id. The names of a label map get the ids 1, 2 and so on."""
+    if options.names is None:
+        return options.category_names or {}
+    content = read_json(options.names) if plain_suffix(options.names) == ".json" else None
+    if isinstance(content, dict) and "categories" in content:
+        with located(options.names):
+            return _parse_categories(content, "categories")
+    return {str(i): name for i, name in enumerate(read_label_map(options.names).objects, start=1)}
+
+
+def _category_name(result: _Result, categories: Mapping[str, str], options: ReadOptions) -> str:
+    category_id = as_id('"category_id"', result.category_id)
+    if category_id in categories:
+        return categories[category_id]
+    source = options.names or "the ground truth"
+    cause = f"is not a category of {source}" if categories else "has no name"
+    raise InputError(
+        f'"category_id" {category_id} {cause}; give the detector\'s categories as "names" in a '
+        "dataset description (see docs/detections.md)"
+    )

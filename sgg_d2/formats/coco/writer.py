@@ -1,6 +1,7 @@
-"""Writing COCO JSON with relations."""
+"""Write COCO JSON with relations."""
 
 import re
+from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -15,66 +16,97 @@ from ...utils.files import atomic_write, path_from
 
 
 def photo_folder(path: Path) -> Path:
-    """Where the images that a dataset holds inside its own files are put."""
+    """Return the folder in which `write_coco(path, ...)` saves a dataset's embedded images."""
     return path.with_name(f"{path.name.split('.')[0]}_images")
 
 
 def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> None:
+    """Write a dataset as COCO JSON with relations.
+
+    Args:
+        path: The file to write.
+        dataset: Its boxes must be in pixels, or the sizes of its images must be known.
+        images: Whether to save images that are embedded in the dataset to `photo_folder(path)`.
+    """
     names = dataset.vocabulary
-    sections = {"categories": names.objects, "rel_categories": names.predicates}
-    sections.update({"attribute_categories": names.attributes} if names.attributes else {})
-    content: dict[str, list] = {"images": [], "annotations": [], "rel_annotations": []}
-    for section, listed in sections.items():
-        content[section] = [{"id": i, "name": name} for i, name in enumerate(listed, start=1)]
-    own = dataset.category_names or {}  # which files of results refer to
-    if tuple(own.values()) == names.objects:
-        content["categories"] = [{"id": _number(key), "name": name} for key, name in own.items()]
+    content: dict[str, list] = {
+        "images": [],
+        "annotations": [],
+        "rel_annotations": [],
+        "categories": _categories(names.objects),
+        "rel_categories": _categories(names.predicates),
+    }
+    if names.attributes:
+        content["attribute_categories"] = _categories(names.attributes)
+    # A dataset from a COCO file keeps its category ids, because files of results refer to them.
+    original = dataset.category_names or {}
+    if tuple(original.values()) == names.objects:
+        content["categories"] = [{"id": _coco_id(i), "name": name} for i, name in original.items()]
     for index, graph in enumerate(dataset.distinct()):
         if graph.normalized and graph.width is None:
             raise InputError(
-                f"image {graph.image_id!r}: COCO JSON holds pixels, not normalised boxes"
+                f"image {graph.image_id!r}: COCO JSON holds pixels, not normalised boxes, and the "
+                "image's size is unknown"
             )
-        image: dict[str, Any] = {"id": _number(graph.image_id)}
-        image["file_name"] = _file_name(graph, index, path, images)
-        image.update({"width": graph.width, "height": graph.height} if graph.width else {})
+        image: dict[str, Any] = {"id": _coco_id(graph.image_id), "file_name": ""}
+        if graph.image_loader is not None and images:
+            image["file_name"] = _save_image(graph.image_bytes(), photo_folder(path), index)
+        elif graph.image_path is not None:
+            image["file_name"] = path_from(path.parent, graph.image_path)
+        if graph.width:
+            image.update(width=graph.width, height=graph.height)
         content["images"].append(image)
         _add_annotations(content, graph.in_pixels(), image["id"])
     with atomic_write(path) as file:
         file.write(orjson.dumps(content))
 
 
-def _number(key: str) -> int | str:
-    """pycocotools wants numbers, so an id is one wherever that loses nothing."""
-    return int(key) if re.fullmatch("0|[1-9][0-9]{0,14}", key) else key
+def _categories(names: Sequence[str]) -> list[dict]:
+    return [{"id": i, "name": name} for i, name in enumerate(names, start=1)]
 
 
-def _file_name(graph: SceneGraph, index: int, path: Path, images: bool) -> str:
-    if graph.image_loader is not None and images:
-        data = graph.image_bytes()
-        try:
-            suffix = str(Image.open(BytesIO(data)).format).lower().replace("jpeg", "jpg")
-        except Exception:  # a damaged image is copied all the same
-            suffix = "jpg"
-        with atomic_write(photo := photo_folder(path) / f"{index:07d}.{suffix}") as file:
-            file.write(data)
-        return f"{photo.parent.name}/{photo.name}"
-    return "" if graph.image_path is None else path_from(path.parent, graph.image_path)
+def _coco_id(text: str) -> int | str:
+    """Return an id as a number if that loses nothing, because pycocotools expects numbers."""
+    return int(text) if re.fullmatch("0|[1-9][0-9]{0,14}", text) else text
+
+
+def _save_image(data: bytes, folder: Path, index: int) -> str:
+    """Save an image file in `folder`, and return its path from the folder above."""
+    try:
+        suffix = str(Image.open(BytesIO(data)).format).lower().replace("jpeg", "jpg")
+    except Exception:  # A damaged image is copied all the same.
+        suffix = "jpg"
+    name = f"{index:07d}.{suffix}"
+    with atomic_write(folder / name) as file:
+        file.write(data)
+    return f"{folder.name}/{name}"
 
 
 def _add_annotations(content: dict[str, list], graph: SceneGraph, image_id: int | str) -> None:
-    annotations, relations = content["annotations"], content["rel_annotations"]
-    first = len(annotations) + 1
-    for (x1, y1, x2, y2), label, rows in zip(
+    annotations = content["annotations"]
+    relations = content["rel_annotations"]
+    first_id = len(annotations) + 1
+    for (x1, y1, x2, y2), label, attribute_rows in zip(
         graph.boxes.tolist(), graph.labels.tolist(), graph.attribute_rows()
     ):
         record = {
             "id": len(annotations) + 1,
             "image_id": image_id,
             "category_id": content["categories"][label]["id"],
+            "bbox": [x1, y1, x2 - x1, y2 - y1],
+            "area": (x2 - x1) * (y2 - y1),
+            "iscrowd": 0,
         }
-        record.update(bbox=[x1, y1, x2 - x1, y2 - y1], area=(x2 - x1) * (y2 - y1), iscrowd=0)
-        record.update({"attribute_ids": (graph.attributes[rows, 1] + 1).tolist()} if rows else {})
+        if attribute_rows:
+            record["attribute_ids"] = (graph.attributes[attribute_rows, 1] + 1).tolist()
         annotations.append(record)
-    for s, o, predicate in graph.relations.tolist():
-        ends = {"subject_id": first + s, "object_id": first + o, "predicate_id": predicate + 1}
-        relations.append({"id": len(relations) + 1, "image_id": image_id, **ends})
+    for subject_index, object_index, predicate in graph.relations.tolist():
+        relations.append(
+            {
+                "id": len(relations) + 1,
+                "image_id": image_id,
+                "subject_id": first_id + subject_index,
+                "object_id": first_id + object_index,
+                "predicate_id": predicate + 1,
+            }
+        )

@@ -1,4 +1,4 @@
-"""Rows of a CSV file, whichever of comma, semicolon and tab separates them."""
+"""Read the rows of a CSV file, whose delimiter may be a comma, a semicolon or a tab."""
 
 import csv
 import io
@@ -11,82 +11,106 @@ from pathlib import Path
 from ...utils.errors import InputError, brief, skippable
 from ...utils.files import open_binary
 
+# A normalised box may reach a little outside the image. A larger value must be in pixels.
+MAX_NORMALIZED = 1.5
 _DELIMITERS = ",;\t"
-_UTF_16 = ("\udcff\udcfe", "\udcfe\udcff")
+_UTF_16_BOMS = ("\udcff\udcfe", "\udcfe\udcff")  # as "surrogateescape" decodes them
 
 
-def delimiter_of(line: str) -> str:
-    return min(_DELIMITERS, key=lambda mark: (mark not in line, line.find(mark)))
+def detect_delimiter(line: str) -> str:
+    """Return the delimiter that occurs first in `line`, or a comma if there is none."""
+    return min(_DELIMITERS, key=lambda delimiter: (delimiter not in line, line.find(delimiter)))
 
 
 def check_encoding(cells: Iterable[str]) -> None:
-    """Bytes that are not UTF-8 could be in any of Windows' code pages."""
-    if not (text := "".join(cells)).isascii() and re.search("[\udc80-\udcff]", text):
+    """Raise an InputError if cells from `read_rows` held bytes that are not UTF-8.
+
+    Such bytes could be in any of Windows' code pages, so no encoding is guessed.
+    """
+    text = "".join(cells)
+    if not text.isascii() and re.search("[\udc80-\udcff]", text):
         raise InputError('save the file as UTF-8; in Excel that is "CSV UTF-8"')
 
 
-def read_rows(path: Path, checked: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the stripped cells of each row that is not empty.
+def read_rows(path: Path, require_utf8: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number (from 1) and the stripped cells of each row that is not empty.
 
-    Unless they are `checked`, the caller must `check_encoding` of the cells that it uses.
+    Args:
+        path: The CSV file, which may be gzipped.
+        require_utf8: If False, the caller must call `check_encoding` on the cells that it uses.
     """
     with (
         open_binary(path) as raw,
-        io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", "") as file,
+        io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="") as file,
     ):
         try:
-            # A title above the table may hold a mark too, but fewer of them.
-            start = islice((line for line in file if any(x in line for x in _DELIMITERS)), 3)
-            first = max(start, key=lambda line: line.count(delimiter_of(line)), default="")
+            # A title above the header may hold delimiters too, but fewer of them.
+            sample = islice((line for line in file if any(x in line for x in _DELIMITERS)), 3)
+            widest = max(sample, key=lambda line: line.count(detect_delimiter(line)), default="")
             file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter_of(first), skipinitialspace=True)
+            reader = csv.reader(file, delimiter=detect_delimiter(widest), skipinitialspace=True)
             for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    # UTF-16 has its mark at the start, and would be no table at all.
-                    check_encoding(cells if checked or cells[0].startswith(_UTF_16) else ())
-                    yield reader.line_num, cells
+                cells = [cell.strip() for cell in row]
+                if not any(cells):
+                    continue
+                # UTF-16 is always refused, because not even its header would be recognised.
+                if require_utf8 or cells[0].startswith(_UTF_16_BOMS):
+                    check_encoding(cells)
+                yield reader.line_num, cells
         except (csv.Error, InputError) as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from None
 
 
 def read_columns(
-    path: Path, names: Sequence[str], spellings: Mapping[str, str] | None = None
+    path: Path, names: Sequence[str], aliases: Mapping[str, str] | None = None
 ) -> Iterator[tuple[int, list[str]]]:
-    """Like `read_rows`, for the named columns of a file with a header, in the order named.
+    """Yield the line number and the cells of the named columns, for each row below the header.
 
-    `spellings` gives the name that another heading stands for, both in lower case.
+    Args:
+        path: A CSV file. Its header is the first row that holds `names[0]`.
+        names: The headings of the columns, in the order wanted. Case is ignored.
+        aliases: Maps other spellings of a heading to one of `names`, both in lower case.
     """
     rows = read_rows(path)
     wanted = [name.lower() for name in names]
-    line, header = next(((n, row) for n, row in rows if wanted[0] in map(str.lower, row)), (1, []))
-    header = [(spellings or {}).get(cell.lower(), cell.lower()) for cell in header]
+    header_rows = ((line, row) for line, row in rows if wanted[0] in map(str.lower, row))
+    line, header = next(header_rows, (1, []))
+    header = [(aliases or {}).get(cell.lower(), cell.lower()) for cell in header]
     if missing := [name for name in names if name.lower() not in header]:
         raise InputError(f"{path}, line {line}: the header has no column {missing[0]}")
     columns = [header.index(name) for name in wanted]
-    last = max(columns)
+    last_column = max(columns)
     for line, row in rows:
-        if len(row) <= last or any(row[len(header) :]):
-            cause = f"{len(row)} cells under {len(header)} headings"
-        elif "" in (cells := [row[column] for column in columns]):
-            cause = f"{names[cells.index('')]} is empty"
+        if len(row) <= last_column or any(row[len(header) :]):
+            cause = f"the row has {len(row)} cells, but the header has {len(header)}"
         else:
-            if cells[0].lower() != wanted[0]:  # files that were joined repeat their header
-                yield line, cells
-            continue
+            cells = [row[column] for column in columns]
+            if "" not in cells:
+                if cells[0].lower() != wanted[0]:  # Concatenated files repeat their header.
+                    yield line, cells
+                continue
+            cause = f"{names[cells.index('')]} is empty"
         with skippable(f"{path}, line {line}"):
             raise InputError(cause)
 
 
 def read_ids(path: Path) -> set[str]:
-    """The first cell of each row. A heading is harmless, since no image has it for an id."""
+    """Return the first cell of each row. A heading is harmless, since no image has that id."""
     return {row[0] for _, row in read_rows(path)}
 
 
-def number(what: str, text: str) -> float:
-    """A finite number. A comma is the decimal mark."""
+def parse_number(what: str, text: str) -> float:
+    """Return `text` as a finite number, with a comma or a point as the decimal mark."""
     try:
-        if math.isfinite(value := float(text.replace(",", "."))):
+        value = float(text.replace(",", "."))
+        if math.isfinite(value):
             return value
     except ValueError:
         pass
     raise InputError(f"{what} is {brief(text)}, which is not a finite number")
+
+
+def check_normalized(what: str, values: Sequence[float]) -> None:
+    """Raise an InputError if one of `values` is too large to be a fraction of the image's size."""
+    if max(values) > MAX_NORMALIZED:
+        raise InputError(f"{what} must be normalised to 0..1, but one value is {max(values):g}")

@@ -1,6 +1,9 @@
-"""Decoding JSON into typed records, and taking columns out of them.
+"""Decode JSON into typed records, and take columns out of them.
 
 This is the hot path of scoring a large file. msgspec checks types and decodes base64 as it goes.
+
+Two arguments serve only for error messages: `what` describes a value ('"image_id"'), and `noun`
+is what one record is called ("triplet").
 """
 
 import binascii
@@ -17,22 +20,27 @@ from ...utils.arrays import floats
 from ...utils.errors import InputError, brief, located
 from ...utils.files import open_binary, parse_json
 
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+PixelCount = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # an image's width or height
+Vector = bytes | list[float] | None  # base64 of little-endian float32 values, or plain numbers
 
-def mapping(what: str, value: Any) -> dict:
+
+def as_dict(what: str, value: Any) -> dict:
+    """Return `value`, or raise an InputError if it is not a JSON object."""
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a JSON object, not {brief(value)}")
     return value
 
 
 def listing(what: str, value: Any) -> list:
-    """`value` as a list; null is an empty one."""
+    """Return `value`, or raise an InputError if it is not a list. Null is an empty list."""
     if value is not None and not isinstance(value, list):
         raise InputError(f"{what} must be a list, not {brief(value)}")
     return value or []
 
 
-def identifier(what: str, value: Any) -> str:
-    """An id as text, so that 7, 7.0 and "7" are the same one."""
+def as_id(what: str, value: Any) -> str:
+    """Return an id as text, so that 7, 7.0 and "7" are the same id."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, (str, int)):
@@ -40,82 +48,86 @@ def identifier(what: str, value: Any) -> str:
     return str(value)
 
 
-def column(noun: str, records: list, key: str) -> list:
-    """The value of `key` in every record. `noun` is what one record is called."""
+def get_column(noun: str, records: list, key: str) -> list:
+    """Return the value of `key` in each record, and raise an InputError if one lacks it."""
     try:
         return [record[key] for record in records]
     except (KeyError, TypeError):
-        index = next(i for i, r in enumerate(records) if key not in mapping(f"{noun} {i}", r))
+        index = next(i for i, x in enumerate(records) if key not in as_dict(f"{noun} {i}", x))
         raise InputError(f'{noun} {index} has no "{key}"') from None
 
 
-def box_column(noun: str, records: list, key: str) -> np.ndarray:
-    """(N, 4) float64, in the order that the file has."""
-    boxes = column(noun, records, key)
+def get_box_column(noun: str, records: list, key: str) -> np.ndarray:
+    """Return the box under `key` in each record: (N, 4) float64, coordinates in stored order."""
+    boxes = get_column(noun, records, key)
     try:
         return floats(key, boxes, (len(boxes), 4))
     except InputError:
+        # Check the boxes one by one, so that the error names the bad record.
         for index, box in enumerate(boxes):
             floats(f'"{key}" of {noun} {index}', box, (4,))
         raise
 
 
 def decode_base64(what: str, text: Any) -> bytes:
+    """Return the bytes that `text` encodes, or raise an InputError if it is not base64."""
     try:
         return b64decode(text, validate=True)
     except (binascii.Error, TypeError, ValueError):
         raise InputError(f"{what} is not base64: {brief(text, 30)}") from None
 
 
-Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Side = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-Vector = bytes | list[float] | None  # base64 of little-endian float32 values, or plain numbers
-
-
 class Decoder:
-    def __init__(self, kind: Any) -> None:
-        # Not strict: 2.0 will do for an index, and "0.5" for a score.
-        self._decode = msgspec.json.Decoder(kind, strict=False).decode
+    """A callable that decodes JSON text as `record_type`, or raises an InputError."""
+
+    def __init__(self, record_type: Any) -> None:
+        # Without `strict`, 2.0 is accepted as an index and "0.5" as a score.
+        self._decode = msgspec.json.Decoder(record_type, strict=False).decode
 
     def __call__(self, text: bytes) -> Any:
         try:
             return self._decode(text)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            parse_json(text)  # says more about JSON that is not valid
-            raise _where_first(error) from None
+            parse_json(text)  # This raises a clearer error if the text is not valid JSON.
+            raise _as_input_error(error) from None
 
 
-def _where_first(error: Exception) -> InputError:
-    cause, _, path = str(error).partition(" - at `$")
-    return InputError(f"{path.strip('.`')}: {cause}" if path else cause)
+def _as_input_error(error: Exception) -> InputError:
+    """Turn msgspec's "cause - at `$.key`" into "key: cause"."""
+    cause, _, json_path = str(error).partition(" - at `$")
+    return InputError(f"{json_path.strip('.`')}: {cause}" if json_path else cause)
 
 
-def read_typed(path: Path, kind: Any) -> Any:
-    """A whole JSON file as records of that type."""
+def read_typed(path: Path, record_type: Any) -> Any:
+    """Read a whole JSON file as `record_type`, such as a list of msgspec Structs."""
     with open_binary(path) as file:
         data = file.read()
     with located(path):
-        return Decoder(kind)(data.removeprefix(BOM_UTF8))
+        return Decoder(record_type)(data.removeprefix(BOM_UTF8))
 
 
-def converted(value: Any, kind: Any) -> Any:
-    """Parsed JSON as records of that type."""
+def convert_typed(value: Any, record_type: Any) -> Any:
+    """Convert JSON that is already parsed to `record_type`, or raise an InputError."""
     try:
-        return msgspec.convert(value, kind, strict=False)
+        return msgspec.convert(value, record_type, strict=False)
     except msgspec.ValidationError as error:
-        raise _where_first(error) from None
+        raise _as_input_error(error) from None
 
 
-def columns(records: Sequence[Any], kind: Any) -> dict[str, tuple]:
-    """Each field's values in all records."""
-    names = kind.__struct_fields__
-    return dict(
-        zip(names, zip(*map(msgspec.structs.astuple, records)) if records else [()] * len(names))
-    )
+def to_columns(records: Sequence[Any], record_type: Any) -> dict[str, tuple]:
+    """Transpose msgspec Structs into a tuple of values for each field name."""
+    names = record_type.__struct_fields__
+    if not records:
+        return dict.fromkeys(names, ())
+    return dict(zip(names, zip(*map(msgspec.structs.astuple, records))))
 
 
 def all_or_none(noun: str, key: str, values: tuple) -> tuple | None:
-    """The values of an optional field, or None if no record has it."""
+    """Return the column of an optional field if all records have it, and None if none has.
+
+    Raises:
+        InputError: If only some of the records have it.
+    """
     if values and values[0] is not None and None not in values:
         return values
     if values.count(None) < len(values):
@@ -123,28 +135,45 @@ def all_or_none(noun: str, key: str, values: tuple) -> tuple | None:
     return None
 
 
-def vectors(noun: str, key: str, values: tuple, length: int | None = None) -> np.ndarray | None:
-    """(N, length) float32 from a Vector in each record, or None."""
+def stack_vectors(
+    noun: str, key: str, values: tuple, length: int | None = None
+) -> np.ndarray | None:
+    """Stack a column of N `Vector`s into (N, length) float32; None if no record has one.
+
+    `length` defaults to that of the first vector.
+    """
     if all_or_none(noun, key, values) is None:
         return None
     try:
         data = bytearray().join(values)
-    except TypeError:
-        with np.errstate(over="ignore"):  # infinity is reported with the graph's other checks
+    except TypeError:  # Some of the vectors are lists of numbers.
+        with np.errstate(over="ignore"):  # The graph's checks report an infinite value later.
             values = tuple(
                 x if isinstance(x, bytes) else np.array(x, "<f4").tobytes() for x in values
             )
         data = bytearray().join(values)
-    length = len(values[0]) // 4 if length is None else length
+    if length is None:
+        length = len(values[0]) // 4
     if set(map(len, values)) != {4 * length}:
-        index, found = next((i, len(x) / 4) for i, x in enumerate(values) if len(x) != 4 * length)
-        raise InputError(f'"{key}" of {noun} {index} has {found:g} values, and needs {length}')
+        index = next(i for i, vector in enumerate(values) if len(vector) != 4 * length)
+        raise InputError(
+            f'"{key}" of {noun} {index} has {len(values[index]) / 4:g} values, but needs {length}'
+        )
     return np.frombuffer(data, dtype="<f4").reshape(len(values), length)
 
 
 def set_column(records: list[dict], key: str, values: np.ndarray | None) -> None:
-    """Give each record its row of `values`, if there are any: a number, or else a Vector."""
+    """Store each row of `values` under `key` in its record. Do nothing if `values` is None.
+
+    An (N,) array gives plain numbers. With more axes, each row becomes base64 of float32 values.
+    """
     if values is None:
         return
-    for record, row in zip(records, values.tolist() if values.ndim == 1 else values.astype("<f4")):
-        record[key] = row if values.ndim == 1 else b64encode(row.tobytes()).decode("ascii")
+    rows = values.tolist() if values.ndim == 1 else map(encode_vector, values)
+    for record, row in zip(records, rows):
+        record[key] = row
+
+
+def encode_vector(values: np.ndarray) -> str:
+    """Return an array as base64 of little-endian float32 values, in row-major order."""
+    return b64encode(values.astype("<f4", copy=False).tobytes()).decode("ascii")

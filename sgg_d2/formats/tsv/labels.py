@@ -1,4 +1,4 @@
-"""The JSON in a row of the paper's label, detection and prediction TSVs."""
+"""Parse and format the JSON in a row of the paper's label, detection and prediction TSVs."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from ...utils.arrays import check_range, packed, pixel_count
 from ...utils.errors import DanglingRelation, InputError, brief, located
 from ...utils.files import parse_json
 from ...vocabulary import Vocabulary
-from ..objects import ObjectSpelling, format_objects, parse_objects
-from ..text.json import Decoder, Index, Vector, all_or_none, columns, set_column, vectors
-from .table import Table
+from ..objects import ObjectSchema, format_objects, parse_objects
+from ..text.json import Decoder, Index, Vector, all_or_none, set_column, stack_vectors, to_columns
+from .table import TsvFile
 
-_KEYS = ObjectSpelling(
+_SCHEMA = ObjectSchema(
     box="rect",
     label="class",
     score="conf",
@@ -24,7 +24,7 @@ _KEYS = ObjectSpelling(
     background_first=True,
     zero_is_padding=True,
 )
-_ATTRIBUTE_SLOTS = 16
+_ATTRIBUTE_SLOTS = 16  # Scored attributes are padded to this many for each object.
 
 
 class _Relation(msgspec.Struct, rename={"predicate": "class"}, gc=False):
@@ -36,83 +36,116 @@ class _Relation(msgspec.Struct, rename={"predicate": "class"}, gc=False):
     relation_feature: Vector = None
 
 
-def _decoder(object_type: Any, *more: tuple) -> Decoder:
-    """Of `{"objects": [...], ...}`, or of the bare list."""
+def _label_decoder(object_type: Any, *extra_fields: tuple) -> Decoder:
+    """Return a decoder that accepts both `{"objects": [...], ...}` and a bare list of objects."""
     objects: Any = list[object_type]
-    return Decoder(msgspec.defstruct("Label", [("objects", objects | None), *more]) | objects)
+    label = msgspec.defstruct("Label", [("objects", objects | None), *extra_fields])
+    return Decoder(label | objects)
 
 
-_decode_label = _decoder(_KEYS.record, ("relations", list[_Relation] | None, None))
-_decode_detections = _decoder(_KEYS.detection)
+_decode_everything = _label_decoder(
+    _SCHEMA.record_type, ("relations", list[_Relation] | None, None)
+)
+_decode_boxes = _label_decoder(_SCHEMA.detection_type)
+
+
+def _decode_label(text: bytes, boxes_only: bool) -> tuple[list, list[_Relation] | None]:
+    """Return the object records and the relation records of a row."""
+    label = _decode_boxes(text) if boxes_only else _decode_everything(text)
+    if isinstance(label, list):
+        return label, None
+    return label.objects or [], getattr(label, "relations", None)
 
 
 def parse_size(text: bytes) -> dict[str, Any]:
-    """`[{"height": H, "width": W}]`, the bare object, or `H W`."""
+    """Return the "width" and "height" in a row of an hw TSV.
+
+    The row holds `[{"height": H, "width": W}]`, that object without the list, or `H W`.
+    """
     size: Any = None
     if text.startswith((b"[", b"{")):
         size = parse_json(text)
-        size = size[0] if isinstance(size, list) and len(size) == 1 else size
-    elif len(sides := text.decode(errors="replace").split()) == 2:
-        size = dict(zip(("height", "width"), sides))
+        if isinstance(size, list) and len(size) == 1:
+            size = size[0]
+    else:
+        words = text.decode(errors="replace").split()
+        if len(words) == 2:
+            size = {"height": words[0], "width": words[1]}
     if not isinstance(size, dict) or None in (size.get("height"), size.get("width")):
         raise InputError(f"expected a height and a width, not {brief(text.decode('latin-1'))}")
     return {side: pixel_count(side, size[side]) for side in ("width", "height")}
 
 
 def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -> dict[str, Any]:
-    """The SceneGraph fields in a row's JSON. With `boxes_only`: boxes, classes and scores."""
-    label = (_decode_detections if boxes_only else _decode_label)(text)
-    objects = label if isinstance(label, list) else label.objects or []
-    # A label map without attributes turns them off.
-    fields = parse_objects(objects, vocabulary, _KEYS, attributes=bool(vocabulary.attributes))
-    if relations := getattr(label, "relations", None):
+    """Return the SceneGraph fields in a row's JSON.
+
+    Args:
+        text: The row's label column.
+        vocabulary: Gives the ids of names. If it has no attributes, the row's are ignored.
+        boxes_only: Read only boxes, classes and scores.
+    """
+    objects, relations = _decode_label(text, boxes_only)
+    fields = parse_objects(objects, vocabulary, _SCHEMA, bool(vocabulary.attributes))
+    if relations:
         fields.update(_parse_relations(relations, len(objects), vocabulary))
     return fields
 
 
-def names_in_use(table: Table, boxes_only: bool = False) -> Vocabulary:
-    """The classes and attributes of a TSV that has no label map, sorted. It has no predicates."""
+def names_in_use(tsv: TsvFile, boxes_only: bool = False) -> Vocabulary:
+    """Return the sorted classes and attributes that a TSV uses, for lack of a label map.
+
+    Predicates are never collected, and with `boxes_only` neither are attributes.
+    """
     classes: set[str] = set()
     attributes: set[str] = set()
-    for row in range(len(table)):
-        text = table.columns(row)[0]
-        with located(table.place(row)):
-            label = (_decode_detections if boxes_only else _decode_label)(text)
-        for x in label if isinstance(label, list) else label.objects or []:
-            classes.add(x.label)
-            if not boxes_only and x.attributes:
-                scores = x.attribute_scores or [1] * len(x.attributes)
-                attributes.update(name for name, score in zip(x.attributes, scores) if score)
+    for row in range(len(tsv)):
+        text = tsv.columns(row)[0]
+        with located(tsv.place(row)):
+            objects, _ = _decode_label(text, boxes_only)
+        for obj in objects:
+            classes.add(obj.label)
+            if not boxes_only and obj.attributes:
+                scores = obj.attribute_scores or [1] * len(obj.attributes)
+                attributes.update(name for name, score in zip(obj.attributes, scores) if score)
     return Vocabulary(sorted(classes), attributes=sorted(attributes))
 
 
-def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dict[str, Any]:
-    found = columns(relations, _Relation)
-    ends = found["subj_id"] + found["obj_id"]
-    pairs = packed("q", ends).reshape(2, -1).T
-    if max(ends) >= count:
-        check_range('"subj_id" and "obj_id" of the relations', pairs, count, DanglingRelation)
-    probs = vectors("relation", "scores_all", found["scores_all"], len(vocabulary.predicates) + 1)
-    features = vectors("relation", "relation_feature", found["relation_feature"])
+def _parse_relations(relations: list, object_count: int, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Return the SceneGraph fields for pairs and triplets. The file has a record per triplet."""
+    columns = to_columns(relations, _Relation)
+    object_indices = columns["subj_id"] + columns["obj_id"]
+    pairs = packed("q", object_indices).reshape(2, -1).T
+    if max(object_indices) >= object_count:
+        what = '"subj_id" and "obj_id" of the relations'
+        check_range(what, pairs, object_count, DanglingRelation)
+    width = len(vocabulary.predicates) + 1
+    probs = stack_vectors("relation", "scores_all", columns["scores_all"], width)
+    features = stack_vectors("relation", "relation_feature", columns["relation_feature"])
 
     triplet_pairs = np.arange(len(pairs))
-    if len(set(zip(found["subj_id"], found["obj_id"]))) < len(pairs):
-        # Rows share a pair only if their vectors agree too, so that nothing in the file is lost.
-        parts = [map(np.ndarray.tobytes, x) for x in (probs, features) if x is not None]
-        keys = zip(found["subj_id"], found["obj_id"], *parts)
-        numbers: dict[tuple, int] = {}
-        triplet_pairs = packed("q", [numbers.setdefault(key, len(numbers)) for key in keys])
-        first = np.maximum.accumulate(triplet_pairs).searchsorted(np.arange(len(numbers)))
+    if len(set(zip(columns["subj_id"], columns["obj_id"]))) < len(pairs):
+        # Records share a pair only if their vectors agree too, so nothing in the file is lost.
+        vector_bytes = [map(np.ndarray.tobytes, x) for x in (probs, features) if x is not None]
+        keys = zip(columns["subj_id"], columns["obj_id"], *vector_bytes)
+        pair_rows: dict[tuple, int] = {}
+        triplet_pairs = packed("q", [pair_rows.setdefault(key, len(pair_rows)) for key in keys])
+        # Pairs are numbered as they appear, so a pair's first record raises the running maximum.
+        first = np.maximum.accumulate(triplet_pairs).searchsorted(np.arange(len(pair_rows)))
         pairs = pairs[first]
-        probs, features = (None if x is None else x[first] for x in (probs, features))
-    fields = {"pairs": pairs, "predicate_probs": _KEYS.to_memory(probs), "pair_features": features}
+        probs = None if probs is None else probs[first]
+        features = None if features is None else features[first]
+    fields = {
+        "pairs": pairs,
+        "predicate_probs": _SCHEMA.to_graph_order(probs),
+        "pair_features": features,
+    }
 
-    names = all_or_none("relation", "class", found["predicate"])
+    names = all_or_none("relation", "class", columns["predicate"])
     if names is None and probs is None:
         raise InputError('relation 0 has no "class"')
     if names is None:
-        return fields  # pair form alone, which is all that the recalls need
-    scores = all_or_none("relation", "conf", found["conf"])
+        return fields  # Pairs with their probabilities are enough to compute the recalls.
+    scores = all_or_none("relation", "conf", columns["conf"])
     return {
         **fields,
         "triplet_pairs": triplet_pairs,
@@ -121,37 +154,45 @@ def _parse_relations(relations: list, count: int, vocabulary: Vocabulary) -> dic
     }
 
 
+def format_size(width: int | None, height: int | None) -> list[dict]:
+    """Return the JSON content of an image's row in an hw TSV."""
+    return [{"height": height, "width": width}]
+
+
 def format_label(graph: SceneGraph) -> dict[str, Any]:
-    objects = format_objects(graph, _KEYS)
+    """Return the JSON content of a graph's row. Scored attributes and relations go best first."""
+    objects = format_objects(graph, _SCHEMA)
     for index, record in enumerate(objects):
         if graph.scores is not None:
             record["bbox_id"] = index
-        if _KEYS.attribute_scores in record:
-            ranked = zip(record["attributes"], record[_KEYS.attribute_scores])
-            slots = sorted(ranked, key=lambda slot: -slot[1])
+        if _SCHEMA.attribute_scores in record:
+            scored = zip(record["attributes"], record[_SCHEMA.attribute_scores])
+            slots = sorted(scored, key=lambda slot: -slot[1])
             slots += [("__no_attribute__", 0.0)] * (_ATTRIBUTE_SLOTS - len(slots))
-            record["attributes"], record[_KEYS.attribute_scores] = zip(*slots)
+            record["attributes"], record[_SCHEMA.attribute_scores] = zip(*slots)
     return {"objects": objects, "relations": _format_relations(graph)}
 
 
 def _format_relations(graph: SceneGraph) -> list[dict]:
-    rows, predicates, scores = graph.triplet_pairs, graph.predicates, graph.triplet_scores
+    pair_rows = graph.triplet_pairs
+    predicates = graph.predicates
+    scores = graph.triplet_scores
     probs = graph.predicate_probs
-    bare = np.setdiff1d(np.arange(len(graph.pairs)), rows)
-    if probs is not None and len(bare):
+    unused_pairs = np.setdiff1d(np.arange(len(graph.pairs)), pair_rows)
+    if probs is not None and len(unused_pairs):
         # The format has no pair without a triplet, so such a pair gets its best predicate.
-        best = probs[bare, :-1].argmax(axis=1)
-        rows, predicates = np.concatenate([rows, bare]), np.concatenate([predicates, best])
-        derived = graph.implied_scores(rows, predicates)
-        scores = derived if scores is None else np.concatenate([scores, derived[len(scores) :]])
+        pair_rows = np.concatenate([pair_rows, unused_pairs])
+        predicates = np.concatenate([predicates, probs[unused_pairs, :-1].argmax(axis=1)])
+        implied = graph.implied_scores(pair_rows, predicates)
+        scores = implied if scores is None else np.concatenate([scores, implied[len(scores) :]])
 
     relations = [
         {"subj_id": s, "obj_id": o, "class": graph.names.predicates[predicate]}
-        for (s, o), predicate in zip(graph.pairs[rows].tolist(), predicates)
+        for (s, o), predicate in zip(graph.pairs[pair_rows].tolist(), predicates)
     ]
     set_column(relations, "conf", scores)
     if probs is not None:
-        set_column(relations, "scores_all", _KEYS.to_disk(probs[rows]))
+        set_column(relations, "scores_all", _SCHEMA.to_file_order(probs[pair_rows]))
     if graph.pair_features is not None:
-        set_column(relations, "relation_feature", graph.pair_features[rows])
-    return relations if scores is None else sorted(relations, key=lambda r: -r["conf"])
+        set_column(relations, "relation_feature", graph.pair_features[pair_rows])
+    return relations if scores is None else sorted(relations, key=lambda record: -record["conf"])

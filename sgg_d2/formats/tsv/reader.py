@@ -1,4 +1,4 @@
-"""Reading the paper's TSV datasets and prediction files. See docs/formats.md."""
+"""Read the paper's TSV datasets and prediction files. See docs/formats.md."""
 
 import logging
 from functools import cached_property, partial
@@ -17,122 +17,147 @@ from ..label_map import read_label_map
 from ..text.json import decode_base64
 from ..text.lines import LineFile
 from .labels import names_in_use, parse_label, parse_size
-from .table import CompositeTable, Table, row_number
+from .table import CompositeTsvFile, TsvFile, parse_index
 
 logger = logging.getLogger(__name__)
 
 
 class TsvRows(SceneGraphDataset):
-    """One TSV on its own: predictions, features, labels or, with `boxes_only`, detections."""
+    """The graphs in a single TSV of predictions, features or labels.
 
-    def __init__(self, table: Table, vocabulary: Vocabulary, boxes_only: bool = False) -> None:
-        self.path, self.vocabulary = table.path, vocabulary
-        self.table, self._boxes_only = table, boxes_only
+    With `boxes_only`, only boxes, classes and scores are read, as for detections.
+    """
+
+    def __init__(self, tsv: TsvFile, vocabulary: Vocabulary, boxes_only: bool = False) -> None:
+        self.path = tsv.path
+        self.vocabulary = vocabulary
+        self.tsv = tsv
+        self._boxes_only = boxes_only
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self.tsv)
 
     def place(self, index: int) -> str:
-        return self.table.place(index)
+        return self.tsv.place(index)
 
     def _read_id(self, index: int) -> str:
-        return self.table.key(index)
+        return self.tsv.key(index)
 
     def _read(self, index: int) -> SceneGraph:
-        text = self.table.columns(index)[0]
-        about = {"image_id": self.table.key(index), "vocabulary": self.vocabulary}
+        text = self.tsv.columns(index)[0]
+        fields = {"image_id": self.tsv.key(index), "vocabulary": self.vocabulary}
         with located(self.place(index)):
-            fields = parse_label(text, self.vocabulary, self._boxes_only)
-            return SceneGraph._from_parsed(fields | about)
+            fields.update(parse_label(text, self.vocabulary, self._boxes_only))
+            return SceneGraph._from_parsed(fields)
 
 
 class TsvDataset(SceneGraphDataset):
-    """A YAML file that names the TSVs of a dataset. The image TSV is opened only when needed."""
+    """A dataset whose YAML file names its TSVs. The image TSV is opened only when needed.
+
+    The first that exists of the "hw", "label" and "img" TSVs is the primary one: it gives the
+    image ids, and the linelist counts its rows.
+
+    Args:
+        path: The YAML file.
+        vocabulary: Used if the YAML file names no label map.
+    """
 
     def __init__(self, path: Path, vocabulary: Vocabulary | None) -> None:
         self.path = path
-        self._entries = read_yaml(path)
-        if not isinstance(self._entries, dict) or not any(map(self._entries.get, ("img", "label"))):
+        self._entries = entries = read_yaml(path)
+        if not isinstance(entries, dict) or not (entries.get("img") or entries.get("label")):
             raise InputError(f'{path}: a TSV dataset needs an "img" or a "label" key')
-        label_map = self._entries.get("labelmap") or self._entries.get("jsondict")
-        vocabulary = read_label_map(self._find(label_map)) if label_map else vocabulary
-        self._sizes, self._labels = self._table("hw"), self._table("label")
+        if label_map := entries.get("labelmap") or entries.get("jsondict"):
+            vocabulary = read_label_map(self._resolve(label_map))
+        self._sizes = self._open_tsv("hw")
+        self._labels = self._open_tsv("label")
         if vocabulary is None and self._labels is not None:
             raise InputError(f'{path}: there is no "labelmap" key')
         self.vocabulary = vocabulary or Vocabulary()
-        lead = next((t for t in (self._sizes, self._labels) if t is not None), None)
-        self._lead = self._images if lead is None else lead
+        primary = self._labels if self._sizes is None else self._sizes
+        self._primary = self._images if primary is None else primary
         self._rows = self._read_linelist()
-        images = self._entries.get("img")
-        self._has_images = isinstance(images, dict) or bool(images and self._find(images).exists())
+        images = entries.get("img")
+        is_composite = isinstance(images, dict)
+        self._has_images = is_composite or bool(images and self._resolve(images).exists())
 
-    def _find(self, name: Any) -> Path:
-        """A path as written, if it exists, or else beside the YAML file."""
+    def _resolve(self, name: Any) -> Path:
+        """Return a path as written, if it exists, or else relative to the YAML file."""
         if not isinstance(name, str):
             raise InputError(f"{self.path}: {brief(name)} is not a path")
-        written, beside = Path(name).absolute(), (self.path.parent / name).absolute()
+        written = Path(name).absolute()
+        beside = (self.path.parent / name).absolute()
         if written.is_file() and beside.is_file() and not written.samefile(beside):
-            logger.warning(f"{self.path}: reading {written}, as the format says, and not {beside}")
+            logger.warning(
+                f"{self.path}: reading {written} and not {beside}, because this format looks in "
+                "the current folder first."
+            )
         return written if written.exists() else beside
 
-    def source_files(self) -> list[Path]:
-        named = [self._find(x) for x in self._entries.values() if isinstance(x, str) and x]
-        return [self.path, *named]
-
-    def _table(self, key: str) -> Table | None:
+    def _open_tsv(self, key: str) -> TsvFile | None:
+        """Open the TSV that the YAML file names under `key`, if it names one."""
         entry = self._entries.get(key)
         if not isinstance(entry, dict):
-            return Table(self._find(entry)) if entry else None
+            return TsvFile(self._resolve(entry)) if entry else None
         if not {"files", "sequence"} <= entry.keys():
             raise InputError(f'{self.path}: a composite "{key}" needs "files" and "sequence"')
-        files = self._find(entry["files"])
-        root = self._find(entry["root"]) if "root" in entry else files.parent
-        return CompositeTable(files, self._find(entry["sequence"]), root)
+        files = self._resolve(entry["files"])
+        root = self._resolve(entry["root"]) if "root" in entry else files.parent
+        return CompositeTsvFile(files, self._resolve(entry["sequence"]), root)
 
     def _read_linelist(self) -> np.ndarray:
+        """Return the primary TSV's row for each graph. Without a linelist, that is every row."""
+        row_count = len(self._primary)
         if not self._entries.get("linelist"):
-            if self._labels is not None and len(self._labels) > len(self._lead):
-                counts = f"{len(self._lead)} rows, and {self._labels.path} {len(self._labels)}"
-                raise InputError(f"{self._lead.path} has {counts}")
-            return np.arange(len(self._lead))
-        lines = LineFile(self._find(self._entries["linelist"]))
+            if self._labels is not None and len(self._labels) > row_count:
+                raise InputError(
+                    f"{self._primary.path} has {row_count} rows, but {self._labels.path} has "
+                    f"{len(self._labels)}"
+                )
+            return np.arange(row_count)
+        lines = LineFile(self._resolve(self._entries["linelist"]))
         rows = np.zeros(len(lines), dtype=np.int64)
         for index in range(len(lines)):
             with located(lines.place(index)):
-                rows[index] = row_number(lines[index], len(self._lead), "rows")
+                rows[index] = parse_index(lines[index], row_count, "rows")
         return rows
 
     @cached_property
-    def _images(self) -> Table:
-        table = self._table("img")
-        assert table is not None
-        return table
+    def _images(self) -> TsvFile:
+        tsv = self._open_tsv("img")
+        assert tsv is not None
+        return tsv
 
     @cached_property
     def detections(self) -> SceneGraphDataset | None:
-        table = self._table("predictedbbox")
-        if table is None:
+        """The boxes of the "predictedbbox" TSV, or None if the YAML file names none."""
+        tsv = self._open_tsv("predictedbbox")
+        if tsv is None:
             return None
-        names = self.vocabulary.union(names_in_use(table, boxes_only=True))
-        return TsvRows(table, names, boxes_only=True)
+        vocabulary = self.vocabulary.union(names_in_use(tsv, boxes_only=True))
+        return TsvRows(tsv, vocabulary, boxes_only=True)
+
+    def source_files(self) -> list[Path]:
+        names = [entry for entry in self._entries.values() if isinstance(entry, str) and entry]
+        return [self.path, *map(self._resolve, names)]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def place(self, index: int) -> str:
-        table = self._lead if self._labels is None else self._labels
-        return table.place(table.row_matching(self._lead, self._rows[index]))
+        tsv = self._primary if self._labels is None else self._labels
+        return tsv.place(tsv.row_matching(self._primary, self._rows[index]))
 
     def _read_id(self, index: int) -> str:
-        return self._lead.key(self._rows[index])
+        return self._primary.key(self._rows[index])
 
-    def _image_bytes(self, lead_row: int) -> bytes:
-        row = self._images.row_matching(self._lead, lead_row)
+    def _image_bytes(self, primary_row: int) -> bytes:
+        row = self._images.row_matching(self._primary, primary_row)
         return decode_base64(f"{self._images.place(row)}: the image", self._images.columns(row)[-1])
 
     def _read(self, index: int) -> SceneGraph:
         row = int(self._rows[index])
-        fields: dict[str, Any] = {"image_id": self._lead.key(row), "vocabulary": self.vocabulary}
+        fields: dict[str, Any] = {"image_id": self._primary.key(row), "vocabulary": self.vocabulary}
         if self._has_images:
             fields["image_loader"] = partial(self._image_bytes, row)
         if self._sizes is not None:
@@ -142,8 +167,8 @@ class TsvDataset(SceneGraphDataset):
         elif self._has_images:
             fields["width"], fields["height"] = image_size(self._image_bytes(row)) or (None, None)
 
-        table = self._lead if self._labels is None else self._labels
-        row = table.row_matching(self._lead, row)
-        text = b"[]" if self._labels is None else table.columns(row)[0]
-        with located(table.place(row)):
+        tsv = self._primary if self._labels is None else self._labels
+        label_row = tsv.row_matching(self._primary, row)
+        text = b"[]" if self._labels is None else tsv.columns(label_row)[0]
+        with located(tsv.place(label_row)):
             return SceneGraph._from_parsed(fields | parse_label(text, self.vocabulary))

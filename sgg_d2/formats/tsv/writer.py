@@ -1,10 +1,9 @@
-"""Writing the paper's TSV datasets and prediction files."""
+"""Write the paper's TSV datasets and prediction files."""
 
 import re
 from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import ExitStack
-from hashlib import blake2b
 from pathlib import Path
 
 import orjson
@@ -13,35 +12,39 @@ import yaml
 from ...dataset import in_one_vocabulary
 from ...graph import SceneGraph
 from ...utils.errors import InputError
-from ...utils.files import StrPath, atomic_write
+from ...utils.files import StrPath, atomic_write, digest
 from ...utils.images import image_size
 from ...vocabulary import Vocabulary
 from ..label_map import format_label_map
-from .labels import format_label
+from .labels import format_label, format_size
 
 
-def table_row(key: str, value: bytes) -> bytes:
-    if not key or key != key.strip() or re.search("[\t\r\n\ud800-\udfff]", key):
+def check_tsv_key(image_id: str) -> None:
+    """Raise an InputError if an image id could not be read back from a TSV's first column."""
+    if not image_id or image_id != image_id.strip() or re.search("[\t\r\n\ud800-\udfff]", image_id):
         raise InputError(
-            f"the image id {key!r} cannot be a TSV key, which is not empty and has no "
-            "tab, line break or surrounding space"
+            f"the image id {image_id!r} cannot be a TSV key; a key must not be empty, hold a tab "
+            "or a line break, or start or end with a space"
         )
-    return b"%s\t%s\n" % (key.encode(), value)
 
 
-class _TableWriter:
-    """A TSV and its .lineidx. Both appear when `stack` closes without an error."""
+def tsv_row(image_id: str, value: bytes) -> bytes:
+    """Return a TSV line that holds `image_id` and `value`."""
+    check_tsv_key(image_id)
+    return b"%s\t%s\n" % (image_id.encode(), value)
+
+
+class _TsvWriter:
+    """Writes a TSV and its .lineidx. Both appear when `stack` closes without an error."""
 
     def __init__(self, stack: ExitStack, path: Path) -> None:
         self._index = stack.enter_context(atomic_write(path.with_suffix(".lineidx")))
         self._file = stack.enter_context(atomic_write(path))
         self._offset = 0
-        self.rows = 0
 
-    def add(self, key: str, value: bytes) -> None:
+    def add(self, image_id: str, value: bytes) -> None:
         self._index.write(b"%d\n" % self._offset)
-        self._offset += self._file.write(table_row(key, value))
-        self.rows += 1
+        self._offset += self._file.write(tsv_row(image_id, value))
 
 
 def write_tsv(
@@ -51,10 +54,14 @@ def write_tsv(
     vocabulary: Vocabulary | None = None,
     images: bool = True,
 ) -> None:
-    """Write graphs in the paper's format. `vocabulary` defaults to the graphs' own.
+    """Write graphs in the paper's TSV format.
 
-    X.tsv gets one row per graph, as predictions and features have. X.yaml gets a whole dataset,
-    with X.label.tsv, X.hw.tsv, X.img.tsv and so on beside it; `images=False` leaves out the last.
+    Args:
+        path: X.tsv gets one row per graph, as for predictions and features. X.yaml gets a whole
+            dataset, with X.label.tsv, X.hw.tsv, X.img.tsv and so on beside it.
+        graphs: A dataset, or any iterable of graphs. Boxes must be in pixels.
+        vocabulary: The names to use. Defaults to the vocabulary of the graphs.
+        images: If False, a dataset is written without X.img.tsv.
     """
     path = Path(path)
     if path.suffix.lower() not in (".tsv", ".yaml", ".yml"):
@@ -66,31 +73,32 @@ def write_tsv(
         if not whole_dataset:
             _write_rows(stack, path, graphs)
             return
-        # Opened first, so that it appears last: a dataset's YAML never names a missing file.
-        description = stack.enter_context(atomic_write(path))
+        # The YAML file is opened first so that it appears last, and never names a missing file.
+        yaml_file = stack.enter_context(atomic_write(path))
         files = _write_dataset(stack, path, graphs, vocabulary, images)
         if detections is not None:
             files["predictedbbox"] = path.with_suffix(".predictedbbox.tsv")
             _write_rows(stack, files["predictedbbox"], detections)
         names = {key: file.name for key, file in files.items()}
-        description.write(yaml.safe_dump(names, allow_unicode=True).encode())
+        yaml_file.write(yaml.safe_dump(names, allow_unicode=True).encode())
 
 
-def _label(graph: SceneGraph) -> bytes:
+def _label_column(graph: SceneGraph) -> bytes:
     if graph.normalized:
         raise InputError(f"image {graph.image_id!r}: a TSV holds pixels, not normalised boxes")
     return orjson.dumps(format_label(graph))
 
 
 def _write_rows(stack: ExitStack, path: Path, graphs: Iterable[SceneGraph]) -> None:
-    table = _TableWriter(stack, path)
+    writer = _TsvWriter(stack, path)
     for graph in graphs:
-        table.add(graph.image_id, _label(graph))
+        writer.add(graph.image_id, _label_column(graph))
 
 
 def _write_dataset(
     stack: ExitStack, path: Path, graphs: Iterable[SceneGraph], vocabulary: Vocabulary, images: bool
 ) -> dict[str, Path]:
+    """Write the files beside the YAML file `path`, and return them by their key in it."""
     files = {
         "labelmap": path.with_suffix(".labelmap.json"),
         "linelist": path.with_suffix(".linelist.tsv"),
@@ -99,30 +107,35 @@ def _write_dataset(
     label_map = orjson.dumps(format_label_map(vocabulary), option=orjson.OPT_INDENT_2)
     stack.enter_context(atomic_write(files["labelmap"])).write(label_map)
     linelist = stack.enter_context(atomic_write(files["linelist"]))
-    tables = {"label": _TableWriter(stack, files["label"])}
-    seen: dict[str, tuple[int, bytes]] = {}
+    writers = {"label": _TsvWriter(stack, files["label"])}
+    written: dict[str, tuple[int, str]] = {}  # each image's row, and the digest of its label
     for graph in graphs:
-        label = _label(graph)
-        digest = blake2b(label, digest_size=16).digest()
-        row, first_digest = seen.setdefault(graph.image_id, (len(seen), digest))
-        if digest != first_digest:
+        label = _label_column(graph)
+        label_digest = digest([label])
+        is_repeat = graph.image_id in written
+        row, first_digest = written.setdefault(graph.image_id, (len(written), label_digest))
+        if label_digest != first_digest:
             raise InputError(f"two different graphs have the image id {graph.image_id!r}")
         linelist.write(b"%d\n" % row)
-        if row < tables["label"].rows:
-            continue  # a repeat, which only the linelist records
+        if is_repeat:
+            continue  # Only the linelist records a repeat.
         values = {"label": label, **_image_columns(graph, images)}
-        for key in values.keys() - tables.keys() if row == 0 else ():
-            files[key] = path.with_suffix(f".{key}.tsv")
-            tables[key] = _TableWriter(stack, files[key])
-        if differing := values.keys() ^ tables.keys():
+        if row == 0:  # The first image decides whether there is an "img" and an "hw" TSV.
+            for key in values.keys() - writers.keys():
+                files[key] = path.with_suffix(f".{key}.tsv")
+                writers[key] = _TsvWriter(stack, files[key])
+        if differing := values.keys() ^ writers.keys():
             lacking = "picture" if "img" in differing else "size"
-            raise InputError(f"image {graph.image_id!r}: all images need a {lacking}, or none")
+            raise InputError(
+                f"image {graph.image_id!r}: either all images must have a {lacking}, or none"
+            )
         for key, value in values.items():
-            tables[key].add(graph.image_id, value)
+            writers[key].add(graph.image_id, value)
     return files
 
 
 def _image_columns(graph: SceneGraph, images: bool) -> dict[str, bytes]:
+    """Return a graph's values for the "img" and "hw" TSVs, as far as it has them."""
     columns = {}
     size = None if graph.width is None else (graph.width, graph.height)
     if images and (graph.image_path or graph.image_loader):
@@ -130,7 +143,8 @@ def _image_columns(graph: SceneGraph, images: bool) -> dict[str, bytes]:
             data = graph.image_bytes()
         except InputError as error:
             raise InputError(f"{error}; pass images=False to write the labels alone") from None
-        columns["img"], size = b64encode(data), size or image_size(data)
+        columns["img"] = b64encode(data)
+        size = size or image_size(data)
     if size is not None:
-        columns["hw"] = orjson.dumps([{"height": size[1], "width": size[0]}])
+        columns["hw"] = orjson.dumps(format_size(*size))
     return columns

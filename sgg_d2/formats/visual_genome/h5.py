@@ -1,4 +1,10 @@
-"""VG150 (Xu et al., 2017), and any dataset in the layout of its VG-SGG.h5."""
+"""Read VG150 (Xu et al., 2017), and any dataset in the layout of its VG-SGG.h5.
+
+The file holds the boxes of all images in one array, and their relations in another. For each
+image, img_to_first_box and img_to_last_box give its first and last box, or -1 if it has none;
+img_to_first_rel and img_to_last_rel do so for relations. Class, predicate and attribute ids
+count from 1.
+"""
 
 import os
 from pathlib import Path
@@ -16,106 +22,121 @@ from ..label_map import read_label_map
 from ..options import ReadOptions
 from .images import PhotoFolders, read_image_data
 
-_SPLITS = ("train", "val", "test", "0", "1", "2")
+_NAMED_SPLITS = ("train", "val", "test")  # in the order of their values in the "split" array
 _VALIDATION_IMAGES = 5000
-# Photos that could not be decoded. image_data.json lists them, and VG150 has no row for them.
-_CORRUPT = ("1592", "1722", "4616", "4617")
-_RANGES = [f"img_to_{end}_{what}" for what in ("box", "rel") for end in ("first", "last")]
-_MOST_VALUES = 1 << 30
+# These photos could not be decoded. image_data.json lists them, but VG150 has no rows for them.
+_CORRUPT_IDS = ("1592", "1722", "4616", "4617")
+_RANGE_ARRAYS = ("img_to_first_box", "img_to_last_box", "img_to_first_rel", "img_to_last_rel")
+_MAX_VALUES = 1 << 30  # in one array
 
 
 class VgH5Dataset(SceneGraphDataset):
-    """The file's arrays are held whole, so that forked workers share them."""
+    """The graphs of an h5 file in VG150's layout, or those of `options.split`.
+
+    The file's arrays are held whole in memory, so that forked workers share them.
+    """
 
     has_splits = True
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path = self._file = path
+        self.path = path
+        self._file = path  # The caller may append "#split" to `self.path`.
         with located(path):
-            self._arrays = arrays = _read_arrays(path)
-            self._rows = _rows_of(options.split, arrays)
-        self.vocabulary = _read_names(path, options.names, "attributes" in arrays)
-        here = path.absolute().parent
-        listing = here / "image_data.json"
-        self._ids, self._sizes = read_image_data(listing)
-        count = len(arrays["split"])
+            self._arrays = _read_arrays(path)
+            self._rows = _rows_of_split(options.split, self._arrays)
+        self.vocabulary = _read_vocabulary(path, options.names, "attributes" in self._arrays)
+        folder = path.absolute().parent
+        image_data = folder / "image_data.json"
+        self._ids, self._sizes = read_image_data(image_data)
+        count = len(self._arrays["split"])
         if len(self._ids) != count:
-            sound = ~np.isin(self._ids, _CORRUPT)
-            if sound.sum() != count:
-                raise InputError(f"{listing} has {len(sound)} images, and {path} has {count}")
-            self._ids, self._sizes = self._ids[sound], self._sizes[sound]
-        self._photos = PhotoFolders(here, options.image_root)
+            keep = ~np.isin(self._ids, _CORRUPT_IDS)
+            if keep.sum() != count:
+                raise InputError(f"{image_data} has {len(keep)} images, but {path} has {count}")
+            self._ids = self._ids[keep]
+            self._sizes = self._sizes[keep]
+        self._photos = PhotoFolders(folder, options.image_root)
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _read_id(self, index: int) -> str:
-        return str(self._ids[self._rows[index]])
-
     def place(self, index: int) -> str:
         return f"{self._file}, row {self._rows[index]} (id {self._read_id(index)!r})"
 
+    def _read_id(self, index: int) -> str:
+        return str(self._ids[self._rows[index]])
+
     def _read(self, index: int) -> SceneGraph:
-        arrays, row, image_id = self._arrays, self._rows[index], self._read_id(index)
-        path, exists = self._photos.find(image_id)
-        # Boxes are shares of the longer side, and a few of image_data.json's sizes are wrong.
-        width, height = (exists and image_size(path)) or self._sizes[row].tolist()
+        arrays = self._arrays
+        row = self._rows[index]
+        image_id = self._read_id(index)
+        image_path, exists = self._photos.find(image_id)
+        # Boxes are relative to the longer side. The photo gives its size if it can, because a few
+        # of the sizes in image_data.json are wrong.
+        width, height = (exists and image_size(image_path)) or self._sizes[row].tolist()
         with located(self.place(index)):
-            boxes, rels = self._range(row, "box", "labels"), self._range(row, "rel", "predicates")
-            ends = arrays["relationships"][rels].astype(np.int64) - boxes.start
+            box_rows = self._image_slice(row, "box", "labels")
+            relation_rows = self._image_slice(row, "rel", "predicates")
+            pairs = arrays["relationships"][relation_rows].astype(np.int64) - box_rows.start
             what = "relationships, counted from the image's first box"
-            check_range(what, ends, boxes.stop - boxes.start, DanglingRelation)
-            listed = (
-                arrays["attributes"][boxes] if "attributes" in arrays else np.zeros((0, 0), int)
-            )
-            owners, slots = listed.nonzero()
+            check_range(what, pairs, box_rows.stop - box_rows.start, DanglingRelation)
+            # Each box has a row of attribute ids, padded with 0.
+            padded = arrays["attributes"][box_rows] if "attributes" in arrays else np.zeros((0, 0))
+            object_indices, slots = padded.nonzero()
+            attribute_ids = padded[object_indices, slots].astype(np.int64) - 1
             return SceneGraph.from_relations(
-                np.column_stack([ends, arrays["predicates"][rels].astype(np.int64) - 1]),
-                boxes=_corners(arrays["boxes"][boxes]) / arrays["scale"] * max(width, height),
-                labels=arrays["labels"][boxes].astype(np.int64) - 1,
-                attributes=np.column_stack([owners, listed[owners, slots].astype(np.int64) - 1]),
+                np.column_stack([pairs, arrays["predicates"][relation_rows].astype(np.int64) - 1]),
+                boxes=_to_corners(arrays["boxes"][box_rows]) / arrays["scale"] * max(width, height),
+                labels=arrays["labels"][box_rows].astype(np.int64) - 1,
+                attributes=np.column_stack([object_indices, attribute_ids]),
                 vocabulary=self.vocabulary,
                 image_id=image_id,
-                image_path=path,
+                image_path=image_path,
                 width=width,
                 height=height,
             )
 
-    def _range(self, row: int, what: str, of: str) -> slice:
-        first, last = (int(self._arrays[f"img_to_{end}_{what}"][row]) for end in ("first", "last"))
+    def _image_slice(self, row: int, kind: str, array_name: str) -> slice:
+        """Return the rows of the array `array_name` that an image has. `kind` is "box" or "rel"."""
+        first = int(self._arrays[f"img_to_first_{kind}"][row])
+        last = int(self._arrays[f"img_to_last_{kind}"][row])
         if first < 0:
             return slice(0, 0)
-        if not first - 1 <= last < len(self._arrays[of]):
-            raise InputError(f"its {of} are {first} to {last}, of {len(self._arrays[of])}")
+        count = len(self._arrays[array_name])
+        if not first - 1 <= last < count:
+            raise InputError(f"its {array_name} are rows {first} to {last}, but there are {count}")
         return slice(first, last + 1)
 
 
-def _corners(centred: np.ndarray) -> np.ndarray:
-    """From centres and sides. Whole numbers stay whole, as in every published loader."""
-    values = centred.astype(np.float64)
-    starts = values[:, :2] - values[:, 2:] / 2
-    starts = starts if centred.dtype.kind == "f" else np.trunc(starts)
-    return np.concatenate([starts, starts + values[:, 2:]], axis=1)
+def _to_corners(boxes: np.ndarray) -> np.ndarray:
+    """Convert (N, 4) centre x, centre y, width and height to x1, y1, x2, y2."""
+    values = boxes.astype(np.float64)
+    top_left = values[:, :2] - values[:, 2:] / 2
+    if boxes.dtype.kind != "f":  # Whole numbers stay whole, as in every published loader.
+        top_left = np.trunc(top_left)
+    return np.concatenate([top_left, top_left + values[:, 2:]], axis=1)
 
 
 def _read_arrays(path: Path) -> dict[str, Any]:
-    import h5py  # slow to import, and few files need it
+    """Return the file's arrays by name, and under "scale" the longer side in the boxes' units."""
+    import h5py  # It is slow to import, and few files need it.
 
     def read(name: str, rows: int | None = None, columns: int | None = 1) -> np.ndarray:
+        """Read and check one array. None allows any size, and one column gives a flat array."""
         # A link or external storage would make this read some other file.
         if not isinstance(file.get(name, getlink=True), h5py.HardLink):
             raise InputError(f"it has no array {name}, so it is not in VG150's layout")
         array = file[name]
-        plain = isinstance(array, h5py.Dataset) and not (array.external or array.is_virtual)
-        if not plain or array.dtype.kind not in "iuf" or array.ndim not in (1, 2):
+        is_plain = isinstance(array, h5py.Dataset) and not (array.external or array.is_virtual)
+        if not is_plain or array.dtype.kind not in "iuf" or array.ndim not in (1, 2):
             raise InputError(f"{name} is not a plain array of numbers")
-        if array.size > _MOST_VALUES:
-            raise InputError(f"{name} has {array.size:,} values; the limit is {_MOST_VALUES:,}")
+        if array.size > _MAX_VALUES:
+            raise InputError(f"{name} has {array.size:,} values; the limit is {_MAX_VALUES:,}")
         width = array.shape[1] if array.ndim == 2 else 1
         if rows not in (None, len(array)) or (len(array) and columns not in (None, width)):
             raise InputError(f"{name} has the shape {array.shape}, which does not fit the others")
         values = array[()].reshape(len(array), columns or width)
-        if values.dtype.kind == "f" and columns == 4:
+        if values.dtype.kind == "f" and name.startswith("boxes"):
             check_finite(name, values)
         elif values.dtype.kind == "f":
             if not (np.abs(values) < 2**31).all() or (values % 1).any():
@@ -127,43 +148,52 @@ def _read_arrays(path: Path) -> dict[str, Any]:
         with h5py.File(os.fspath(path), "r", locking=False) as file:
             scale = 512 if "boxes_512" in file and "boxes_1024" not in file else 1024
             arrays: dict[str, Any] = {"scale": scale, "split": read("split")}
-            arrays.update({name: read(name, len(arrays["split"])) for name in _RANGES})
+            arrays.update({name: read(name, len(arrays["split"])) for name in _RANGE_ARRAYS})
             arrays.update(labels=read("labels"), predicates=read("predicates"))
             arrays["boxes"] = read(f"boxes_{scale}", len(arrays["labels"]), 4)
             arrays["relationships"] = read("relationships", len(arrays["predicates"]), 2)
-            if getattr(file.get("attributes", getlink=True) and file["attributes"], "size", 0):
+            if file.get("attributes", getlink=True) and getattr(file["attributes"], "size", 0):
                 arrays["attributes"] = read("attributes", len(arrays["labels"]), None)
             return arrays
     except (OSError, KeyError, RuntimeError) as error:
         raise InputError(f"cannot read it as HDF5: {error}") from None
 
 
-def _rows_of(split: str | None, arrays: dict[str, Any]) -> np.ndarray:
-    """The named splits are those of Zellers et al., 2018: images with a relation."""
+def _rows_of_split(split: str | None, arrays: dict[str, Any]) -> np.ndarray:
+    """Return the image rows of a split, or all rows for None.
+
+    "0", "1" and "2" select by the value in the "split" array. The named splits are those of
+    Zellers et al., 2018, which keep only images with a relation. If the file marks no validation
+    images, the first training images are held out.
+    """
     flags = arrays["split"]
     if split is None:
         return np.arange(len(flags))
-    check_choice("the split", split, _SPLITS)
+    check_choice("the split", split, (*_NAMED_SPLITS, "0", "1", "2"))
     if split.isdigit():
         return np.flatnonzero(flags == int(split))
     related = (arrays["img_to_first_box"] >= 0) & (arrays["img_to_first_rel"] >= 0)
-    rows = {name: np.flatnonzero(related & (flags == i)) for i, name in enumerate(_SPLITS[:3])}
+    rows = {name: np.flatnonzero(related & (flags == i)) for i, name in enumerate(_NAMED_SPLITS)}
     if not (flags == 1).any():
         held_out = min(_VALIDATION_IMAGES, len(rows["train"]) // 10)
         rows["val"], rows["train"] = np.split(rows["train"], [held_out])
     return rows[split]
 
 
-def _read_names(path: Path, given: Path | None, attributes: bool) -> Vocabulary:
-    own = path.with_name(f"{path.stem.replace('SGG', 'SGG-dicts')}.json")
-    files = (
-        [given]
-        if given
-        else [*filter(Path.exists, [own]), *sorted(path.parent.glob("*dicts*.json"))]
-    )
+def _read_vocabulary(path: Path, label_map: Path | None, has_attributes: bool) -> Vocabulary:
+    """Read `label_map`, or else the first dictionary file beside the h5 file that suits it."""
+    if label_map:
+        files = [label_map]
+    else:
+        files = sorted(path.parent.glob("*dicts*.json"))
+        namesake = path.with_name(f"{path.stem.replace('SGG', 'SGG-dicts')}.json")
+        if namesake.exists():
+            files.insert(0, namesake)
     if not files:
         raise InputError(f"{path}: its dictionaries, such as VG-SGG-dicts.json, are not beside it")
-    for names in map(read_label_map, files):
-        if names.attributes or not attributes:
-            return names if attributes else Vocabulary(names.objects, names.predicates)
-    raise InputError(f'{path} has attributes, and {files[0]} has no "attribute_to_idx"')
+    for vocabulary in map(read_label_map, files):
+        if not has_attributes:
+            return Vocabulary(vocabulary.objects, vocabulary.predicates)
+        if vocabulary.attributes:
+            return vocabulary
+    raise InputError(f'{path} has attributes, but {files[0]} has no "attribute_to_idx"')

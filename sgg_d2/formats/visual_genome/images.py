@@ -1,4 +1,4 @@
-"""Visual Genome's list of photos, and the folders that they come in."""
+"""Read Visual Genome's list of photos, and find the photos in the folders that they come in."""
 
 import os
 from pathlib import Path
@@ -6,43 +6,55 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ...utils.errors import InputError, located
-from ..text.json import Side, read_typed
+from ...utils.errors import InputError
+from ..text.json import PixelCount, read_typed
 
-_FOLDERS = ("VG_100K", "VG_100K_2", "images", "images2")
+_FOLDER_NAMES = ("VG_100K", "VG_100K_2", "images", "images2")
 
 
 class _Image(msgspec.Struct, gc=False):
-    width: Side
-    height: Side
+    width: PixelCount
+    height: PixelCount
     image_id: int | str | None = None
-    id: int | str | None = None  # in release 1.0
+    id: int | str | None = None  # Release 1.0 has this in place of "image_id".
 
 
 def read_image_data(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """(n,) ids as text, and (n, 2) widths and heights."""
+    """Read image_data.json.
+
+    Returns:
+        The (n,) image ids as text, and the (n, 2) widths and heights in pixels.
+    """
     images = read_typed(path, list[_Image])
-    ids = [x.id if x.image_id is None else x.image_id for x in images]
-    with located(path):
-        if None in ids:
-            raise InputError(f'entry {ids.index(None)} has no "image_id"')
-    sizes = np.array([(x.width, x.height) for x in images], dtype=np.int32).reshape(-1, 2)
-    return np.array(list(map(str, ids)), dtype=str), sizes
+    ids = [image.id if image.image_id is None else image.image_id for image in images]
+    if None in ids:
+        raise InputError(f'{path}: entry {ids.index(None)} has no "image_id"')
+    sizes = np.array([(image.width, image.height) for image in images], dtype=np.int32)
+    return np.array(list(map(str, ids)), dtype=str), sizes.reshape(-1, 2)
 
 
 class PhotoFolders:
-    """The official download has two folders, which many people merge."""
+    """Finds photos by id. The official download has two folders, which many people merge.
 
-    def __init__(self, here: Path, root: Path | None) -> None:
-        bases = [root] if root else [here, here / "images", here.parent]
-        listed = [base / name for base in bases for name in _FOLDERS] + ([root] if root else [])
-        self._folders = [str(x) for x in dict.fromkeys(listed) if x.is_dir()]
-        self._usual = self._folders[0] if self._folders else str(root or here / _FOLDERS[0])
+    Args:
+        dataset_folder: The folder of the annotations. The photos are looked for near it.
+        image_root: If given, they are looked for in this folder and its usual subfolders instead.
+    """
+
+    def __init__(self, dataset_folder: Path, image_root: Path | None) -> None:
+        if image_root:
+            candidates = [*(image_root / name for name in _FOLDER_NAMES), image_root]
+        else:
+            bases = [dataset_folder, dataset_folder / "images", dataset_folder.parent]
+            candidates = [base / name for base in bases for name in _FOLDER_NAMES]
+        self._folders = [str(folder) for folder in dict.fromkeys(candidates) if folder.is_dir()]
+        self._default = self._folders[0] if self._folders else str(image_root or candidates[0])
 
     def find(self, image_id: str) -> tuple[str, bool]:
-        """The photo's path, and whether it is there."""
+        """Return a photo's path and whether it exists. A missing photo gets the usual path."""
         for suffix in (".jpg", ".png", ".JPG", ".jpeg", ""):
             for folder in self._folders:
-                if os.path.isfile(path := f"{folder}/{image_id}{suffix}"):
+                path = f"{folder}/{image_id}{suffix}"
+                if os.path.isfile(path):
                     return path, True
-        return f"{self._usual}/{image_id}.jpg", False
+        return f"{self._default}/{image_id}.jpg", False

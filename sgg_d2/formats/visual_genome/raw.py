@@ -1,4 +1,4 @@
-"""Visual Genome as it is downloaded (Krishna et al., 2017), in releases 1.0 to 1.4."""
+"""Read Visual Genome as it is downloaded (Krishna et al., 2017), in releases 1.0 to 1.4."""
 
 import logging
 from functools import lru_cache
@@ -7,15 +7,15 @@ from pathlib import Path
 import msgspec
 
 from ...utils.errors import DanglingRelation, skippable
-from ..builder import NamedGraph, PackedDataset, pack
+from ..builder import GraphBuilder, PackedDataset, build_dataset
 from ..options import ReadOptions
 from ..text.json import read_typed
 from .images import PhotoFolders, read_image_data
 
 logger = logging.getLogger(__name__)
 
-# Objects first, so that they keep their order and their boxes.
-_PARTS = ("objects", "attributes", "relationships")
+# objects.json is read first, so that its objects keep their order and their boxes.
+_FILE_STEMS = ("objects", "attributes", "relationships")
 
 
 class _Object(msgspec.Struct, gc=False):
@@ -24,7 +24,7 @@ class _Object(msgspec.Struct, gc=False):
     w: float
     h: float
     object_id: int | str | None = None
-    id: int | str | None = None  # in release 1.0, here and below
+    id: int | str | None = None  # Release 1.0 has this in place of "object_id".
     name: str | None = None
     names: list[str] | None = None
     attributes: list[str] | None = None
@@ -35,85 +35,129 @@ class _Relationship(msgspec.Struct, gc=False):
     predicate: str
     subject: _Object | None = None
     object: _Object | None = None
-    subject_id: int | str | None = None  # in scene_graphs.json
+    subject_id: int | str | None = None  # scene_graphs.json has ids in place of whole objects.
     object_id: int | str | None = None
 
 
 class _Record(msgspec.Struct, gc=False):
     image_id: int | str | None = None
-    id: int | str | None = None
+    id: int | str | None = None  # Release 1.0 has this in place of "image_id".
     objects: list[_Object] | None = None
     attributes: list[_Object] | None = None
     relationships: list[_Relationship] | None = None
 
 
-def _parts_in(folder: Path) -> list[Path]:
-    names = ([folder / f"{part}.json", folder / f"{part}.json.gz"] for part in _PARTS)
-    return [path for both in names if (path := next(filter(Path.is_file, both), None))]
-
-
 def raw_vg_file(folder: Path, file: Path | None = None) -> Path | None:
-    """In a folder that has relationships.json: that file, or `file` if it is one of the set."""
-    parts = _parts_in(folder)
-    if not (parts and parts[-1].name.startswith("relationships")):
+    """Return the file through which to open `folder` as Visual Genome, or None if it is not that.
+
+    Args:
+        folder: It counts as Visual Genome if it has a relationships.json, which is returned.
+        file: If given, this is returned instead, provided that it is one of the dataset's files.
+    """
+    files = _annotation_files(folder)
+    if not (files and files[-1].name.startswith("relationships")):
         return None
-    return parts[-1] if file is None else file if file in parts else None
-
-
-@lru_cache(maxsize=1 << 20)
-def _name(text: str) -> str:
-    """Names are free text, in which "ON" and "on " are one predicate."""
-    return " ".join(text.lower().split()) or "unnamed"
-
-
-def _box_and_name(x: _Object) -> tuple[tuple[float, ...], str]:
-    return (x.x, x.y, x.x + x.w, x.y + x.h), _name(x.name or next(iter(x.names or ()), ""))
-
-
-def _add_object(image: NamedGraph, x: _Object, is_new: bool = False) -> int:
-    """The other files refer to objects.json by id. One of its own `is_new`, whatever its id."""
-    own = x.id if x.object_id is None else x.object_id
-    key = _box_and_name(x) if own is None else str(own)
-    return image.add_object(object() if is_new and key in image.rows else key, *_box_and_name(x))
-
-
-def _add_record(image: NamedGraph, record: _Record, place: str) -> None:
-    described = {row for row, _ in image.attributes}
-    listed = [(x, _add_object(image, x, is_new=True)) for x in record.objects or ()]
-    for x, row in listed:  # after all the objects, whose own ids come first
-        for merged in x.merged_object_ids or ():
-            image.rows.setdefault(str(merged), row)
-    for x, row in [*listed, *((x, _add_object(image, x)) for x in record.attributes or ())]:
-        if row not in described:  # both files may list them
-            image.attributes += [(row, _name(name)) for name in x.attributes or ()]
-    for index, r in enumerate(record.relationships or ()):
-        with skippable(f"{place}, relationship {index}"):
-            ends = []
-            for role, whole, key in (
-                ("subject", r.subject, r.subject_id),
-                ("object", r.object, r.object_id),
-            ):
-                if whole is None and str(key) not in image.rows:
-                    raise DanglingRelation(f"its {role} {key} is not among the image's objects")
-                ends.append(image.rows[str(key)] if whole is None else _add_object(image, whole))
-            image.relations.append((ends[0], ends[1], _name(r.predicate)))
+    if file is None:
+        return files[-1]
+    return file if file in files else None
 
 
 def read_raw_vg(path: Path, options: ReadOptions) -> PackedDataset:
-    """Any of objects.json, attributes.json and relationships.json opens all three."""
-    here, parts = path.absolute().parent, _parts_in(path.parent)
-    photos, sizes = PhotoFolders(here, options.image_root), {}
-    if (here / "image_data.json").exists():
-        sizes = dict(zip(*(x.tolist() for x in read_image_data(here / "image_data.json"))))
-    images: dict[str, NamedGraph] = {}
-    for file in parts if path in parts else [path]:
+    """Read Visual Genome's JSON files.
+
+    Any of objects.json, attributes.json and relationships.json opens all three. Another file,
+    such as scene_graphs.json, is read alone.
+    """
+    folder = path.absolute().parent
+    files = _annotation_files(path.parent)
+    if path not in files:
+        files = [path]
+    photos = PhotoFolders(folder, options.image_root)
+    sizes = {}
+    if (folder / "image_data.json").exists():
+        ids, size_rows = read_image_data(folder / "image_data.json")
+        sizes = dict(zip(ids.tolist(), size_rows.tolist()))
+    images: dict[str, GraphBuilder] = {}
+    for file in files:
         for index, record in enumerate(read_typed(file, list[_Record])):
-            key = record.id if record.image_id is None else record.image_id
-            if key is None:
-                key = f"{file.name}[{index}]"
-                logger.warning(f'{file}: record {index} has no "image_id", so its id is {key}.')
-            if (key := str(key)) not in images:
-                about = {"image_id": key, "image_path": photos.find(key)[0]}
-                images[key] = NamedGraph(about | dict(zip(("width", "height"), sizes.get(key, ()))))
-            _add_record(images[key], record, f"{file}, record {index} (id {key!r})")
-    return pack(path, list(images.values()))
+            image_id = record.id if record.image_id is None else record.image_id
+            if image_id is None:
+                image_id = f"{file.name}[{index}]"
+                logger.warning(
+                    f'{file}: record {index} has no "image_id", so its id is {image_id}.'
+                )
+            image_id = str(image_id)
+            if image_id not in images:
+                width, height = sizes.get(image_id, (None, None))
+                image_path, _ = photos.find(image_id)
+                images[image_id] = GraphBuilder(
+                    {
+                        "image_id": image_id,
+                        "image_path": image_path,
+                        "width": width,
+                        "height": height,
+                    }
+                )
+            _add_record(images[image_id], record, f"{file}, record {index} (id {image_id!r})")
+    return build_dataset(path, list(images.values()))
+
+
+def _annotation_files(folder: Path) -> list[Path]:
+    """Return those of the three annotation files that `folder` has, each gzipped or not."""
+    files = []
+    for stem in _FILE_STEMS:
+        candidates = (folder / f"{stem}.json", folder / f"{stem}.json.gz")
+        files += [path for path in candidates if path.is_file()][:1]
+    return files
+
+
+def _add_record(image: GraphBuilder, record: _Record, place: str) -> None:
+    """Add the objects, attributes and relations that one file lists for an image."""
+    have_attributes = {index for index, _ in image.attributes}
+    added = [(obj, _add_object(image, obj, always_new=True)) for obj in record.objects or ()]
+    # Merged ids are registered after all the objects, so that they never hide an object's id.
+    for obj, index in added:
+        for merged_id in obj.merged_object_ids or ():
+            image.object_indices.setdefault(str(merged_id), index)
+    added += [(obj, _add_object(image, obj)) for obj in record.attributes or ()]
+    for obj, index in added:
+        if index not in have_attributes:  # Two files may list the same attributes.
+            image.attributes += [(index, _normalize_name(name)) for name in obj.attributes or ()]
+    for number, relation in enumerate(record.relationships or ()):
+        with skippable(f"{place}, relationship {number}"):
+            subject_index = _object_index(image, "subject", relation.subject, relation.subject_id)
+            object_index = _object_index(image, "object", relation.object, relation.object_id)
+            predicate = _normalize_name(relation.predicate)
+            image.relations.append((subject_index, object_index, predicate))
+
+
+def _object_index(
+    image: GraphBuilder, role: str, obj: _Object | None, object_id: int | str | None
+) -> int:
+    """Return the index of a relation's subject or object, which is given whole or by its id."""
+    if obj is not None:
+        return _add_object(image, obj)
+    if str(object_id) not in image.object_indices:
+        raise DanglingRelation(f"its {role} {object_id} is not among the image's objects")
+    return image.object_indices[str(object_id)]
+
+
+def _add_object(image: GraphBuilder, obj: _Object, always_new: bool = False) -> int:
+    """Add an object unless the image has it already, and return its index.
+
+    Objects are matched by id, or by box and name if they have no id. `always_new` is for the
+    entries of objects.json, which are separate objects even if an id repeats.
+    """
+    box = (obj.x, obj.y, obj.x + obj.w, obj.y + obj.h)
+    label = _normalize_name(obj.name or next(iter(obj.names or ()), ""))
+    object_id = obj.id if obj.object_id is None else obj.object_id
+    key: object = (box, label) if object_id is None else str(object_id)
+    if always_new and key in image.object_indices:
+        key = object()
+    return image.add_object(key, box, label)
+
+
+@lru_cache(maxsize=1 << 20)
+def _normalize_name(text: str) -> str:
+    """Lower the case and tidy the spaces, because "ON" and "on " are the same name."""
+    return " ".join(text.lower().split()) or "unnamed"
