@@ -232,7 +232,7 @@ def _graph_with_relations(line: _Line, **fields: Any) -> SceneGraph:
         raise InputError(f'the pair of triplet {rows.index(None)} is not among the "pairs"')
     triplet_pairs = indices('"pair" of the triplets', np.array(rows), (None,), len(pairs))
     if (pairs[triplet_pairs] != triplet_objects).any():
-        raise InputError('the "pair" of a triplet has a different subject or object than it has')
+        raise InputError('a triplet and its "pair" differ in their subject or object')
     width = len(vocabulary.predicates) + 1
     return SceneGraph(
         pairs=pairs,

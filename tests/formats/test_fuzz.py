@@ -125,9 +125,31 @@ ARRAYS = ["split", "boxes_1024", "labels", "attributes", "relationships", "predi
 ARRAYS += [f"img_to_{end}_{what}" for what in ("box", "rel") for end in ("first", "last")]
 
 
+def stored_graph(stored, row):
+    """Return the labels, relations and attributes of an h5 file's image, read in plain Python."""
+
+    def rows_of(kind):
+        first = int(stored[f"img_to_first_{kind}"].flat[row])
+        last = int(stored[f"img_to_last_{kind}"].flat[row])
+        return range(first, last + 1) if first >= 0 else range(0)
+
+    boxes = rows_of("box")
+    labels = [int(stored["labels"].flat[i]) - 1 for i in boxes]
+    relations = []
+    for i in rows_of("rel"):
+        s, o = (int(box) - boxes.start for box in stored["relationships"][i])
+        relations.append([s, o, int(stored["predicates"].flat[i]) - 1])
+    attributes = []
+    if stored["attributes"].size:
+        for index, i in enumerate(boxes):
+            attributes += [[index, int(x) - 1] for x in np.ravel(stored["attributes"][i]) if x]
+    return labels, relations, attributes
+
+
 @settings(max_examples=150)
 @given(st.sampled_from(ARRAYS), st.data())
 def test_vg150s_arrays(tmp_path_factory, name, data):
+    """A file with one array replaced is either refused or read exactly as it is stored."""
     (folder := tmp_path_factory.getbasetemp() / "h5").mkdir(exist_ok=True)
     with h5py.File(path := samples.vg150(folder), "r+") as file:
         shape = data.draw(
@@ -135,10 +157,14 @@ def test_vg150s_arrays(tmp_path_factory, name, data):
         )
         del file[name]
         file[name] = data.draw(arrays(st.sampled_from(["i8", "u1", "f4", "S2", "?"]), shape))
+        stored = {key: np.asarray(file[key][()]) for key in ARRAYS}
     for split in ("", "#train"):
         with suppress(InputError):
-            dataset = open_dataset(f"{path}{split}")
-            assert len(list(dataset)) == len(dataset)
+            for graph in open_dataset(f"{path}{split}"):
+                row = list(samples.SIZES).index(graph.image_id)
+                read = graph.labels.tolist(), graph.relations.tolist(), graph.attributes.tolist()
+                assert read == stored_graph(stored, row)
+                assert not split or stored["split"].flat[row] == 0
 
 
 @given(edits)
