@@ -96,7 +96,7 @@ class YoloFolder(SceneGraphDataset):
     def _parse_line(self, cells: list[str]) -> list[float]:
         if len(cells) not in (5, 6):
             raise InputError(
-                f"the line has {len(cells)} values; expected class, x, y, width, height and an "
+                f"{len(cells)} values are on the line; expected class, x, y, width, height and an "
                 "optional score"
             )
         values = list(map(parse_number, _COLUMNS, cells))
