@@ -7,7 +7,7 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, true_graphs
 from ..graph import SceneGraph
-from ..metrics.batch import Graphs, Rows
+from ..metrics.batch import FlatGraphs, TripletRows
 from ..metrics.matching import NEVER, iou
 from ..metrics.protocols.base import MIN_IOU
 from ..utils.errors import InputError
@@ -35,7 +35,7 @@ class Verdicts:
         said: (T,) the predicate of the row that lies best on the true pair, or -1.
     """
 
-    rows: Rows
+    rows: TripletRows
     hits: np.ndarray
     ranks: np.ndarray
     said: np.ndarray
@@ -51,8 +51,8 @@ def overlaps(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
     return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
 
 
-def ranked_rows(prediction: SceneGraph) -> Rows:
-    rows = Graphs([prediction]).pair_form
+def ranked_rows(prediction: SceneGraph) -> TripletRows:
+    rows = FlatGraphs([prediction]).best_per_pair
     return rows[np.argsort(-rows.scores, kind="stable")]
 
 
@@ -95,7 +95,7 @@ def has_phrases(truth: SceneGraph, prediction: SceneGraph) -> np.ndarray:
 
 def _true_boxes(truth: SceneGraph) -> tuple[np.ndarray, int]:
     """As the protocols see them, and what those add to each side."""
-    return (truth.boxes, 0) if truth.normalized else (Graphs([truth]).clipped_boxes, 1)
+    return (truth.boxes, 0) if truth.normalized else (FlatGraphs([truth]).clipped_boxes, 1)
 
 
 def _has_phrase(ends: np.ndarray, boxes: np.ndarray, fitting: np.ndarray, extra: int) -> bool:

@@ -1,4 +1,4 @@
-"""Scoring predictions from any codebase under a published protocol."""
+"""Score predictions from any codebase under a published protocol."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ..dataset import InMemoryDataset, SceneGraphDataset, in_one_vocabulary
 from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
-from .parallel import feed
+from .parallel import add_predictions
 from .scorer import Scorer
 
 __all__ = ["evaluate"]
@@ -27,43 +27,50 @@ def evaluate(
     workers: int = 1,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Score predictions. The two sides are joined by image id and by name.
+    """Score predictions against the ground truth, matching images by id and classes by name.
 
     Args:
-        truth: a dataset from `open_dataset`, or graphs, which are then held in memory.
-        predictions: a dataset, or any graphs; they are read once and not kept. Graphs without a
-            vocabulary are taken to use the truth's.
-        protocol: one of docs/protocols.md. By default the truth's format picks it.
-        mode: what the model was given. Defaults to what the file states, else to "sgdet".
-        k: the recalls' cut-offs, in place of the protocol's.
-        per_predicate: add each predicate's recall in the protocols that define none.
-        train, zero_shot: for "tang", the training set, whose label triples are not zero-shot; or
-            else the names of subject, predicate and object of those that are.
-        ci, seed: add a bootstrap 95% interval over images for the headline figures.
-        workers: processes that share the reading of a large file. It changes no number.
-        progress: show a bar, if standard error is a terminal.
+        truth: The ground truth: a dataset from `open_dataset`, or graphs, which are then held in
+            memory.
+        predictions: A dataset, or any graphs. They are read once and not kept. Graphs without a
+            vocabulary are taken to use that of the ground truth.
+        protocol: One of docs/protocols.md. By default the ground truth's format picks it.
+        mode: What the model was given. The default is what the file states, or else "sgdet".
+        k: The recall cut-offs, in place of the protocol's.
+        per_predicate: Add each predicate's recall in the protocols that do not define one.
+        train: For "tang", the training set. Triplets that it lacks count as zero-shot.
+        zero_shot: In place of `train`, the zero-shot triplets as (subject, predicate, object)
+            names.
+        ci: Add a 95% confidence interval to each headline metric, by a bootstrap over images.
+        seed: The seed of that bootstrap.
+        workers: The number of processes that share the reading of a large file. It changes no
+            result.
+        progress: Show a progress bar, if standard error is a terminal.
 
     Returns:
         `{"protocol": ..., "mode": ..., "metrics": {key: fraction}, ...}`: see docs/evaluation.md.
     """
     truth = truth if isinstance(truth, SceneGraphDataset) else InMemoryDataset(truth)
     if isinstance(predictions, SceneGraphDataset):
-        source, stated, vocabulary = str(predictions.path), predictions.mode, predictions.vocabulary
+        source = str(predictions.path)
+        vocabulary = predictions.vocabulary
+        if mode and predictions.mode and mode != predictions.mode:
+            raise InputError(f"{source}: these are {predictions.mode} predictions, not {mode}")
+        mode = mode or predictions.mode
     else:
-        source, stated = "the predictions", None
+        source = "the predictions"
         vocabulary, predictions = in_one_vocabulary(predictions, None, fallback=truth.vocabulary)
-    if mode and stated and mode != stated:
-        raise InputError(f"{source}: these are {stated} predictions, not {mode}")
     options: dict = {"k": k, "per_predicate": per_predicate, "train": train, "zero_shot": zero_shot}
-    scorer = Scorer(truth, vocabulary, protocol, mode or stated or "sgdet", **options)
+    scorer = Scorer(truth, vocabulary, protocol, mode or "sgdet", **options)
 
-    image_ids = feed(scorer, truth, predictions, workers, progress)
-    if image_ids and truth.positions.keys().isdisjoint(image_ids):
+    add_predictions(scorer, truth, predictions, workers, progress)
+    if scorer.image_ids and truth.positions.keys().isdisjoint(scorer.image_ids):
         raise InputError(
             f"{source} and {truth.path} share no image: the predictions have the ids "
-            f"{abbreviate(image_ids, 3)}, and the ground truth {abbreviate(truth.positions, 3) or 'none'}"
+            f"{abbreviate(scorer.image_ids, 3)}, and the ground truth has "
+            f"{abbreviate(truth.positions, 3) or 'none'}"
         )
     result = scorer.result(ci, seed)
-    if not (mode or stated):
+    if not mode:
         result["warnings"].append("the predictions state no mode, so they are scored as sgdet")
     return result

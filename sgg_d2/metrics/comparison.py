@@ -1,4 +1,4 @@
-"""Whether one model's lead over another is more than the luck of the test images."""
+"""Score several models alike, and test whether their difference could be due to the test images."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,14 +8,21 @@ import numpy as np
 from ..dataset import SceneGraphDataset, in_one_vocabulary
 from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
-from .parallel import feed
+from .parallel import add_predictions
 from .protocols import PROTOCOLS
 from .scorer import Scorer
-from .statistics import Metric, bootstrap
+from .statistics import Metric, bootstrap, unit_weights
 
 
 class MetricSet:
-    """Some figures of one protocol on one ground truth: by default, its headline ones at `k`."""
+    """A choice of one protocol's metrics on one ground truth, to be computed for several models.
+
+    Args:
+        truth: The ground truth.
+        protocol: One of docs/protocols.md. By default the ground truth's format picks it.
+        k: The recall cut-off.
+        keys: The metrics' keys. The default is the protocol's headline metrics at `k`.
+    """
 
     def __init__(
         self,
@@ -24,46 +31,52 @@ class MetricSet:
         k: int = 50,
         keys: Sequence[str] | None = None,
     ) -> None:
-        self.truth, self.protocol, self.k = truth, protocol or truth.default_protocol, k
-        own = PROTOCOLS[self.protocol]
-        self._cutoffs = [k, *own.cutoffs]
-        self.keys = list(keys or (key.format(k=k) for key in own.headline))
+        self.truth = truth
+        self.protocol = protocol or truth.default_protocol
+        self.k = k
+        self.keys = list(keys or (key.format(k=k) for key in PROTOCOLS[self.protocol].headline))
 
     def figures(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
-        """Each as a function of the images' weights."""
+        """Score the predictions, and return each chosen metric as a function of image weights."""
         if isinstance(predictions, SceneGraphDataset):
-            names = predictions.vocabulary
+            vocabulary = predictions.vocabulary
         else:
-            names, predictions = in_one_vocabulary(predictions, None, self.truth.vocabulary)
-        scorer = Scorer(self.truth, names, self.protocol, mode, k=self._cutoffs)
-        feed(scorer, self.truth, predictions, workers=1, progress=True)
-        found = scorer.figures()
-        if unknown := [key for key in self.keys if key not in found]:
-            known = abbreviate([key for key in found if key.count("/") < 2], 12)
-            raise InputError(f"{self.protocol} has no figure {unknown[0]!r}; it has {known}")
-        return {key: found[key] for key in self.keys}
+            vocabulary, predictions = in_one_vocabulary(predictions, None, self.truth.vocabulary)
+        cutoffs = [self.k, *PROTOCOLS[self.protocol].cutoffs]
+        scorer = Scorer(self.truth, vocabulary, self.protocol, mode, k=cutoffs)
+        add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
+        metrics = scorer.metrics()
+        if unknown := [key for key in self.keys if key not in metrics]:
+            known = abbreviate([key for key in metrics if key.count("/") < 2], 12)
+            raise InputError(f"{self.protocol} has no metric {unknown[0]!r}; choose from {known}")
+        return {key: metrics[key] for key in self.keys}
 
     def value(self, predictions: Iterable[SceneGraph], mode: str) -> float | None:
-        """The first figure."""
-        return self.figures(predictions, mode)[self.keys[0]](np.ones(len(self.truth.positions) + 1))
+        """Score the predictions, and return the value of the first chosen metric."""
+        metric = self.figures(predictions, mode)[self.keys[0]]
+        return metric(unit_weights(len(self.truth.positions)))
 
 
-class Lead(NamedTuple):
+class Difference(NamedTuple):
+    """A difference between two models, and the bounds of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def paired_lead(
-    ours: Sequence[Metric], theirs: Sequence[Metric], images: int, seed: int = 0
-) -> Lead:
-    """The mean of our runs less that of theirs, and its 95% interval.
+    model: Sequence[Metric], baseline: Sequence[Metric], num_images: int, seed: int = 0
+) -> Difference:
+    """Return the mean metric of the model's runs minus that of the baseline's runs.
 
-    Each bootstrap sample of the images serves both sides, so what makes an image hard cancels.
+    Both sides use the same bootstrap samples, so the difficulty of each image cancels out.
     """
 
-    def lead(weights: np.ndarray) -> float:
-        first, second = (np.mean([run(weights) or 0 for run in side]) for side in (ours, theirs))
-        return float(first - second)
+    def difference(weights: np.ndarray) -> float:
+        model_mean = np.mean([metric(weights) or 0 for metric in model])
+        baseline_mean = np.mean([metric(weights) or 0 for metric in baseline])
+        return float(model_mean - baseline_mean)
 
-    return Lead(lead(np.ones(images + 1)), *bootstrap({"": lead}, images, seed)[""])
+    low, high = bootstrap({"difference": difference}, num_images, seed)["difference"]
+    return Difference(difference(unit_weights(num_images)), low, high)

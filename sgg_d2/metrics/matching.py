@@ -1,42 +1,49 @@
-"""Matching predictions to true items, for every protocol. All in float64.
+"""Match predictions to ground-truth items (triplets, boxes or attributes), in float64.
 
-Labels are joined first, and overlaps are computed only for the few rows that agree in them.
+Labels are compared first, so that overlaps are computed only for the few rows whose labels agree.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .batch import Rows
+from .batch import TripletRows
 
-NEVER = np.iinfo(np.int32).max  # the rank of a true item that nothing hits
+NEVER = np.iinfo(np.int32).max  # The rank of a ground-truth item that no prediction hits.
 
 
 class Candidates(NamedTuple):
-    """Each true item with each prediction that has the same labels, as two lists of rows."""
+    """Possible matches: entry i joins ground-truth row `gt[i]` with predicted row `pred[i]`."""
 
-    true: np.ndarray
-    predicted: np.ndarray
+    gt: np.ndarray
+    pred: np.ndarray
 
-    def where(self, mask: np.ndarray) -> "Candidates":
-        return Candidates(self.true[mask], self.predicted[mask])
+    def select(self, index: np.ndarray) -> "Candidates":
+        """Return the candidates that a mask or an array of positions picks."""
+        return Candidates(self.gt[index], self.pred[index])
 
 
-def join(true_keys: np.ndarray, predicted_keys: np.ndarray) -> Candidates:
-    """All rows with equal keys, by prediction and then by true item."""
-    order = np.argsort(true_keys, kind="stable")
-    distinct, starts, sizes = np.unique(true_keys[order], return_index=True, return_counts=True)
+def join(gt_keys: np.ndarray, pred_keys: np.ndarray) -> Candidates:
+    """Pair up all rows with equal keys, ordered by prediction and then by ground-truth row."""
+    order = np.argsort(gt_keys, kind="stable")
+    distinct, starts, sizes = np.unique(gt_keys[order], return_index=True, return_counts=True)
     if not len(distinct):
         return Candidates(order, order)
-    groups = np.searchsorted(distinct, predicted_keys).clip(max=len(distinct) - 1)
-    rows = np.flatnonzero(distinct[groups] == predicted_keys)
-    starts, sizes = starts[groups[rows]], sizes[groups[rows]]
-    steps = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return Candidates(order[np.repeat(starts, sizes) + steps], np.repeat(rows, sizes))
+    groups = np.searchsorted(distinct, pred_keys).clip(max=len(distinct) - 1)
+    pred_rows = np.flatnonzero(distinct[groups] == pred_keys)
+    starts = starts[groups[pred_rows]]
+    sizes = sizes[groups[pred_rows]]
+    offsets = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return Candidates(order[np.repeat(starts, sizes) + offsets], np.repeat(pred_rows, sizes))
 
 
 def iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
-    """IoU of matching rows of two (n, 4) arrays, each side being x2 - x1 + `extra`."""
+    """Return (n,) the IoU of each box in `a` with the box in the same row of `b`.
+
+    Args:
+        a, b: (n, 4) x1, y1, x2, y2.
+        extra: A box is x2 - x1 + `extra` wide. Protocols that count both end pixels pass 1.
+    """
 
     def area(low: np.ndarray, high: np.ndarray, floor: float = -np.inf) -> np.ndarray:
         sides = np.maximum(high - low + extra, floor)
@@ -47,80 +54,97 @@ def iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
     return np.divide(inside, union, out=np.zeros_like(inside), where=inside > 0)
 
 
-def relation_overlap(
+def union_boxes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return (n, 4) the smallest box around each box in `a` and the box in the same row of `b`."""
+    return np.hstack([np.minimum(a[:, :2], b[:, :2]), np.maximum(a[:, 2:], b[:, 2:])])
+
+
+def triplet_overlaps(
     candidates: Candidates,
-    true: tuple[np.ndarray, Rows],
-    predicted: tuple[np.ndarray, Rows],
+    gt_boxes: np.ndarray,
+    gt_rows: TripletRows,
+    pred_boxes: np.ndarray,
+    pred_rows: TripletRows,
     *,
     extra: int,
     phrase: bool = False,
 ) -> np.ndarray:
-    """The lesser of the subjects' and the objects' IoU or, for a `phrase`, that of the unions.
+    """Return each candidate's overlap: the lesser of the subjects' IoU and the objects' IoU.
 
-    `true` and `predicted` are each side's boxes and rows.
+    With `phrase`, it is the IoU of the two union boxes instead. `extra` is as in `iou`.
     """
-    (s, o), (other_s, other_o) = (
-        (boxes[rows.subjects[picked]], boxes[rows.objects[picked]])
-        for (boxes, rows), picked in zip((true, predicted), candidates)
-    )
+    gt_subjects = gt_boxes[gt_rows.subjects[candidates.gt]]
+    gt_objects = gt_boxes[gt_rows.objects[candidates.gt]]
+    pred_subjects = pred_boxes[pred_rows.subjects[candidates.pred]]
+    pred_objects = pred_boxes[pred_rows.objects[candidates.pred]]
     if phrase:
-        return iou(_union(s, o), _union(other_s, other_o), extra)
-    return np.minimum(iou(s, other_s, extra), iou(o, other_o, extra))
-
-
-def _union(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.hstack([np.minimum(a[:, :2], b[:, :2]), np.maximum(a[:, 2:], b[:, 2:])])
+        gt_unions = union_boxes(gt_subjects, gt_objects)
+        return iou(gt_unions, union_boxes(pred_subjects, pred_objects), extra)
+    return np.minimum(iou(gt_subjects, pred_subjects, extra), iou(gt_objects, pred_objects, extra))
 
 
 def ranks_in_image(image: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Each row's place, from 0, among its image's by descending score. Ties keep their order.
+    """Return each row's rank within its image, from 0 for the highest score. Ties keep their order.
 
     `image` must be sorted.
     """
-    positions = np.arange(len(image))
-    order = positions
-    if ((scores[1:] > scores[:-1]) & (image[1:] == image[:-1])).any():  # files are often sorted
+    order = positions = np.arange(len(image))
+    # Files often list their rows best first, which saves the sort.
+    if ((scores[1:] > scores[:-1]) & (image[1:] == image[:-1])).any():
         order = np.lexsort((-scores, image))
+    image_starts = np.searchsorted(image, np.arange(image.max(initial=0) + 1))
     ranks = np.empty_like(positions)
-    ranks[order] = positions - np.searchsorted(image, np.arange(image.max(initial=0) + 1))[image]
+    ranks[order] = positions - image_starts[image]
     return ranks
 
 
-def first_hits(hits: Candidates, ranks: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` true items, the best rank that hits it. One row may hit several."""
-    first = np.full(count, NEVER, dtype=np.int32)
-    np.minimum.at(first, hits.true, ranks[hits.predicted].astype(np.int32))
+def first_hit_ranks(hits: Candidates, ranks: np.ndarray, num_gt: int) -> np.ndarray:
+    """Return (num_gt,) the best of the `ranks` that hit each ground-truth item, or NEVER.
+
+    One prediction may hit several items.
+    """
+    first = np.full(num_gt, NEVER, dtype=np.int32)
+    np.minimum.at(first, hits.gt, ranks[hits.pred].astype(np.int32))
     return first
 
 
-def first_of_each(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-    """The position of each group's lowest entry by `keys`, and on ties of its earliest."""
-    order = np.lexsort((*reversed(keys), groups))
+def argmin_per_group(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the position of the lowest value in each group. A tie goes to the earliest."""
+    order = np.lexsort((values, groups))
     return order[np.flatnonzero(np.diff(groups[order], prepend=-1))]
 
 
-def match_greedily(passing: Candidates, overlaps: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Which predictions are true positives, when none gets a second choice.
+def match_greedily(matches: Candidates, overlaps: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return a mask of the predictions that are true positives, when none gets a second choice.
 
-    By descending score, each takes the true item that it overlaps most, unless that is taken.
-    `passing` are the candidates whose `overlaps` pass the threshold.
+    In order of descending score, each prediction claims the ground-truth item that it overlaps
+    most. If that item is taken, the prediction is a false positive.
+
+    Args:
+        matches: The candidates whose overlap passes the threshold.
+        overlaps: The overlap of each of the `matches`.
+        scores: The score of every prediction.
     """
-    choices = passing.where(first_of_each(passing.predicted, -overlaps))
+    choices = matches.select(argmin_per_group(matches.pred, -overlaps))
     positive = np.zeros(len(scores), dtype=bool)
-    positive[choices.predicted[first_of_each(choices.true, -scores[choices.predicted])]] = True
+    positive[choices.pred[argmin_per_group(choices.gt, -scores[choices.pred])]] = True
     return positive
 
 
-def claim_in_order(
-    passing: Candidates, overlaps: np.ndarray, ranks: np.ndarray, count: int
+def match_with_second_choice(
+    matches: Candidates, overlaps: np.ndarray, ranks: np.ndarray, num_gt: int
 ) -> np.ndarray:
-    """The rank that claims each true item, when each row takes the best one that is still free."""
-    order = np.lexsort((-overlaps, ranks[passing.predicted]))
+    """Return (num_gt,) the rank of the prediction that claims each ground-truth item, or NEVER.
+
+    In order of `ranks`, each prediction claims the item that it overlaps most among those that are
+    still free. `matches` and `overlaps` are as in `match_greedily`.
+    """
+    order = np.lexsort((-overlaps, ranks[matches.pred]))
     claimed_by: dict[int, int] = {}
     used = set()
-    for true, predicted in zip(passing.true[order].tolist(), passing.predicted[order].tolist()):
-        if true not in claimed_by and predicted not in used:
-            claimed_by[true] = predicted
-            used.add(predicted)
+    for gt_row, pred_row in zip(matches.gt[order].tolist(), matches.pred[order].tolist()):
+        if gt_row not in claimed_by and pred_row not in used:
+            claimed_by[gt_row] = pred_row
+            used.add(pred_row)
     claims = np.array(list(claimed_by.items()), dtype=np.int64).reshape(-1, 2)
-    return first_hits(Candidates(*claims.T), ranks, count)
+    return first_hit_ranks(Candidates(*claims.T), ranks, num_gt)

@@ -1,10 +1,10 @@
-"""Getting predictions into a Scorer, from one process or from several."""
+"""Read predictions into a Scorer, in one process or in several."""
 
 import gc
 import multiprocessing
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -16,52 +16,60 @@ from ..utils.errors import InputError
 from .scorer import Scorer
 from .tally import Tally
 
-_SHARD = 512  # images in one worker's task
-_job: Callable[[range], Tally]  # in a worker
+_SHARD = 512  # The number of images in one task of a worker.
+_worker_job: Callable[[range], Tally]  # Set in worker processes only.
 
 
-def feed(
+def add_predictions(
     scorer: Scorer,
     truth: SceneGraphDataset,
     predictions: Iterable[SceneGraph],
     workers: int,
     progress: bool,
-) -> Collection[str]:
-    """Add every prediction, and return their image ids."""
-    bar = partial(tqdm, unit=" images", delay=1, leave=False, disable=not progress or None)
+) -> None:
+    """Add every prediction to `scorer`, and raise an InputError if an image id is repeated.
+
+    `workers` and `progress` are as in `evaluate`. Only a dataset can be shared among workers.
+    """
+    progress_bar = partial(tqdm, unit=" images", delay=1, leave=False, disable=not progress or None)
     if not isinstance(predictions, SceneGraphDataset):
-        _add(scorer, truth, enumerate(bar(predictions)), "prediction {}".format)
-        return scorer.image_ids
+        _add_graphs(scorer, truth, enumerate(progress_bar(predictions)), "prediction {}".format)
+        return
 
-    shards = [range(len(predictions))[i : i + _SHARD] for i in range(0, len(predictions), _SHARD)]
+    indices = range(len(predictions))
+    shards = [indices[start : start + _SHARD] for start in indices[::_SHARD]]
+    job = partial(_score_shard, scorer, truth, predictions)
     total = Tally()
-    with bar(total=len(predictions)) as shown:
-        for tally in _map(partial(_score_shard, scorer, truth, predictions), shards, workers):
-            for image_id in filter(total.image_ids.__contains__, tally.image_ids):
-                first, again = total.image_ids[image_id], tally.image_ids[image_id]
-                raise _repeated(image_id, first, again, predictions.place)
+    with progress_bar(total=len(predictions)) as bar:
+        for tally in _map_shards(job, shards, workers):
+            for image_id, index in tally.image_ids.items():
+                _check_new_id(image_id, index, total.image_ids, predictions.place)
             total.merge(tally)
-            shown.update(len(tally.image_ids))
+            bar.update(len(tally.image_ids))
     scorer.merge(total)
-    return scorer.image_ids
 
 
-def _repeated(image_id: str, first: int, again: int, place: Callable[[int], str]) -> InputError:
-    return InputError(f"{place(again)}: image id {image_id!r} is already used at {place(first)}")
+def _check_new_id(
+    image_id: str, index: int, seen: dict[str, int], place: Callable[[int], str]
+) -> None:
+    if image_id in seen:
+        raise InputError(
+            f"{place(index)}: image id {image_id!r} is already used at {place(seen[image_id])}"
+        )
 
 
-def _add(
+def _add_graphs(
     scorer: Scorer,
     truth: SceneGraphDataset,
     graphs: Iterable[tuple[int, SceneGraph]],
     place: Callable[[int], str],
 ) -> None:
+    """Add (index, graph) pairs. `place` turns an index into a file and line, for messages."""
     for index, graph in graphs:
-        if graph.image_id in scorer.image_ids:
-            raise _repeated(graph.image_id, scorer.image_ids[graph.image_id], index, place)
-        true_graph = truth.get(graph.image_id)
-        try:  # not `located`, which would look up every row's place
-            scorer.add(graph, true_graph, index)
+        _check_new_id(graph.image_id, index, scorer.image_ids, place)
+        gt_graph = truth.get(graph.image_id)
+        try:  # `located` would look up the place of every row, and not only of a bad one.
+            scorer.add(graph, gt_graph, index)
         except InputError as error:
             raise InputError(f"{place(index)}: {error}") from None
 
@@ -69,31 +77,33 @@ def _add(
 def _score_shard(
     scorer: Scorer, truth: SceneGraphDataset, predictions: SceneGraphDataset, shard: range
 ) -> Tally:
-    _add(scorer, truth, ((index, predictions[index]) for index in shard), predictions.place)
+    _add_graphs(scorer, truth, ((index, predictions[index]) for index in shard), predictions.place)
     return scorer.take_tally()
 
 
-def _map(job: Callable[[range], Tally], shards: list[range], workers: int) -> Iterator[Tally]:
-    """The shards' tallies, in order, so that the first error in the file is the one reported."""
+def _map_shards(
+    job: Callable[[range], Tally], shards: list[range], workers: int
+) -> Iterator[Tally]:
+    """Yield the shards' tallies in order, so that the file's first error is the one reported."""
     workers = min(workers, len(shards) // 2)
-    if workers < 2 or sys.platform != "linux":  # only a forked worker starts at no cost
+    if workers < 2 or sys.platform != "linux":  # Only a forked worker starts at no cost.
         yield from map(job, shards)
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (job,))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (job,))
     try:
-        yield from pool.map(_run, shards)
+        yield from pool.map(_run_worker_job, shards)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _start(job: Callable[[range], Tally]) -> None:
-    global _job
-    _job = job
+def _init_worker(job: Callable[[range], Tally]) -> None:
+    global _worker_job
+    _worker_job = job
     # Parsing makes many short-lived tuples and no cycles, so collecting them is wasted time.
     gc.freeze()
     gc.set_threshold(100_000)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports Ctrl-C, once
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent alone reports Ctrl-C.
 
 
-def _run(shard: range) -> Tally:
-    return _job(shard)
+def _run_worker_job(shard: range) -> Tally:
+    return _worker_job(shard)

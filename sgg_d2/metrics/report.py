@@ -1,72 +1,83 @@
-"""Results as text, in per cent."""
+"""Format the result of `evaluate` as text, in per cent."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tabulate import tabulate
 
+Cell = tuple[str, str, str]  # A table cell's row heading, column heading and text.
+
+# Splits the key of one class's metric, such as "mR@50/on", into the metric and the class.
 _PER_CLASS = re.compile(r"(.*?(?:/AP|R@\d+))/(.*)", re.DOTALL)
-_COUNTS = {
+_IMAGE_COUNTS = {
     "images_skipped": "skipped",
     "images_without_prediction": "without a prediction",
-    "images_not_in_truth": "more predicted that the ground truth lacks",
+    "images_not_in_truth": "more that are predicted but not in the ground truth",
+}
+# These two recalls are named after models, so their rows say how each one counts.
+_ROW_HEADINGS = {
+    "motifs": "counting every true triplet (motifs)",
+    "imp": "counting one per pair (imp)",
 }
 
 
 def summary(result: dict[str, Any]) -> dict[str, float | None]:
-    """The result's figures, less those of single classes."""
+    """Return the result's metrics, without those of single classes or predicates."""
     return {key: value for key, value in result["metrics"].items() if not _PER_CLASS.match(key)}
 
 
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{100 * value:.2f}"
-
-
-def _table(cells: Iterable[tuple[str, str, str]], corner: str = "") -> str:
-    """From the row, the column and the text of each cell."""
-    rows: dict[str, dict[str, str]] = {}
-    for row, column, text in cells:
-        rows.setdefault(row, {corner: row})[column] = text
-    align = ["left"] + ["right"] * (len(set().union(*rows.values())) - 1)
-    return tabulate(list(rows.values()), "keys", disable_numparse=True, colalign=align)
-
-
 def format_result(result: dict[str, Any], per_predicate: bool = False) -> str:
-    """A result's tables, with what it was measured on."""
+    """Return a result as text: a line that says what was scored, then tables and notes."""
     counts = [f"{result['images']} images"]
-    counts += [f"{result[key]} {text}" for key, text in _COUNTS.items() if result[key]]
-    recalls: list[tuple[str, str, str]] = []
-    averages: list[tuple[str, str, str]] = []
-    totals = []
+    counts += [f"{result[key]} {text}" for key, text in _IMAGE_COUNTS.items() if result[key]]
+    parts = [f"{result['protocol']}, {result['mode']}: {', '.join(counts)}"]
+
+    recalls: list[Cell] = []
+    precisions: list[Cell] = []
     for key, value in summary(result).items():
         text = _percent(value)
         if interval := result.get("intervals", {}).get(key):
             text += " [{}, {}]".format(*map(_percent, interval))
         if "/" in key:
             row, _, column = key.partition("/")
-            (recalls if "@" in key else averages).append((row, column, text))
+            cells = recalls if "@" in key else precisions
+            cells.append((_ROW_HEADINGS.get(row, row), column, text))
         elif "@" in key:
             name, _, k = key.partition("@")
             recalls.append((f"{name}@K", f"K = {k}", text))
         else:
-            totals.append(f"{key} {text}")
-    parts = [*totals, *(_table(cells) for cells in (recalls, averages) if cells)]
-    if per_predicate and (cells := list(_predicate_cells(result["metrics"]))):
-        parts.append(_table(cells, "predicate"))
+            parts.append(f"{key} {text}")
+    parts += [_format_cells(cells) for cells in (recalls, precisions) if cells]
+    predicate_cells = list(_predicate_cells(result["metrics"])) if per_predicate else []
+    if predicate_cells:
+        parts.append(_format_cells(predicate_cells, corner="predicate"))
 
-    notes = list(result["warnings"])
-    if result["protocol"] == "sg-benchmark-vg":
-        notes.insert(0, "motifs counts every true triplet, and imp one for each pair")
+    notes = result["warnings"]
     if "intervals" in result:
-        about = result["bootstrap"]
-        samples = f"{about['samples']} samples, seed {about['seed']}"
-        notes.insert(0, f"brackets hold a 95% bootstrap interval over images ({samples})")
-    parts += ["\n".join(f"note: {note}" for note in notes)] if notes else []
-    return "\n\n".join([f"{result['protocol']}, {result['mode']}: {', '.join(counts)}", *parts])
+        samples = "{samples} samples, seed {seed}".format(**result["bootstrap"])
+        legend = f"brackets hold a 95% confidence interval, by a bootstrap over images ({samples})"
+        notes = [legend, *notes]
+    if notes:
+        parts.append("\n".join(f"note: {note}" for note in notes))
+    return "\n\n".join(parts)
 
 
-def _predicate_cells(metrics: dict[str, float | None]) -> Iterable[tuple[str, str, str]]:
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.2f}"
+
+
+def _format_cells(cells: Iterable[Cell], corner: str = "") -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for row, column, text in cells:
+        rows.setdefault(row, {corner: row})[column] = text
+    num_columns = len(set().union(*rows.values()))
+    align = ["left"] + ["right"] * (num_columns - 1)
+    return tabulate(list(rows.values()), "keys", disable_numparse=True, colalign=align)
+
+
+def _predicate_cells(metrics: dict[str, float | None]) -> Iterator[Cell]:
     for key, value in metrics.items():
-        if (match := _PER_CLASS.match(key)) and not key.startswith(("objects/", "attributes/")):
+        match = _PER_CLASS.match(key)
+        if match and not key.startswith(("objects/", "attributes/")):
             yield match[2], match[1].replace("mR@", "R@"), _percent(value)

@@ -1,4 +1,4 @@
-"""Scoring a stream of images under a named protocol, a chunk at a time."""
+"""Score a stream of images under a named protocol, one batch at a time."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,23 +10,29 @@ from ..graph import MODES, SceneGraph
 from ..transforms.attribute_triplets import vocabulary_with_is, with_is_rows
 from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
-from . import warnings as score_warnings
-from .batch import Chunk, Graphs
+from .batch import FlatGraphs, ScoringBatch
 from .protocols import PROTOCOLS
 from .protocols.base import Settings
-from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap
+from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap, unit_weights
 from .tally import Tally
+from .warnings import count_suspect_images, warning_messages
 from .zero_shot import zero_shot_test
 
-# A chunk ends at whichever comes first, which bounds the memory that matching takes.
-_CHUNK_IMAGES, _CHUNK_ROWS = 256, 20_000
-_EMPTY = SceneGraph(boxes=np.zeros((0, 4)), labels=np.zeros(0))
+# A batch ends when it reaches either limit, which bounds the memory that matching takes.
+_BATCH_IMAGES = 256
+_BATCH_ROWS = 20_000
+_EMPTY = SceneGraph.empty()
 
 
 class Scorer:
-    """Scores predictions in `vocabulary` against `truth`, joined by image id and by name.
+    """Scores predictions as they come, and keeps only a tally of their matches.
 
-    `evaluate` describes the other arguments.
+    Call `add` for each image, then `result` or `metrics`. Both leave the scorer empty.
+
+    Args:
+        truth: The ground truth. Images are matched to it by id, and classes by name.
+        vocabulary: The vocabulary of the predictions.
+        protocol, mode, k, per_predicate, train, zero_shot: As in `evaluate`.
     """
 
     def __init__(
@@ -44,84 +50,97 @@ class Scorer:
         self.name = protocol or truth.default_protocol
         check_choice("the protocol", self.name, PROTOCOLS)
         check_choice("the mode", mode, MODES)
-        self._protocol, self._truth, self._predicted_names = PROTOCOLS[self.name], truth, vocabulary
         if not all(isinstance(x, (int, np.integer)) and 0 < x < 2**31 for x in k or ()):
             raise InputError(f"cut-offs must be positive whole numbers, not {brief(k)}")
         if self.name != "tang" and (train is not None or zero_shot is not None):
-            raise InputError(f"{self.name} has no zero-shot recall; the protocol tang has")
+            raise InputError(f"{self.name} has no zero-shot recall; use the protocol tang")
+        self._protocol = PROTOCOLS[self.name]
+        self._truth = truth
+        self._pred_vocabulary = vocabulary
 
-        names = truth.vocabulary
-        self._with_is = self._protocol.attributes_as_relations and bool(names.attributes)
-        names = vocabulary_with_is(names) if self._with_is else names
-        # The truth's ids come first and stay as they are, so only predictions are renumbered.
-        self._names = names.union(vocabulary_with_is(vocabulary) if self._with_is else vocabulary)
+        gt_vocabulary = truth.vocabulary
+        self._with_is = self._protocol.attributes_as_relations and bool(gt_vocabulary.attributes)
+        if self._with_is:
+            gt_vocabulary = vocabulary_with_is(gt_vocabulary)
+            vocabulary = vocabulary_with_is(vocabulary)
+        # The ground truth's ids come first and do not change, so only predictions are renumbered.
+        self._vocabulary = gt_vocabulary.union(vocabulary)
         self.settings = Settings(
             mode=mode,
             cutoffs=sorted({int(x) for x in k or self._protocol.cutoffs}),
-            names=names,
+            vocabulary=gt_vocabulary,
             per_predicate=per_predicate,
-            is_zero_shot=zero_shot_test(names, train, zero_shot),
+            is_zero_shot=zero_shot_test(gt_vocabulary, train, zero_shot),
         )
-        # Images are numbered by id, so that the order of neither file breaks a tie.
+        # Images are numbered by id, so that ties do not depend on the order of either file.
         ordered = sorted(truth.positions, key=lambda image_id: (len(image_id), image_id))
-        self._numbers = {image_id: number for number, image_id in enumerate(ordered)}
+        self._image_numbers = {image_id: number for number, image_id in enumerate(ordered)}
         self.reset()
 
     def reset(self) -> None:
+        """Forget all images that were added."""
         self._tally = Tally()
-        # Graphs with probabilities and graphs without are scored in separate chunks.
-        self._waiting: tuple[list, list] = ([], [])
-        self._waiting_rows = 0
+        # The key says whether the predictions have probabilities. A batch cannot mix both kinds.
+        self._queues: dict[bool, list] = {True: [], False: []}
+        self._queued_rows = 0
 
     @property
     def image_ids(self) -> dict[str, int]:
-        """The images that were added, and the `position` of each."""
+        """The id of each image that was added, and its `position`."""
         return self._tally.image_ids
 
     def add(self, prediction: SceneGraph, truth: SceneGraph | None, position: int = 0) -> None:
-        """Add an image that has not been added. `truth` is its true graph, if there is one."""
+        """Add the prediction for an image that has not been added yet.
+
+        Args:
+            prediction: The predicted graph.
+            truth: The image's ground-truth graph, or None if it has none.
+            position: The prediction's index in its file, for the message about a repeated id.
+        """
         self._tally.image_ids[prediction.image_id] = position
-        if truth is not None or self._protocol.counts_strays:
+        if truth is not None or self._protocol.counts_unknown_images:
             self._enqueue(truth, prediction)
 
     def _enqueue(self, truth: SceneGraph | None, prediction: SceneGraph | None) -> None:
-        number = -1 if truth is None else self._numbers[truth.image_id]
+        number = -1 if truth is None else self._image_numbers[truth.image_id]
         if truth is not None:
             if truth.normalized and self._protocol.needs_pixels:
                 raise InputError(
-                    f"{self.name} needs boxes in pixels, and those of image {truth.image_id!r} in "
+                    f"{self.name} needs boxes in pixels, but those of image {truth.image_id!r} in "
                     f"{self._truth.path} are normalised; use sg-benchmark-oi or oi-official"
                 )
             if self._protocol.refuses_inverted_boxes:
                 with located(f"image {truth.image_id!r} of {self._truth.path}"):
-                    _refuse_inverted(truth)
+                    _check_not_inverted(truth)
             if prediction is not None:
                 prediction = prediction.in_units_of(truth)
-            truth = with_is_rows(truth, self._names) if self._with_is else truth
+            truth = with_is_rows(truth, self._vocabulary) if self._with_is else truth
         if prediction is not None:
             if self._protocol.refuses_inverted_boxes:
-                _refuse_inverted(prediction)
+                _check_not_inverted(prediction)
             renumber = with_is_rows if self._with_is else SceneGraph.with_vocabulary
-            prediction = renumber(prediction, self._names)
-        truth, prediction = truth or _EMPTY, prediction or _EMPTY
-        waiting = self._waiting[prediction.predicate_probs is None]
-        waiting.append((truth, prediction, number))
-        self._waiting_rows += len(prediction.pairs) + len(prediction.predicates) // 4
-        if len(waiting) >= _CHUNK_IMAGES or self._waiting_rows >= _CHUNK_ROWS:
+            prediction = renumber(prediction, self._vocabulary)
+        prediction = prediction or _EMPTY
+        queue = self._queues[prediction.predicate_probs is not None]
+        queue.append((truth or _EMPTY, prediction, number))
+        self._queued_rows += len(prediction.pairs) + len(prediction.predicates) // 4
+        if len(queue) >= _BATCH_IMAGES or self._queued_rows >= _BATCH_ROWS:
             self._flush()
 
     def _flush(self) -> None:
-        for waiting in filter(None, self._waiting):
-            truth, predicted, numbers = zip(*waiting)
-            chunk = Chunk(Graphs(truth), Graphs(predicted), np.array(numbers), self._names)
-            self._protocol.count(chunk, self.settings, self._tally)
-            score_warnings.inspect(chunk, self.settings, self._protocol.needs_pixels, self._tally)
-            self._tally.counts["true relations"] += len(chunk.truth.triplets)
-            waiting.clear()
-        self._waiting_rows = 0
+        for queue in filter(None, self._queues.values()):
+            gt_graphs, pred_graphs, numbers = zip(*queue)
+            batch = ScoringBatch(
+                FlatGraphs(gt_graphs), FlatGraphs(pred_graphs), np.array(numbers), self._vocabulary
+            )
+            self._protocol.count(batch, self.settings, self._tally)
+            count_suspect_images(batch, self.settings, self._protocol.needs_pixels, self._tally)
+            self._tally.counts["gt triplets"] += len(batch.gt.triplets)
+            queue.clear()
+        self._queued_rows = 0
 
     def take_tally(self) -> Tally:
-        """All that is known of the images added so far, which this scorer then forgets."""
+        """Return the tally of the images added so far, and reset the scorer."""
         self._flush()
         tally = self._tally
         self.reset()
@@ -131,49 +150,50 @@ class Scorer:
         """Add the images of another scorer's `take_tally`."""
         self._tally.merge(tally)
 
-    def _whole_tally(self) -> tuple[Tally, list[str]]:
-        """With an empty prediction for each image that was not added, and the ids of those."""
-        if not self._numbers:
+    def _add_missing_images(self) -> int:
+        """Score an empty prediction for each image that was not added, and return their number."""
+        if not self._image_numbers:
             raise InputError(f"{self._truth.path}: the ground truth has no image")
-        missing = [image_id for image_id in self._numbers if image_id not in self.image_ids]
+        missing = [image_id for image_id in self._image_numbers if image_id not in self.image_ids]
         for image_id in missing:
             self._enqueue(self._truth.get(image_id), None)
-        return self.take_tally(), missing
+        return len(missing)
 
-    def figures(self) -> dict[str, Metric]:
-        """In place of `result`: each figure as a function of the images' weights."""
-        return self._protocol.metrics(self._whole_tally()[0], self.settings)
+    def metrics(self) -> dict[str, Metric]:
+        """Finish scoring, and return each metric as a function of the image weights."""
+        self._add_missing_images()
+        return self._protocol.metrics(self.take_tally(), self.settings)
 
     def result(self, ci: bool = False, seed: int = 0) -> dict[str, Any]:
-        """The content of metrics.json."""
-        (tally, missing), images = self._whole_tally(), len(self._numbers)
+        """Finish scoring, and return the content of metrics.json. See `evaluate` for arguments."""
+        num_images = len(self._image_numbers)
+        num_missing = self._add_missing_images()
+        tally = self.take_tally()
         metrics = self._protocol.metrics(tally, self.settings)
-        weights = np.ones(images + 1)
+        weights = unit_weights(num_images)
         values = {key: metric(weights) for key, metric in metrics.items()}
-        if not tally.counts["true relations"]:
-            values.update(
-                {k: None for k in values if not k.startswith(("objects/", "attributes/"))}
-            )
+        if not tally.counts["gt triplets"]:  # Then only the metrics of boxes are defined.
+            values |= {k: None for k in values if not k.startswith(("objects/", "attributes/"))}
         result = {
             "protocol": self.name,
             "mode": self.settings.mode,
             "metrics": values,
-            "images": images,
+            "images": num_images,
             "images_skipped": tally.counts["skipped"],
-            "images_without_prediction": len(missing),
-            "images_not_in_truth": len(tally.image_ids) - (images - len(missing)),
-            "warnings": score_warnings.warnings(tally, self.settings, self._predicted_names),
+            "images_without_prediction": num_missing,
+            "images_not_in_truth": len(tally.image_ids) - (num_images - num_missing),
+            "warnings": warning_messages(tally, self.settings, self._pred_vocabulary),
         }
         if ci:
             keys = [
                 key.format(k=k) for key in self._protocol.headline for k in self.settings.cutoffs
             ]
             headline = {key: metrics[key] for key in keys if values[key] is not None}
-            result["intervals"] = bootstrap(headline, images, seed)
+            result["intervals"] = bootstrap(headline, num_images, seed)
             result["bootstrap"] = {"level": 0.95, "samples": BOOTSTRAP_SAMPLES, "seed": seed}
         return result
 
 
-def _refuse_inverted(graph: SceneGraph) -> None:
+def _check_not_inverted(graph: SceneGraph) -> None:
     for index in np.flatnonzero((graph.boxes[:, 2:] < graph.boxes[:, :2]).any(axis=1)):
         raise InputError(f"box {index}, {graph.boxes[index].tolist()}, ends before it starts")

@@ -1,23 +1,23 @@
-"""Input that can be scored, but probably not as its author meant."""
+"""Warn about input that can be scored, but probably not in the way that its author meant."""
 
 import numpy as np
 
 from ..utils.errors import abbreviate
 from ..vocabulary import DISCARDED_PREDICATES, KINDS, Vocabulary
-from .batch import Chunk, Graphs
+from .batch import FlatGraphs, ScoringBatch
 from .protocols.base import Settings
 from .tally import Tally
 
+# A message is shown if the tally's count of the same name, {n}, is not 0.
 _MESSAGES = {
-    "small predicted": "the predicted boxes look normalised to 0..1 on {n} images; they are "
+    "small pred boxes": "the predicted boxes look normalised to 0..1 on {n} images; they are "
     "scored as pixels",
-    "small true": "the true boxes look normalised to 0..1 on {n} images; they are scored as pixels",
+    "small gt boxes": "the true boxes look normalised to 0..1 on {n} images; they are scored as "
+    "pixels",
     "inverted": "{n} images have a box that ends before it starts; boxes are x1, y1, x2, y2",
-    "other boxes": "the mode is {mode}, but on {n} images the predicted {what} are not the true "
+    "other boxes": "the mode is {mode}, but on {n} images the predicted {given} are not the true "
     "ones in their order",
-    "discarded": "the protocol discards "
-    + " and ".join(map(repr, DISCARDED_PREDICATES))
-    + ": {n} true relations",
+    "discarded": "the protocol discards {discarded}: {n} true relations",
     "unclipped": "true boxes were not clipped on {n} images of unknown size",
     "unverified": "{n} images have no verified labels, so only rows between the classes of their "
     "true relations are judged",
@@ -26,54 +26,67 @@ _MESSAGES = {
 }
 
 
-def _looks_normalised(chunk: Chunk, side: Graphs) -> np.ndarray:
-    """(images,)."""
-    large = chunk.count(side.box_image[np.maximum(side.boxes[:, 2], side.boxes[:, 3]) > 1.5])
-    flagged = np.array([graph.normalized for graph in side.graphs])
-    return (side.box_counts > 0) & (large == 0) & ~flagged
-
-
-def inspect(chunk: Chunk, settings: Settings, needs_pixels: bool, tally: Tally) -> None:
-    truth, predicted = chunk.truth, chunk.predicted
-    small_truth = _looks_normalised(chunk, truth)
-    small = _looks_normalised(chunk, predicted) & ~small_truth & (truth.box_counts > 0)
-    tally.counts["small predicted"] += int(small.sum())
-    tally.counts["small true"] += int(small_truth.sum()) if needs_pixels else 0
-    # A detector's box may end a fraction of a pixel before it starts, where sides have a +1.
+def count_suspect_images(
+    batch: ScoringBatch, settings: Settings, needs_pixels: bool, tally: Tally
+) -> None:
+    """Add to `tally.counts` the images whose boxes deserve a warning."""
+    small_gt = _looks_normalised(batch, batch.gt)
+    small_pred = _looks_normalised(batch, batch.pred) & ~small_gt & (batch.gt.box_counts > 0)
+    tally.counts["small pred boxes"] += int(small_pred.sum())
+    tally.counts["small gt boxes"] += int(small_gt.sum()) if needs_pixels else 0
+    # Where widths are x2 - x1 + 1, a detector's box may end up to a pixel before it starts.
     inverted = [
-        side.box_image[(side.boxes[:, 2:] + 1 < side.boxes[:, :2]).any(axis=1)]
-        for side in (truth, predicted)
+        graphs.box_image[(graphs.boxes[:, 2:] + 1 < graphs.boxes[:, :2]).any(axis=1)]
+        for graphs in (batch.gt, batch.pred)
     ]
     tally.counts["inverted"] += len(np.unique(np.concatenate(inverted)))
-    if settings.mode == "sgdet":
-        return
-    same_count = truth.box_counts == predicted.box_counts
-    ours, theirs = same_count[predicted.box_image], same_count[truth.box_image]
-    image, boxes = truth.box_image[theirs], predicted.boxes[ours]
-    # Other codebases store boxes rounded, clipped or scaled there and back.
-    slack = np.array([0.005 if graph.normalized else 2.0 for graph in truth.graphs])[image, None]
-    wrong = (np.abs(boxes - truth.boxes[theirs]) > slack) & (
-        np.abs(boxes - truth.clipped_boxes[theirs]) > slack
+    if settings.mode != "sgdet":
+        tally.counts["other boxes"] += int(_differs_from_given(batch, settings.labels_given).sum())
+
+
+def _looks_normalised(batch: ScoringBatch, graphs: FlatGraphs) -> np.ndarray:
+    """Return a mask of the images whose boxes claim to be in pixels, but all end by 1.5."""
+    is_large = np.maximum(graphs.boxes[:, 2], graphs.boxes[:, 3]) > 1.5
+    num_large = batch.count_per_image(graphs.box_image[is_large])
+    declared = np.array([graph.normalized for graph in graphs.graphs])
+    return (graphs.box_counts > 0) & (num_large == 0) & ~declared
+
+
+def _differs_from_given(batch: ScoringBatch, labels_given: bool) -> np.ndarray:
+    """Return a mask of the images whose predicted objects are not those the model was given."""
+    gt = batch.gt
+    pred = batch.pred
+    gt_mask, pred_mask = batch.aligned_boxes()
+    image = gt.box_image[gt_mask]
+    # Other codebases store boxes rounded, clipped, or scaled there and back.
+    tolerance = np.array([0.005 if graph.normalized else 2.0 for graph in gt.graphs])[image, None]
+    error = np.minimum(
+        np.abs(pred.boxes[pred_mask] - gt.boxes[gt_mask]),
+        np.abs(pred.boxes[pred_mask] - gt.clipped_boxes[gt_mask]),
     )
-    relabelled = (predicted.labels[ours] != truth.labels[theirs]) & settings.labels_given
-    differs = ~same_count | (chunk.count(image[wrong.any(axis=1) | relabelled]) > 0)
-    judged = (predicted.box_counts > 0) & (chunk.numbers >= 0)
-    tally.counts["other boxes"] += int((differs & judged).sum())
+    relabelled = (pred.labels[pred_mask] != gt.labels[gt_mask]) & labels_given
+    changed = (error > tolerance).any(axis=1) | relabelled
+    differs = (gt.box_counts != pred.box_counts) | (batch.count_per_image(image[changed]) > 0)
+    return differs & (pred.box_counts > 0) & (batch.image_numbers >= 0)
 
 
-def warnings(tally: Tally, settings: Settings, predicted_names: Vocabulary) -> list[str]:
-    what = "boxes and labels" if settings.labels_given else "boxes"
+def warning_messages(tally: Tally, settings: Settings, pred_vocabulary: Vocabulary) -> list[str]:
+    """Return the warnings for the tally's counts, and for names that the ground truth lacks."""
+    given = "boxes and labels" if settings.labels_given else "boxes"
+    discarded = " and ".join(map(repr, DISCARDED_PREDICATES))
     messages = [
-        text.format(n=tally.counts[key], mode=settings.mode, what=what)
+        text.format(n=tally.counts[key], mode=settings.mode, given=given, discarded=discarded)
         for key, text in _MESSAGES.items()
         if tally.counts[key]
     ]
-    # A model that is given the labels predicts no class, whichever it knows.
-    for kind in ("predicates",) if settings.labels_given else ("objects", "predicates"):
-        known = set(getattr(settings.names, kind))
-        if extra := [repr(name) for name in getattr(predicted_names, kind) if name not in known]:
+    # A model that is given the labels predicts no class, so the classes it knows do not matter.
+    kinds = ("predicates",) if settings.labels_given else ("objects", "predicates")
+    for kind in kinds:
+        known = set(getattr(settings.vocabulary, kind))
+        unknown = [repr(name) for name in getattr(pred_vocabulary, kind) if name not in known]
+        if unknown:
             messages.append(
-                f"the ground truth has no {KINDS[kind]} named {abbreviate(extra)}; such predictions "
-                "count as wrong"
+                f"the ground truth has no {KINDS[kind]} named {abbreviate(unknown)}; such "
+                "predictions count as wrong"
             )
     return messages

@@ -141,7 +141,7 @@ def test_compare(tmp_path, capsys):
     "command, message",
     [
         ("analyze truth.jsonl model model", "are both sgdet predictions"),
-        ("analyze truth.jsonl model --figure nope", "has no figure 'nope'"),
+        ("analyze truth.jsonl model --figure nope", "has no metric 'nope'"),
         ("compare truth.jsonl model other.jsonl", "share no image"),
         ("compare truth.jsonl model --mode sgcls", "not sgcls"),
         ("compare truth.jsonl model --names a b", "2 names for 1 predictions"),

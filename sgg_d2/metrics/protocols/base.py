@@ -1,4 +1,4 @@
-"""What a protocol declares."""
+"""The parts that define a protocol, and the settings that it is run with."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...vocabulary import Vocabulary
-from ..batch import Chunk
+from ..batch import ScoringBatch
 from ..statistics import Metric
 from ..tally import Tally
 
@@ -15,40 +15,52 @@ MIN_IOU = 0.5
 
 @dataclass(frozen=True)
 class Settings:
-    """
+    """The options of one evaluation.
+
     Attributes:
-        names: the ground truth's. Ids beyond them are names that only the predictions have.
-        is_zero_shot: (n, 3) subject class, predicate and object class to (n,) bool, if known.
+        mode: What the model was given; one of `graph.MODES`.
+        cutoffs: The values of K for recall at K, in ascending order.
+        vocabulary: The ground truth's. Ids beyond its end are names that only predictions have.
+        per_predicate: Whether to add each predicate's recall where the protocol defines none.
+        is_zero_shot: Maps (n, 3) ids of subject class, predicate and object class to (n,) bool.
+            It is None if the zero-shot triplets are unknown.
     """
 
     mode: str
     cutoffs: Sequence[int]
-    names: Vocabulary
+    vocabulary: Vocabulary
     per_predicate: bool = False
     is_zero_shot: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
     def labels_given(self) -> bool:
+        """Whether the model was given the ground-truth object classes."""
         return self.mode in ("predcls", "forced")
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """
+    """One published way to match predictions and to compute metrics from the matches.
+
     Attributes:
-        count: adds a chunk's matches to a tally, and its number of "skipped" images.
-        metrics: every figure, from the tally of all chunks.
-        headline: the figures that get an interval; {k} stands for each cut-off.
-        needs_pixels: sides of x2 - x1 + 1 make no sense in normalised boxes.
-        counts_strays: predictions for images that the truth lacks take part.
-        attributes_as_relations: attributes take part, as triplets with the predicate "is".
+        count: Matches one batch, and adds the matches and the number of "skipped" images to a
+            tally.
+        metrics: Returns every metric by its key, from the tally of all batches.
+        headline: The keys of the metrics that get a confidence interval. {k} stands for each
+            cut-off.
+        cutoffs: The default values of K for recall at K.
+        needs_pixels: Whether normalised boxes are an error, as they are where a box's width is
+            x2 - x1 + 1.
+        counts_unknown_images: Whether predictions count on images that the ground truth lacks.
+        attributes_as_relations: Whether attributes count, as triplets with the predicate "is".
+        refuses_inverted_boxes: Whether a box that ends before it starts is an error.
     """
 
-    count: Callable[[Chunk, Settings, Tally], None]
+    count: Callable[[ScoringBatch, Settings, Tally], None]
     metrics: Callable[[Tally, Settings], dict[str, Metric]]
     headline: tuple[str, ...]
     cutoffs: tuple[int, ...] = (20, 50, 100)
     needs_pixels: bool = True
-    counts_strays: bool = False
+    counts_unknown_images: bool = False
     attributes_as_relations: bool = False
     refuses_inverted_boxes: bool = False

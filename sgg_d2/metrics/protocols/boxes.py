@@ -1,56 +1,67 @@
-"""The paper's object and attribute mAP."""
+"""The object and attribute mAP of sg-benchmark-vg."""
 
 import numpy as np
 
-from ..batch import Chunk
+from ..batch import ScoringBatch
 from ..matching import iou, join, match_greedily
 from ..statistics import AveragePrecision, Metric, by_name, mean
 from ..tally import Tally
 from .base import MIN_IOU, Settings
 
 
-def count(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    truth, predicted = chunk.truth, chunk.predicted
+def count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    """Match a batch's objects, unless their labels were given, and its attributes."""
     if not settings.labels_given:
-        true = np.arange(len(truth.labels)), truth.labels
-        found = np.arange(len(predicted.labels)), predicted.labels, predicted.scores
-        _count("objects", chunk, tally, true, found)
-    if settings.names.attributes:
-        once_per_box = np.unique(np.column_stack(truth.attributes[:2]), axis=0)
-        boxes, ids, scores = (
-            column[predicted.attributes[2] != 0] for column in predicted.attributes
-        )
-        _count("attributes", chunk, tally, tuple(once_per_box.T), (boxes, ids, scores))
-        tally.counts["predicted attributes"] += len(ids)
+        gt_objects = (np.arange(len(batch.gt.labels)), batch.gt.labels)
+        pred_objects = (np.arange(len(batch.pred.labels)), batch.pred.labels, batch.pred.scores)
+        _count_kind("objects", batch, tally, gt_objects, pred_objects)
+    if settings.vocabulary.attributes:
+        # An attribute that is listed twice on one box counts once.
+        gt_attributes = np.unique(np.column_stack(batch.gt.attributes[:2]), axis=0)
+        boxes, ids, scores = batch.pred.attributes
+        kept = scores != 0
+        pred_attributes = (boxes[kept], ids[kept], scores[kept])
+        _count_kind("attributes", batch, tally, tuple(gt_attributes.T), pred_attributes)
+        tally.counts["pred attributes"] += int(kept.sum())
 
 
-def _count(kind: str, chunk: Chunk, tally: Tally, true: tuple, found: tuple) -> None:
-    """`true` holds each item's box and class, and `found` each detection's, with its score."""
-    truth, predicted = chunk.truth, chunk.predicted
-    # An image without a predicted box is left out together with its truth.
-    true_boxes, true_ids = (x[predicted.box_counts[truth.box_image[true[0]]] > 0] for x in true)
-    boxes, ids, scores = found
-    true_image, image = truth.box_image[true_boxes], predicted.box_image[boxes]
-    classes = len(getattr(chunk.names, kind))
-    candidates = join(true_image * classes + true_ids, image * classes + ids)
+def _count_kind(
+    kind: str, batch: ScoringBatch, tally: Tally, gt_items: tuple, pred_items: tuple
+) -> None:
+    """Match items given as arrays of box indices, class ids and, for predictions, scores."""
+    gt_boxes, gt_ids = gt_items
+    pred_boxes, pred_ids, scores = pred_items
+    # An image without a predicted box is left out, together with its ground truth.
+    kept = batch.pred.box_counts[batch.gt.box_image[gt_boxes]] > 0
+    gt_boxes = gt_boxes[kept]
+    gt_ids = gt_ids[kept]
+    gt_image = batch.gt.box_image[gt_boxes]
+    pred_image = batch.pred.box_image[pred_boxes]
+
+    num_classes = len(getattr(batch.vocabulary, kind))
+    candidates = join(gt_image * num_classes + gt_ids, pred_image * num_classes + pred_ids)
     overlaps = iou(
-        truth.clipped_boxes[true_boxes[candidates.true]],
-        predicted.boxes[boxes[candidates.predicted]],
+        batch.gt.clipped_boxes[gt_boxes[candidates.gt]],
+        batch.pred.boxes[pred_boxes[candidates.pred]],
         extra=1,
     )
-    passing = overlaps > MIN_IOU  # strictly, unlike everywhere else
-    positive = match_greedily(candidates.where(passing), overlaps[passing], scores)
-    tally.add(f"true {kind}", image=chunk.numbers[true_image], group=true_ids)
-    tally.add_detections(kind, ids, image=chunk.numbers[image], score=scores, positive=positive)
+    passing = overlaps > MIN_IOU  # This test is strict, unlike that of every other metric.
+    positive = match_greedily(candidates.select(passing), overlaps[passing], scores)
+    tally.add(f"gt {kind}", image=batch.image_numbers[gt_image], group=gt_ids)
+    tally.add_detections(
+        kind, pred_ids, image=batch.image_numbers[pred_image], score=scores, positive=positive
+    )
 
 
 def metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
+    """Return mAP, wmAP and each class's AP, for the objects and attributes that were predicted."""
     kinds = [] if settings.labels_given else ["objects"]
-    kinds += ["attributes"] if tally.counts["predicted attributes"] else []
+    if tally.counts["pred attributes"]:
+        kinds.append("attributes")
     result: dict[str, Metric] = {}
     for kind in kinds:
-        names = getattr(settings.names, kind)
-        ap = AveragePrecision(tally, kind, "positive", tally.table(f"true {kind}"), len(names))
-        result.update({f"{kind}/mAP": mean(ap.values), f"{kind}/wmAP": ap.weighted_mean})
-        result.update(by_name(f"{kind}/AP", ap.values, names))
+        names = getattr(settings.vocabulary, kind)
+        ap = AveragePrecision(tally, kind, "positive", tally.table(f"gt {kind}"), len(names))
+        result |= {f"{kind}/mAP": mean(ap.values), f"{kind}/wmAP": ap.weighted_mean}
+        result |= by_name(f"{kind}/AP", ap.values, names)
     return result

@@ -1,101 +1,113 @@
-"""sg-benchmark-oi, the paper's Open Images score, and oi-official, the challenge's."""
+"""The two Open Images protocols: the paper's sg-benchmark-oi and the challenge's oi-official."""
 
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
-from ..batch import Chunk, Rows
-from ..matching import join, match_greedily, ranks_in_image, relation_overlap
+from ..batch import ScoringBatch, TripletRows
+from ..matching import join, match_greedily, ranks_in_image, triplet_overlaps
 from ..statistics import AveragePrecision, Metric, by_name, mean, weighted_sum
-from ..tally import Table, Tally
+from ..tally import Columns, Tally
 from .base import MIN_IOU, Protocol, Settings
 
-_OVERLAPS = ("triplet", "phrase")
+_OVERLAP_KINDS = ("triplet", "phrase")
 
 
-def _count(chunk: Chunk, rows: Rows, tally: Tally, official: bool) -> None:
-    truth, predicted, true = chunk.truth, chunk.predicted, chunk.truth.triplets
-    placed = join(chunk.class_pairs(truth, true), chunk.class_pairs(predicted, rows))
-    named = true.predicates[placed.true] == rows.predicates[placed.predicted]
-    image, ranks = chunk.numbers[rows.image], ranks_in_image(rows.image, rows.scores)
+def _count(batch: ScoringBatch, pred_rows: TripletRows, tally: Tally, official: bool) -> None:
+    gt_rows = batch.gt.triplets
+    candidates = join(batch.pair_keys(batch.gt, gt_rows), batch.pair_keys(batch.pred, pred_rows))
+    same_predicate = gt_rows.predicates[candidates.gt] == pred_rows.predicates[candidates.pred]
+    image = batch.image_numbers[pred_rows.image]
+    scores = pred_rows.scores
+    ranks = ranks_in_image(pred_rows.image, scores)
+    sides = (batch.gt.boxes, gt_rows, batch.pred.boxes, pred_rows)
     positives = {}
-    for kind in _OVERLAPS:
-        sides = (truth.boxes, true), (predicted.boxes, rows)
-        overlaps = relation_overlap(placed, *sides, extra=0, phrase=kind == "phrase")
+    for kind in _OVERLAP_KINDS:
+        overlaps = triplet_overlaps(candidates, *sides, extra=0, phrase=kind == "phrase")
         passing = overlaps >= MIN_IOU
-        right = passing & named
-        positives[kind] = found = match_greedily(placed.where(right), overlaps[right], rows.scores)
-        tally.add(f"{kind} hits", image=image[found], rank=ranks[found])
+        correct = passing & same_predicate
+        positives[kind] = match_greedily(candidates.select(correct), overlaps[correct], scores)
+        tally.add(f"{kind} hits", image=image[positives[kind]], rank=ranks[positives[kind]])
         if not official:
-            proposed = match_greedily(placed.where(passing), overlaps[passing], rows.scores)
+            proposed = match_greedily(candidates.select(passing), overlaps[passing], scores)
             tally.add(f"{kind} proposals", image=image[proposed])
-    tally.add("true", image=chunk.numbers[true.image], group=true.predicates)
-    tally.add_detections("rows", rows.predicates, image=image, score=rows.scores, **positives)
+    tally.add("gt", image=batch.image_numbers[gt_rows.image], group=gt_rows.predicates)
+    tally.add_detections("pred", pred_rows.predicates, image=image, score=scores, **positives)
     if official:
-        tally.add_detections("pooled", rows.image * 0, image=image, score=rows.scores, **positives)
+        tally.add_detections("pooled", np.zeros_like(image), image=image, score=scores, **positives)
 
 
-def _count_paper(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    _count(chunk, chunk.predicted.triplet_form, tally, official=False)
+def _count_paper(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    _count(batch, batch.pred.triplets_or_pairs, tally, official=False)
 
 
-def _count_official(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    """Only rows that the labels can judge: both classes in true relations, or one surely not."""
-    truth, true, rows = chunk.truth, chunk.truth.triplets, chunk.predicted.triplet_form
-    used = np.zeros((len(chunk), len(chunk.names.objects)), dtype=bool)
-    negative = used.copy()
-    used[true.image, truth.labels[[true.subjects, true.objects]]] = True
-    for image, graph in enumerate(truth.graphs):
+def _count_official(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    """Count only the predictions that the image's labels can show to be right or wrong.
+
+    Either both classes occur in the image's ground-truth triplets, or one of them was verified
+    for the image and does not occur in them.
+    """
+    gt_rows = batch.gt.triplets
+    pred_rows = batch.pred.triplets_or_pairs
+    related = np.zeros((len(batch), len(batch.vocabulary.objects)), dtype=bool)
+    related[gt_rows.image, batch.gt.labels[[gt_rows.subjects, gt_rows.objects]]] = True
+    verified = np.zeros_like(related)
+    for image, graph in enumerate(batch.gt.graphs):
         if graph.verified_labels is None:
             tally.counts["unverified"] += 1
         else:
-            negative[image, graph.verified_labels] = True
-    ends = rows.image, chunk.predicted.labels[[rows.subjects, rows.objects]]
-    judged = used[ends].all(axis=0) | (negative & ~used)[ends].any(axis=0)
-    _count(chunk, rows[judged], tally, official=True)
+            verified[image, graph.verified_labels] = True
+    pred_classes = batch.pred.labels[[pred_rows.subjects, pred_rows.objects]]
+    both_related = related[pred_rows.image, pred_classes].all(axis=0)
+    surely_wrong = (verified & ~related)[pred_rows.image, pred_classes].any(axis=0)
+    _count(batch, pred_rows[both_related | surely_wrong], tally, official=True)
 
 
-def _recall(found: np.ndarray, true: Table, weights: np.ndarray) -> float:
-    return float(weights[found].sum() / max(weights[true["image"]].sum(), 1))
+def _recall(hit_images: np.ndarray, gt: Columns, weights: np.ndarray) -> float:
+    return float(weights[hit_images].sum() / max(weights[gt["image"]].sum(), 1))
 
 
 def _ap_metrics(
-    ap: AveragePrecision, true: Table, settings: Settings, counted: np.ndarray
+    ap: AveragePrecision, gt: Columns, settings: Settings, counted: np.ndarray
 ) -> dict[str, Metric]:
-    """mAP and each AP, over the `counted` predicates that have true relations."""
+    """Return mAP and each AP, for the predicates that `counted` marks and the ground truth has."""
 
     def mean_ap(weights: np.ndarray) -> float:
-        values = ap.values(weights)[counted & (ap.sizes(weights) > 0)]
+        values = ap.values(weights)[counted & (ap.gt_counts(weights) > 0)]
         return float(values.mean()) if len(values) else 0.0
 
-    exists = counted & (np.bincount(true["group"], minlength=len(counted)) > 0)
-    each = by_name("AP", ap.values, settings.names.predicates)
-    return {"mAP": mean_ap} | {k: v for (k, v), kept in zip(each.items(), exists) if kept}
+    reported = counted & (np.bincount(gt["group"], minlength=len(counted)) > 0)
+    per_predicate = by_name("AP", ap.values, settings.vocabulary.predicates)
+    return {"mAP": mean_ap} | dict(compress(per_predicate.items(), reported))
 
 
 def _metrics(tally: Tally, settings: Settings, official: bool) -> dict[str, Metric]:
-    true, count = tally.table("true"), len(settings.names.predicates)
+    gt = tally.table("gt")
     metrics: dict[str, Metric] = {}
-    for kind in _OVERLAPS:
+    for kind in _OVERLAP_KINDS:
         hits = tally.table(f"{kind} hits")
         recalls = {
-            f"R@{k}": partial(_recall, hits["image"][hits["rank"] < k], true)
-            for k in sorted({50, *settings.cutoffs})  # the score needs R@50
+            f"R@{k}": partial(_recall, hits["image"][hits["rank"] < k], gt)
+            for k in sorted({50, *settings.cutoffs})  # The score always needs R@50.
         }
-        ap = AveragePrecision(tally, "rows", kind, true, count)
+        ap = AveragePrecision(tally, "pred", kind, gt, len(settings.vocabulary.predicates))
         # The paper's code leaves a predicate that is never predicted out of mAP.
-        own = _ap_metrics(ap, true, settings, ap.predicted | official)
+        kind_metrics = _ap_metrics(ap, gt, settings, counted=ap.has_detections | official)
         if official:
-            as_one = {**true, "group": true["group"] * 0}
-            own["pooled_AP"] = mean(AveragePrecision(tally, "pooled", kind, as_one, 1).values)
-            own.update(recalls)
+            one_group = {**gt, "group": np.zeros_like(gt["group"])}
+            pooled_ap = AveragePrecision(tally, "pooled", kind, one_group, 1)
+            kind_metrics.update(pooled_AP=mean(pooled_ap.values), **recalls)
         else:
-            proposed = tally.table(f"{kind} proposals")["image"]
-            own.update(wmAP=ap.weighted_mean, proposal_recall=partial(_recall, proposed, true))
-            metrics.update(recalls if kind == "triplet" else {})
-        metrics.update({f"{kind}/{key}": metric for key, metric in own.items()})
-    recall, average = ("triplet/R@50", "mAP") if official else ("R@50", "wmAP")
-    factors = {recall: 0.2, f"triplet/{average}": 0.4, f"phrase/{average}": 0.4}
+            proposal_recall = partial(_recall, tally.table(f"{kind} proposals")["image"], gt)
+            kind_metrics.update(wmAP=ap.weighted_mean, proposal_recall=proposal_recall)
+            if kind == "triplet":
+                metrics.update(recalls)
+        metrics.update({f"{kind}/{key}": metric for key, metric in kind_metrics.items()})
+    if official:
+        factors = {"triplet/R@50": 0.2, "triplet/mAP": 0.4, "phrase/mAP": 0.4}
+    else:
+        factors = {"R@50": 0.2, "triplet/wmAP": 0.4, "phrase/wmAP": 0.4}
     return {"score": weighted_sum(metrics, factors), **metrics}
 
 
@@ -105,7 +117,7 @@ SG_BENCHMARK_OI = Protocol(
     headline=("score", "R@50", "triplet/wmAP", "phrase/wmAP"),
     cutoffs=(50,),
     needs_pixels=False,
-    counts_strays=True,
+    counts_unknown_images=True,
 )
 OI_OFFICIAL = Protocol(
     _count_official,

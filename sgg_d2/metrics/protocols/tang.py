@@ -1,128 +1,155 @@
-"""tang: the recall family of Tang et al.'s Scene-Graph-Benchmark.pytorch."""
+"""The protocol tang: the recall family of Tang et al.'s Scene-Graph-Benchmark.pytorch."""
 
 import numpy as np
 
-from ..batch import Chunk, Graphs, Rows
+from ...graph import triplet_scores
+from ..batch import FlatGraphs, ScoringBatch, TripletRows
 from ..matching import (
     NEVER,
     Candidates,
-    first_hits,
-    first_of_each,
+    argmin_per_group,
+    first_hit_ranks,
     join,
     ranks_in_image,
-    relation_overlap,
+    triplet_overlaps,
 )
 from ..statistics import Metric, Recall, by_name, mean, undefined
 from ..tally import Tally
 from .base import MIN_IOU, Protocol, Settings
 
 
-def _on_true_boxes(chunk: Chunk) -> Graphs:
-    """The predictions with the true boxes, labels and score 1, where the counts agree."""
-    truth, given = chunk.truth, chunk.predicted
-    result = Graphs(given.graphs)
-    same_count = truth.box_counts == given.box_counts
-    ours, theirs = same_count[given.box_image], same_count[truth.box_image]
-    result.boxes[ours], result.labels[ours] = truth.clipped_boxes[theirs], truth.labels[theirs]
-    result.scores[ours] = 1
-    return result
+def _with_gt_objects(batch: ScoringBatch) -> FlatGraphs:
+    """Return the predictions with ground-truth boxes, labels and score 1, where counts agree."""
+    gt_mask, pred_mask = batch.aligned_boxes()
+    pred = FlatGraphs(batch.pred.graphs)
+    pred.boxes[pred_mask] = batch.gt.clipped_boxes[gt_mask]
+    pred.labels[pred_mask] = batch.gt.labels[gt_mask]
+    pred.scores[pred_mask] = 1
+    return pred
 
 
-def _count(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    truth = chunk.truth
-    predicted = _on_true_boxes(chunk) if settings.labels_given else chunk.predicted
-    rows = predicted.pair_form
-    true = truth.triplets[chunk.count(rows.image)[truth.triplets.image] > 0]
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    gt = batch.gt
+    pred = _with_gt_objects(batch) if settings.labels_given else batch.pred
+    pred_rows = pred.best_per_pair
+    has_predictions = batch.count_per_image(pred_rows.image) > 0
+    gt_rows = gt.triplets[has_predictions[gt.triplets.image]]
 
-    # Rows on the right boxes hit with any predicate; under the graph constraint, with their best.
-    placed = join(chunk.class_pairs(truth, true), chunk.class_pairs(predicted, rows))
-    sides = (truth.clipped_boxes, true), (predicted.boxes, rows)
-    placed = placed.where(relation_overlap(placed, *sides, extra=1) >= MIN_IOU)
-    hits = placed.where(true.predicates[placed.true] == rows.predicates[placed.predicted])
-
-    triples = [truth.labels[true.subjects], true.predicates, truth.labels[true.objects]]
-    is_zero_shot = settings.is_zero_shot or (lambda x: np.zeros(len(x), dtype=bool))
-    tally.add(
-        "true",
-        image=chunk.numbers[true.image],
-        predicate=true.predicates,
-        zero_shot=is_zero_shot(np.column_stack(triples)),
-        rank=first_hits(hits, ranks_in_image(rows.image, rows.scores), len(true)),
-        ngrank=_unconstrained_ranks(predicted, true, placed, max(settings.cutoffs)),
-        pair_rank=first_hits(hits, _ranks_among_true_pairs(chunk, true, rows), len(true)),
+    # A pair with the right classes and boxes can hit with any of its predicates. Under the graph
+    # constraint it hits only with its best one.
+    candidates = join(batch.pair_keys(gt, gt_rows), batch.pair_keys(pred, pred_rows))
+    overlaps = triplet_overlaps(
+        candidates, gt.clipped_boxes, gt_rows, pred.boxes, pred_rows, extra=1
     )
-    tally.counts["rows without probabilities"] += len(rows) if predicted.probs is None else 0
-    tally.counts["unclipped"] += sum(graph.width is None for graph in truth.graphs)
-    tally.counts["skipped"] += int((chunk.count(true.image) == 0).sum())
+    matches = candidates.select(overlaps >= MIN_IOU)
+    hits = matches.select(gt_rows.predicates[matches.gt] == pred_rows.predicates[matches.pred])
+
+    zero_shot = np.zeros(len(gt_rows), dtype=bool)
+    if settings.is_zero_shot is not None:
+        ids = [gt.labels[gt_rows.subjects], gt_rows.predicates, gt.labels[gt_rows.objects]]
+        zero_shot = settings.is_zero_shot(np.column_stack(ids))
+    ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
+    pair_ranks = _ranks_among_gt_pairs(batch, gt_rows, pred_rows)
+    tally.add(
+        "gt",
+        image=batch.image_numbers[gt_rows.image],
+        predicate=gt_rows.predicates,
+        zero_shot=zero_shot,
+        rank=first_hit_ranks(hits, ranks, len(gt_rows)),
+        ngrank=_unconstrained_ranks(pred, gt_rows, matches, max(settings.cutoffs)),
+        pair_rank=first_hit_ranks(hits, pair_ranks, len(gt_rows)),
+    )
+    tally.counts["rows without probabilities"] += len(pred_rows) if pred.probs is None else 0
+    tally.counts["unclipped"] += sum(graph.width is None for graph in gt.graphs)
+    tally.counts["skipped"] += int((batch.count_per_image(gt_rows.image) == 0).sum())
 
 
 def _unconstrained_ranks(
-    predicted: Graphs, true: Rows, placed: Candidates, limit: int
+    pred: FlatGraphs, gt_rows: TripletRows, matches: Candidates, limit: int
 ) -> np.ndarray:
-    """Each true relation's first hit among all (pair, predicate) of its image, up to `limit`.
+    """Return the rank of each ground-truth triplet's first hit, without the graph constraint.
 
-    Nothing is sorted: the rank of a hit is the number of entries that beat it.
+    Every (pair, predicate) entry of the image competes. The entries are not sorted: the rank of a
+    hit is the number of entries that beat it.
+
+    Args:
+        matches: The predicted pairs that have a ground-truth triplet's classes and boxes.
+        limit: The largest cut-off. A rank that is not below it may be given as NEVER.
     """
-    ranks = np.full(len(true), NEVER, dtype=np.int32)
-    probs, pair_scores, starts = predicted.probs, predicted.pair_scores, predicted.pair_starts
+    ranks = np.full(len(gt_rows), NEVER, dtype=np.int32)
+    probs = pred.probs
     if probs is None:
         return ranks
-    scores = pair_scores[placed.predicted] * probs[placed.predicted, true.predicates[placed.true]]
-    best = first_of_each(placed.true, -scores)
-    hits = placed.where(best[np.lexsort((-scores[best], true.image[placed.true[best]]))])
-    images = true.image[hits.true]
-    entries = (hits.predicted - starts[images]) * probs.shape[1] + true.predicates[hits.true]
+    pair_scores = triplet_scores(pred.scores, pred.pairs)
+    starts = pred.pair_starts
 
-    current, block, beaten_by = -1, np.zeros(0), 0
-    for item, image, entry in zip(hits.true.tolist(), images.tolist(), entries.tolist()):
-        if image != current:
-            own = slice(starts[image], starts[image + 1])
-            current, block = image, (probs[own] * pair_scores[own, None]).ravel()
+    # Take the best hit of each ground-truth triplet, and order them by image and then best first.
+    scores = pair_scores[matches.pred] * probs[matches.pred, gt_rows.predicates[matches.gt]]
+    best = argmin_per_group(matches.gt, -scores)
+    hits = matches.select(best[np.lexsort((-scores[best], gt_rows.image[matches.gt[best]]))])
+    images = gt_rows.image[hits.gt]
+    entries = (hits.pred - starts[images]) * probs.shape[1] + gt_rows.predicates[hits.gt]
+
+    current_image = -1
+    beaten_by = 0
+    for gt_row, image, entry in zip(hits.gt.tolist(), images.tolist(), entries.tolist()):
+        if image != current_image:
+            current_image = image
+            pairs = slice(starts[image], starts[image + 1])
+            entry_scores = (probs[pairs] * pair_scores[pairs, None]).ravel()
         elif beaten_by >= limit:
-            continue  # an image's hits come best first, so the rest are out too
-        score = block[entry, ...]  # an array of no dimension compares faster than a scalar
-        beaten_by = int(np.count_nonzero(block > score))
+            continue  # An image's hits come best first, so its other hits miss the limit too.
+        score = entry_scores[entry, ...]  # A 0-d array compares faster than a scalar.
+        beaten_by = int(np.count_nonzero(entry_scores > score))
         if beaten_by < limit:
-            ranks[item] = beaten_by + np.count_nonzero(block[:entry] == score)
+            ranks[gt_row] = beaten_by + np.count_nonzero(entry_scores[:entry] == score)
     return ranks
 
 
-def _ranks_among_true_pairs(chunk: Chunk, true: Rows, rows: Rows) -> np.ndarray:
-    """Ranks among the rows whose two box indices are those of a true relation; NEVER elsewhere."""
-    span = max(chunk.truth.box_counts.max(), chunk.predicted.box_counts.max())
+def _ranks_among_gt_pairs(
+    batch: ScoringBatch, gt_rows: TripletRows, pred_rows: TripletRows
+) -> np.ndarray:
+    """Rank only the predictions whose two box indices are those of a ground-truth triplet.
 
-    def index_pairs(side: Graphs, x: Rows) -> np.ndarray:
-        starts = side.box_starts[x.image]
-        return (x.image * span + x.subjects - starts) * span + x.objects - starts
+    All other predictions get NEVER.
+    """
+    max_boxes = max(batch.gt.box_counts.max(), batch.pred.box_counts.max())
 
-    kept = np.unique(join(index_pairs(chunk.truth, true), index_pairs(chunk.predicted, rows))[1])
-    ranks = np.full(len(rows), NEVER)
-    ranks[kept] = ranks_in_image(rows.image[kept], rows.scores[kept])
+    def index_keys(graphs: FlatGraphs, rows: TripletRows) -> np.ndarray:
+        starts = graphs.box_starts[rows.image]
+        return (rows.image * max_boxes + rows.subjects - starts) * max_boxes + rows.objects - starts
+
+    kept = np.unique(join(index_keys(batch.gt, gt_rows), index_keys(batch.pred, pred_rows)).pred)
+    ranks = np.full(len(pred_rows), NEVER)
+    ranks[kept] = ranks_in_image(pred_rows.image[kept], pred_rows.scores[kept])
     return ranks
 
 
 def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
-    true, names = tally.table("true"), settings.names.predicates
-    unseen = true["zero_shot"]
-    overall, zero_shot = Recall(true["image"]), Recall(true["image"][unseen])
-    per_predicate = Recall(true["image"], true["predicate"], len(names))
+    gt = tally.table("gt")
+    names = settings.vocabulary.predicates
+    unseen = gt["zero_shot"]
+    overall = Recall(gt["image"])
+    zero_shot = Recall(gt["image"][unseen])
+    per_predicate = Recall(gt["image"], gt["predicate"], len(names))
     metrics: dict[str, Metric] = {}
-    for prefix in ("", "ng"):
+    for prefix in ("", "ng"):  # "ng" stands for "no graph constraint".
         family: dict[str, Metric] = {}
         for k in settings.cutoffs:
-            hit = true[f"{prefix}rank"] < k
-            each = per_predicate.mean_of_images(hit)
-            family[f"R@{k}"], family[f"mR@{k}"] = mean(overall.mean_of_images(hit)), mean(each)
+            hit = gt[f"{prefix}rank"] < k
+            predicate_recalls = per_predicate.mean_of_images(hit)
+            family[f"R@{k}"] = mean(overall.mean_of_images(hit))
+            family[f"mR@{k}"] = mean(predicate_recalls)
             family[f"zR@{k}"] = (
                 mean(zero_shot.mean_of_images(hit[unseen])) if unseen.any() else undefined
             )
-            family.update(by_name(f"mR@{k}", each, names))
-        known = not (prefix and tally.counts["rows without probabilities"])
-        metrics.update({prefix + key: x if known else undefined for key, x in family.items()})
+            family.update(by_name(f"mR@{k}", predicate_recalls, names))
+        if prefix == "ng" and tally.counts["rows without probabilities"]:
+            family = dict.fromkeys(family, undefined)
+        metrics.update({prefix + key: metric for key, metric in family.items()})
     if settings.mode != "sgdet":
-        metrics.update(
-            {f"A@{k}": mean(overall.pooled(true["pair_rank"] < k)) for k in settings.cutoffs}
-        )
+        for k in settings.cutoffs:
+            metrics[f"A@{k}"] = mean(overall.pooled(gt["pair_rank"] < k))
     return metrics
 
 

@@ -1,51 +1,63 @@
-"""sg-benchmark-vg: the paper's two Visual Genome recalls, with object and attribute mAP."""
+"""The protocol sg-benchmark-vg: the paper's two Visual Genome recalls, and box mAP.
+
+The recalls are named after the models whose evaluation code they follow. "motifs" counts every
+ground-truth triplet, and drops predictions that score 0. "imp" counts only the last ground-truth
+triplet of each pair, and truncates coordinates to integers.
+"""
 
 import numpy as np
 
-from ..batch import Chunk
-from ..matching import first_hits, first_of_each, join, ranks_in_image, relation_overlap
+from ...vocabulary import not_discarded
+from ..batch import ScoringBatch
+from ..matching import argmin_per_group, first_hit_ranks, join, ranks_in_image, triplet_overlaps
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally
 from . import boxes
 from .base import MIN_IOU, Protocol, Settings
 
 
-def _count(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    truth, predicted = chunk.truth, chunk.predicted
-    true, rows = chunk.without_discarded(truth.triplets), predicted.pair_form
-    candidates = join(chunk.label_triples(truth, true), chunk.label_triples(predicted, rows))
-    ranks = ranks_in_image(rows.image, rows.scores)
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    gt = batch.gt
+    pred = batch.pred
+    gt_rows = gt.triplets[not_discarded(gt.triplets.predicates, batch.vocabulary)]
+    pred_rows = pred.best_per_pair
+    candidates = join(batch.triplet_keys(gt, gt_rows), batch.triplet_keys(pred, pred_rows))
+    ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
 
-    def add(variant: str, true_boxes: np.ndarray, found: np.ndarray, counted: np.ndarray) -> None:
-        hit = relation_overlap(candidates, (true_boxes, true), (found, rows), extra=1) >= MIN_IOU
+    all_rows = np.arange(len(gt_rows))
+    last_of_pair = argmin_per_group(gt_rows.subjects * len(gt.boxes) + gt_rows.objects, -all_rows)
+    for variant, gt_boxes, pred_boxes, counted in (
+        ("motifs", gt.clipped_boxes, pred.boxes, all_rows),
+        ("imp", np.trunc(gt.clipped_boxes), np.trunc(pred.boxes), last_of_pair),
+    ):
+        overlaps = triplet_overlaps(candidates, gt_boxes, gt_rows, pred_boxes, pred_rows, extra=1)
+        hit = overlaps >= MIN_IOU
         if variant == "motifs":
-            hit &= rows.scores[candidates.predicted] > 0
-        rank = first_hits(candidates.where(hit), ranks, len(true))[counted]
-        image = chunk.numbers[true.image[counted]]
-        tally.add(variant, image=image, predicate=true.predicates[counted], rank=rank)
-
-    every = np.arange(len(true))
-    last_of_pair = first_of_each(true.subjects * len(truth.boxes) + true.objects, -every)
-    add("motifs", truth.clipped_boxes, predicted.boxes, every)
-    add("imp", np.trunc(truth.clipped_boxes), np.trunc(predicted.boxes), last_of_pair)
-    tally.counts["discarded"] += len(truth.triplets) - len(true)
-    tally.counts["unclipped"] += sum(graph.width is None for graph in truth.graphs)
-    tally.counts["skipped"] += int((chunk.count(true.image) == 0).sum())
-    boxes.count(chunk, settings, tally)
+            hit &= pred_rows.scores[candidates.pred] > 0
+        tally.add(
+            variant,
+            image=batch.image_numbers[gt_rows.image[counted]],
+            predicate=gt_rows.predicates[counted],
+            rank=first_hit_ranks(candidates.select(hit), ranks, len(gt_rows))[counted],
+        )
+    tally.counts["discarded"] += len(gt.triplets) - len(gt_rows)
+    tally.counts["unclipped"] += sum(graph.width is None for graph in gt.graphs)
+    tally.counts["skipped"] += int((batch.count_per_image(gt_rows.image) == 0).sum())
+    boxes.count(batch, settings, tally)
 
 
 def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     for variant in ("motifs", "imp"):
-        true = tally.table(variant)
-        recall = Recall(true["image"])
+        gt = tally.table(variant)
+        overall = Recall(gt["image"])
         for k in settings.cutoffs:
-            metrics[f"{variant}/R@{k}"] = mean(recall.mean_of_images(true["rank"] < k))
+            metrics[f"{variant}/R@{k}"] = mean(overall.mean_of_images(gt["rank"] < k))
         if settings.per_predicate and variant == "motifs":
-            names = settings.names.predicates
-            recall = Recall(true["image"], true["predicate"], len(names))
+            names = settings.vocabulary.predicates
+            per_predicate = Recall(gt["image"], gt["predicate"], len(names))
             for k in settings.cutoffs:
-                values = recall.mean_of_images(true["rank"] < k)
+                values = per_predicate.mean_of_images(gt["rank"] < k)
                 metrics.update(by_name(f"{variant}/R@{k}", values, names))
     return metrics | boxes.metrics(tally, settings)
 

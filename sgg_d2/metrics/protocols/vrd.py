@@ -1,38 +1,45 @@
-"""vrd: the relationship and phrase recall of Lu et al. (2016)."""
+"""The protocol vrd: the relationship and phrase recall of Lu et al. (2016)."""
 
-from ..batch import Chunk
-from ..matching import claim_in_order, join, ranks_in_image, relation_overlap
+from ..batch import ScoringBatch
+from ..matching import join, match_with_second_choice, ranks_in_image, triplet_overlaps
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally
 from .base import MIN_IOU, Protocol, Settings
 
-_OVERLAPS = ("relationship", "phrase")
+_OVERLAP_KINDS = ("relationship", "phrase")
 
 
-def _count(chunk: Chunk, settings: Settings, tally: Tally) -> None:
-    truth, predicted = chunk.truth, chunk.predicted
-    true, rows = truth.triplets, predicted.triplet_form
-    candidates = join(chunk.label_triples(truth, true), chunk.label_triples(predicted, rows))
-    ranks, claims = ranks_in_image(rows.image, rows.scores), {}
-    for kind in _OVERLAPS:
-        sides = (truth.boxes, true), (predicted.boxes, rows)
-        overlaps = relation_overlap(candidates, *sides, extra=1, phrase=kind == "phrase")
-        near = overlaps >= MIN_IOU
-        claims[kind] = claim_in_order(candidates.where(near), overlaps[near], ranks, len(true))
-    tally.add("true", image=chunk.numbers[true.image], predicate=true.predicates, **claims)
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+    gt_rows = batch.gt.triplets
+    pred_rows = batch.pred.triplets_or_pairs
+    candidates = join(
+        batch.triplet_keys(batch.gt, gt_rows), batch.triplet_keys(batch.pred, pred_rows)
+    )
+    ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
+    sides = (batch.gt.boxes, gt_rows, batch.pred.boxes, pred_rows)
+    hit_ranks = {}
+    for kind in _OVERLAP_KINDS:
+        overlaps = triplet_overlaps(candidates, *sides, extra=1, phrase=kind == "phrase")
+        passing = overlaps >= MIN_IOU
+        hit_ranks[kind] = match_with_second_choice(
+            candidates.select(passing), overlaps[passing], ranks, len(gt_rows)
+        )
+    image = batch.image_numbers[gt_rows.image]
+    tally.add("gt", image=image, predicate=gt_rows.predicates, **hit_ranks)
 
 
 def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
-    true, names = tally.table("true"), settings.names.predicates
-    overall = Recall(true["image"])
-    per_predicate = Recall(true["image"], true["predicate"], len(names))
+    gt = tally.table("gt")
+    names = settings.vocabulary.predicates
+    overall = Recall(gt["image"])
+    per_predicate = Recall(gt["image"], gt["predicate"], len(names))
     metrics: dict[str, Metric] = {}
-    for kind in _OVERLAPS:
+    for kind in _OVERLAP_KINDS:
         for k in settings.cutoffs:
-            key, hit = f"{kind}/R@{k}", true[kind] < k
-            metrics[key] = mean(overall.pooled(hit))
+            hit = gt[kind] < k
+            metrics[f"{kind}/R@{k}"] = mean(overall.pooled(hit))
             if settings.per_predicate:
-                metrics.update(by_name(key, per_predicate.pooled(hit), names))
+                metrics.update(by_name(f"{kind}/R@{k}", per_predicate.pooled(hit), names))
     return metrics
 
 
