@@ -1,1 +1,1 @@
-"""Statistics of datasets and predictions."""
+"""Explain and compare predictions: error sources, differences between models, and the prior."""

@@ -3,69 +3,98 @@
 from collections.abc import Sequence
 from itertools import combinations, product
 
-import numpy as np
-
 from ..datasets.runs import Run, gaps, one_mode
 from ..metrics.comparison import MetricSet, paired_lead
-from ..metrics.statistics import bootstrap
+from ..metrics.statistics import Metric, bootstrap, unit_weights
 from ..utils.errors import InputError
-from .misses import judge_all
-from .tables import Table
+from .misses import diagnose_run
+from .tables import INTERVAL_COLUMNS, ResultTable
 
-_INTERVAL = ["95% from", "to"]
+_ScoredRun = tuple[Run, dict[str, Metric]]
 
 
-def compare(metric_set: MetricSet, models: list[list[Run]], seed: int = 0) -> list[Table]:
-    """Each model's figures; with several, their differences; on forced pairs, their agreement."""
+def compare(metric_set: MetricSet, models: list[list[Run]], seed: int = 0) -> list[ResultTable]:
+    """Return tables of the models' scores, their differences and their agreement.
+
+    Differences need at least two models, and agreement needs forced predictions from every model.
+
+    Args:
+        metric_set: The ground truth, and the metrics to compare.
+        models: Each model's prediction files, in the order of MODES.
+        seed: The seed of the bootstrap.
+    """
     if not any(len(graph.predicates) for graph in metric_set.truth):
         raise InputError(f"{metric_set.truth.path} has no relation to recall")
     runs = one_mode(models)
-    images, scores, leads = len(metric_set.truth.positions), [], []
-    figures = [metric_set.figures(run.predictions, run.mode) for run in runs]
-    for run, own in zip(runs, figures):
-        intervals = bootstrap(own, images, seed)
-        for key, figure in own.items():
-            value = figure(np.ones(images + 1))
-            scores.append([run.name, run.mode, key, value, *intervals.get(key, (None, None))])
-    for key, (a, b) in product(metric_set.keys, combinations(range(len(runs)), 2)):
-        lead = paired_lead([figures[b][key]], [figures[a][key]], images, seed)
-        clear = "yes" if lead.low > 0 or lead.high < 0 else "no"
-        leads.append([runs[b].name, runs[a].name, key, *lead, clear])
-
-    title = f"Scores under {metric_set.protocol}, on {images:,} images"
-    tables = [Table("scores", title, ["Model", "Mode", "Figure", "Value", *_INTERVAL], scores)]
-    notes = ["the interval covers the choice of test images, and not that of training seeds"]
-    if len({run.mode for run in runs}) > 1:
-        notes.append("the files are of different modes, so the models were not given the same")
-    if leads:
-        columns = ["Model", "Against", "Figure", "Lead", *_INTERVAL, "Clear of 0"]
-        tables.append(
-            Table("differences", "Differences, by paired bootstrap", columns, leads, notes)
-        )
-    missing = gaps(metric_set.truth, runs)
+    scored = [(run, metric_set.figures(run.predictions, run.mode)) for run in runs]
+    tables = [_scores(metric_set, scored, seed)]
+    if len(runs) > 1:
+        tables.append(_differences(metric_set, scored, seed))
     for table in tables:
-        table.notes += missing
-    forced = [run for own in models for run in own if run.mode == "forced"]
+        table.notes += gaps(metric_set.truth, runs)
+    forced = [run for model in models for run in model if run.mode == "forced"]
     if len(forced) == len(models):
         tables += _agreement(metric_set, forced)
     return tables
 
 
-def _agreement(metric_set: MetricSet, runs: Sequence[Run]) -> list[Table]:
-    judged = [judge_all(metric_set.truth, run, metric_set.k) for run in runs]
-    names, right = [run.name for run in runs], [x.said == x.predicates for x in judged]
-    ensembles = [[name, *(float((a | b).mean()) for b in right)] for name, a in zip(names, right)]
-    triplets = [
-        {(pair, said) for pair, said in zip(x.pairs.tolist(), x.said.tolist()) if said >= 0}
-        for x in judged
+def _scores(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int) -> ResultTable:
+    num_images = len(metric_set.truth.positions)
+    rows = []
+    for run, metrics in scored:
+        intervals = bootstrap(metrics, num_images, seed)
+        for key, metric in metrics.items():
+            value = metric(unit_weights(num_images))
+            rows.append([run.name, run.mode, key, value, *intervals.get(key, (None, None))])
+    title = f"Scores under {metric_set.protocol}, on {num_images:,} images"
+    columns = ["Model", "Mode", "Metric", "Value", *INTERVAL_COLUMNS]
+    return ResultTable("scores", title, columns, rows)
+
+
+def _differences(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int) -> ResultTable:
+    num_images = len(metric_set.truth.positions)
+    rows = []
+    for key, run_pair in product(metric_set.keys, combinations(scored, 2)):
+        (baseline, baseline_metrics), (model, model_metrics) = run_pair
+        difference = paired_lead([model_metrics[key]], [baseline_metrics[key]], num_images, seed)
+        significant = "yes" if difference.low > 0 or difference.high < 0 else "no"
+        rows.append([model.name, baseline.name, key, *difference, significant])
+    notes = [
+        "a difference is significant if its interval excludes 0",
+        "the interval reflects the choice of test images, but not the choice of training seeds",
     ]
-    shared = [
-        [name, *(len(a & b) / len(a | b) if a | b else None for b in triplets)]
-        for name, a in zip(names, triplets)
+    if len({run.mode for run, _ in scored}) > 1:
+        notes.append("the files are of different modes, so the models were given different inputs")
+    columns = ["Model", "Compared with", "Metric", "Difference", *INTERVAL_COLUMNS, "Significant"]
+    return ResultTable("differences", "Differences, by paired bootstrap", columns, rows, notes)
+
+
+def _agreement(metric_set: MetricSet, runs: Sequence[Run]) -> list[ResultTable]:
+    """Return the paper's Tables 7 and 8, from predictions on the ground-truth pairs."""
+    correct = []
+    triplets = []
+    for run in runs:
+        diagnosis = diagnose_run(metric_set.truth, run, metric_set.k)
+        correct.append(diagnosis.pred_predicates == diagnosis.gt_predicates)
+        predicted = zip(diagnosis.pair_ids.tolist(), diagnosis.pred_predicates.tolist())
+        triplets.append({(pair, predicate) for pair, predicate in predicted if predicate >= 0})
+
+    names = [run.name for run in runs]
+    accuracy = [
+        [name, *(float((a | b).mean()) for b in correct)] for name, a in zip(names, correct)
     ]
-    either = "the diagonal has each model alone; elsewhere a triplet is right if either model is"
-    notes = [either, *gaps(metric_set.truth, runs)]
+    similarity = [[name, *(_jaccard(a, b) for b in triplets)] for name, a in zip(names, triplets)]
+    columns = ["", *names]
+    notes = [
+        "the diagonal shows each model alone; elsewhere a triplet counts if either model is right",
+        *gaps(metric_set.truth, runs),
+    ]
+    similarity_title = "Triplets that both models predict, as a share of those that either does"
     return [
-        Table("ensembles", "Predicate accuracy on true pairs", ["", *names], ensembles, notes),
-        Table("similarity", "Shared triplets, of all distinct ones", ["", *names], shared),
+        ResultTable("ensembles", "Predicate accuracy on true pairs", columns, accuracy, notes),
+        ResultTable("similarity", similarity_title, columns, similarity),
     ]
+
+
+def _jaccard(a: set, b: set) -> float | None:
+    return len(a & b) / len(a | b) if a or b else None

@@ -1,4 +1,7 @@
-"""Why each true triplet of an image was missed. docs/analysis.md defines the causes."""
+"""Find out why each ground-truth triplet was missed. docs/analysis.md defines the causes.
+
+Shapes: T ground-truth triplets, R predicted triplets, N predicted boxes.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,7 @@ from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, true_graphs
 from ..graph import SceneGraph
 from ..metrics.batch import FlatGraphs, TripletRows
-from ..metrics.matching import NEVER, iou
+from ..metrics.matching import NEVER, iou, union_boxes
 from ..metrics.protocols.base import MIN_IOU
 from ..utils.errors import InputError
 
@@ -25,117 +28,136 @@ CAUSES = (
 
 
 @dataclass
-class Verdicts:
-    """Of an image's T true triplets and R predicted ones.
+class ImageDiagnosis:
+    """How the predictions for one image match its ground-truth triplets.
 
     Attributes:
-        rows: each predicted pair's best predicate, best first.
-        hits: (T, R) bool.
-        ranks: (T,) the first row that hits, or NEVER.
-        said: (T,) the predicate of the row that lies best on the true pair, or -1.
+        rows: The R predictions: each pair with its best predicate, by descending score.
+        hits: (T, R) whether each prediction hits each ground-truth triplet.
+        ranks: (T,) the first row that hits, from 0, or NEVER.
+        pred_predicates: (T,) the predicate of the row whose boxes match the ground-truth pair
+            best, or -1 if no row's boxes match it.
+        miss_causes: (T,) the index into CAUSES that applies if the triplet is beyond the cut-off.
     """
 
     rows: TripletRows
     hits: np.ndarray
     ranks: np.ndarray
     said: np.ndarray
-    _causes: np.ndarray
+    miss_causes: np.ndarray
 
     def causes(self, k: int) -> np.ndarray:
-        """(T,) indices into CAUSES, when the best `k` rows count."""
-        return np.where(self.ranks < k, HIT, self._causes)
-
-
-def overlaps(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
-    """(len(a), len(b)) IoU."""
-    return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
-
-
-def ranked_rows(prediction: SceneGraph) -> TripletRows:
-    rows = FlatGraphs([prediction]).best_per_pair
-    return rows[np.argsort(-rows.scores, kind="stable")]
-
-
-def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> Verdicts:
-    """Hits are those of the graph-constrained recalls. `limit` is `Run.limit`."""
-    boxes, extra = _true_boxes(truth)
-    overlap = overlaps(boxes, prediction.boxes, extra)
-    same_class = truth.labels[:, None] == prediction.labels
-    right = overlap * same_class
-    rows, (s, o, predicates) = ranked_rows(prediction), truth.relations.T
-    fit = np.minimum(right[s][:, rows.subjects], right[o][:, rows.objects])
-    placed = fit >= MIN_IOU
-    hits = placed & (predicates[:, None] == rows.predicates) & (rows.scores > 0)
-
-    def both(matches: np.ndarray) -> np.ndarray:
-        """Two ends need two boxes."""
-        passing = matches >= MIN_IOU
-        enough = ((passing[s] | passing[o]).sum(axis=1) > 1) | (s == o)
-        return passing[s].any(axis=1) & passing[o].any(axis=1) & enough
-
-    count = len(prediction.boxes)
-    whole = limit == 0 or len(rows) >= count * (count - 1)
-    tests = hits.any(axis=1), placed.any(axis=1), both(right), both(overlap)
-    absent = NOT_PROPOSED if whole else NOT_IN_FILE
-    causes = np.select(tests, [TOO_LOW, WRONG_PREDICATE, absent, WRONG_CLASS], NOT_FOUND)
-    ranks, said = np.full(len(s), NEVER), np.full(len(s), -1)
-    if len(rows):
-        ranks = np.where(tests[0], hits.argmax(axis=1), ranks)
-        said = np.where(tests[1], rows.predicates[fit.argmax(axis=1)], said)
-    return Verdicts(rows, hits, ranks, said, causes)
-
-
-def has_phrases(truth: SceneGraph, prediction: SceneGraph) -> np.ndarray:
-    """(T,): whether two boxes of the right classes have each true triplet's union."""
-    (boxes, extra), same_class = _true_boxes(truth), truth.labels[:, None] == prediction.labels
-    ends = truth.relations[:, :2]
-    found = [_has_phrase(boxes[x], prediction.boxes, same_class[x], extra) for x in ends]
-    return np.array(found, dtype=bool)
-
-
-def _true_boxes(truth: SceneGraph) -> tuple[np.ndarray, int]:
-    """As the protocols see them, and what those add to each side."""
-    return (truth.boxes, 0) if truth.normalized else (FlatGraphs([truth]).clipped_boxes, 1)
-
-
-def _has_phrase(ends: np.ndarray, boxes: np.ndarray, fitting: np.ndarray, extra: int) -> bool:
-    """`fitting` (2, N) marks the `boxes` that have the subject's class, and the object's."""
-    candidates = fitting[0][:, None] & fitting[1]
-    np.fill_diagonal(candidates, False)
-    pairs = np.concatenate([ends[None], boxes[np.argwhere(candidates)]])
-    unions = np.hstack([pairs[:, :, :2].min(axis=1), pairs[:, :, 2:].max(axis=1)])
-    return bool((overlaps(unions[:1], unions[1:], extra) >= MIN_IOU).any())
+        """Return (T,) indices into CAUSES, when only the top `k` rows count."""
+        return np.where(self.ranks < k, HIT, self.miss_causes)
 
 
 @dataclass
-class Judged:
-    """Each array has an entry for each true triplet. See `Verdicts` and `has_phrases`.
+class RunDiagnosis:
+    """How one prediction file matches the T ground-truth triplets of a whole dataset.
 
     Attributes:
-        pairs: a number that triplets share if they are on the same pair of the same image.
+        gt_predicates: (T,) each triplet's predicate.
+        pred_predicates: (T,) as in `ImageDiagnosis`.
+        pair_ids: (T,) a number that triplets share if they are on the same pair of the same image.
+        causes: (T,) indices into CAUSES.
+        has_phrase: (T,) whether two predicted boxes of the right classes have the right union.
     """
 
     run: Run
-    predicates: np.ndarray
-    pairs: np.ndarray
+    gt_predicates: np.ndarray
+    pred_predicates: np.ndarray
+    pair_ids: np.ndarray
     causes: np.ndarray
-    said: np.ndarray
-    phrases: np.ndarray
+    has_phrase: np.ndarray
 
     @property
-    def said_a_truth(self) -> np.ndarray:
-        """Whether the pair's best predicate is one of its true ones, if not this one."""
-        return np.isin(self.pairs, self.pairs[self.said == self.predicates])
+    def predicts_a_true_predicate(self) -> np.ndarray:
+        """(T,) whether the prediction for each triplet's pair is any of that pair's predicates."""
+        return np.isin(self.pair_ids, self.pair_ids[self.pred_predicates == self.gt_predicates])
 
 
-def judge_all(truth: SceneGraphDataset, run: Run, k: int) -> Judged:
-    columns, start = [], 0
-    for true in true_graphs(truth):
-        if len(true.predicates):
-            found = judge(true, prediction := run.of(true), run.limit)
-            pairs, phrases = true.triplet_pairs + start, has_phrases(true, prediction)
-            columns.append((true.predicates, pairs, found.causes(k), found.said, phrases))
-            start += len(true.pairs)
-    if not columns:
+def pairwise_iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
+    """Return (len(a), len(b)) the IoU of every two boxes. A box is x2 - x1 + `extra` wide."""
+    return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
+
+
+def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> ImageDiagnosis:
+    """Match one image as the graph-constrained recalls do, and give each miss its cause.
+
+    Args:
+        truth, prediction: The image's graphs, with the same ids and units.
+        limit: How many triplets per image the file keeps: 0 for all, or None if unknown.
+    """
+    gt_boxes, extra = _gt_boxes(truth)
+    box_iou = pairwise_iou(gt_boxes, prediction.boxes, extra)
+    same_class_iou = box_iou * (truth.labels[:, None] == prediction.labels)
+    rows = FlatGraphs([prediction]).best_per_pair
+    rows = rows[np.argsort(-rows.scores, kind="stable")]
+    subjects, objects, predicates = truth.relations.T
+    pair_iou = np.minimum(
+        same_class_iou[subjects][:, rows.subjects], same_class_iou[objects][:, rows.objects]
+    )
+    pair_matches = pair_iou >= MIN_IOU
+    hits = pair_matches & (predicates[:, None] == rows.predicates) & (rows.scores > 0)
+    is_hit = hits.any(axis=1)
+    has_pair = pair_matches.any(axis=1)
+
+    def both_detected(ious: np.ndarray) -> np.ndarray:
+        """Return (T,) whether the subject and the object each have a predicted box of their own."""
+        on_subject = ious[subjects] >= MIN_IOU
+        on_object = ious[objects] >= MIN_IOU
+        enough_boxes = ((on_subject | on_object).sum(axis=1) > 1) | (subjects == objects)
+        return on_subject.any(axis=1) & on_object.any(axis=1) & enough_boxes
+
+    num_boxes = len(prediction.boxes)
+    is_complete = limit == 0 or len(rows) >= num_boxes * (num_boxes - 1)
+    causes = np.select(
+        [is_hit, has_pair, both_detected(same_class_iou), both_detected(box_iou)],
+        [TOO_LOW, WRONG_PREDICATE, NOT_PROPOSED if is_complete else NOT_IN_FILE, WRONG_CLASS],
+        default=NOT_FOUND,
+    )
+    ranks = np.full(len(predicates), NEVER)
+    pred_predicates = np.full(len(predicates), -1)
+    if len(rows):
+        ranks[is_hit] = hits[is_hit].argmax(axis=1)
+        pred_predicates[has_pair] = rows.predicates[pair_iou[has_pair].argmax(axis=1)]
+    return ImageDiagnosis(rows, hits, ranks, pred_predicates, causes)
+
+
+def diagnose_run(truth: SceneGraphDataset, run: Run, k: int) -> RunDiagnosis:
+    """Diagnose every image that has a ground-truth triplet, when the top `k` predictions count."""
+    per_image = []
+    num_pairs = 0
+    for gt in true_graphs(truth):
+        if len(gt.predicates):
+            prediction = run.of(gt)
+            diagnosis = judge(gt, prediction, run.limit)
+            pair_ids = gt.triplet_pairs + num_pairs
+            has_phrase = _has_phrase(gt, prediction)
+            per_image.append(
+                (gt.predicates, diagnosis.said, pair_ids, diagnosis.causes(k), has_phrase)
+            )
+            num_pairs += len(gt.pairs)
+    if not per_image:
         raise InputError(f"{truth.path} has no relation to recall")
-    return Judged(run, *map(np.concatenate, zip(*columns)))
+    return RunDiagnosis(run, *map(np.concatenate, zip(*per_image)))
+
+
+def _gt_boxes(truth: SceneGraph) -> tuple[np.ndarray, int]:
+    """Return the boxes as the protocols see them, and what the protocols add to a box's width."""
+    return (truth.boxes, 0) if truth.normalized else (FlatGraphs([truth]).clipped_boxes, 1)
+
+
+def _has_phrase(truth: SceneGraph, prediction: SceneGraph) -> np.ndarray:
+    """Return (T,) whether two predicted boxes of the right classes have each triplet's union."""
+    gt_boxes, extra = _gt_boxes(truth)
+    same_class = truth.labels[:, None] == prediction.labels
+    subjects, objects, _ = truth.relations.T
+    gt_unions = union_boxes(gt_boxes[subjects], gt_boxes[objects])
+    result = np.zeros(len(gt_unions), dtype=bool)
+    for row, gt_union in enumerate(gt_unions):
+        candidates = same_class[subjects[row], :, None] & same_class[objects[row]]
+        np.fill_diagonal(candidates, False)
+        unions = union_boxes(*prediction.boxes[np.argwhere(candidates).T])
+        result[row] = (pairwise_iou(gt_union[None], unions, extra) >= MIN_IOU).any()
+    return result

@@ -1,4 +1,4 @@
-"""sgg-d2 compare."""
+"""`sgg-d2 compare`: put models side by side, and test whether they differ significantly."""
 
 import argparse
 from collections.abc import Sequence
@@ -8,19 +8,32 @@ from ..analysis.comparison import compare
 from ..datasets.open import open_dataset
 from ..datasets.runs import open_runs
 from .options import seed
-from .reporting import add_output_flags, add_scoring_flags, metric_set_from_flags, write_tables
+from .reporting import (
+    add_model_names_flag,
+    add_output_flags,
+    add_scoring_flags,
+    metric_set_from_flags,
+    write_tables,
+)
 
 
 def main(argv: Sequence[str], prog: str) -> None:
+    """Run the command with the arguments `argv`. `prog` is its name in messages."""
     parser = argparse.ArgumentParser(
         prog, description="Put models side by side, and show whether a gain is real."
     )
     add = parser.add_argument
     add("truth", metavar="GT", help="the ground truth, in any supported format")
-    add("models", metavar="PREDICTIONS", nargs="+", type=Path, help="a file or a run for each")
-    add("--names", nargs="+", help="one for each model; default: from their paths")
+    add(
+        "models",
+        metavar="PREDICTIONS",
+        nargs="+",
+        type=Path,
+        help="a file or a run's folder for each model",
+    )
+    add_model_names_flag(parser)
     add_scoring_flags(parser)
-    add("--seed", type=seed, default=0, help="of the bootstrap; default: 0")
+    add("--seed", type=seed, default=0, help="the seed of the bootstrap; default: 0")
     add_output_flags(parser)
     args = parser.parse_args(argv)
     truth = open_dataset(args.truth)

@@ -1,4 +1,4 @@
-"""sgg-d2 evaluate."""
+"""`sgg-d2 evaluate`: score predictions from any codebase."""
 
 import argparse
 import json
@@ -10,14 +10,13 @@ from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset, open_predictions
 from ..datasets.runs import files_in
 from ..formats.text.json import listing
-from ..graph import MODES
 from ..metrics import evaluate
-from ..metrics.protocols import PROTOCOLS
 from ..metrics.report import format_result
 from ..utils.errors import InputError, abbreviate, located
 from ..utils.files import read_json
 from ..utils.system import usable_cores
 from .options import seed
+from .reporting import add_protocol_flags
 
 
 def _cutoffs(text: str) -> list[int]:
@@ -31,34 +30,52 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog, description="Score predictions from any codebase.")
     add = parser.add_argument
     add("truth", metavar="GT", help="the ground truth, in any supported format")
-    add("predictions", metavar="PREDICTIONS", help="a .jsonl, a .tsv, a submission or a run")
-    add("--protocol", choices=PROTOCOLS, help="default: sg-benchmark-vg, or -oi on Open Images")
-    add("--mode", choices=MODES, help="what the model was given, if the file does not say")
-    add("--k", type=_cutoffs, nargs="+", help="the recalls' cut-offs, such as 20 50 100")
-    add("--per-predicate", action="store_true", help="add a table of each predicate's figures")
-    add("--train", action="append", metavar="FILE", help="tang: zero-shot is what this set lacks")
-    add("--zero-shot", type=Path, metavar="JSON", help="tang: or list [subject, predicate, object]")
-    add("--ci", action="store_true", help="add bootstrap 95%% intervals over images")
-    add("--seed", type=seed, default=0, help="of the bootstrap; default: 0")
     add(
-        "--workers", type=int, help="processes that read a large file; default: one a core, up to 8"
+        "predictions",
+        metavar="PREDICTIONS",
+        type=Path,
+        help="a .jsonl or .tsv file, an Open Images submission, or a run's folder",
     )
-    add("--json", action="store_true", help="print metrics.json's form, alone")
+    add_protocol_flags(parser)
+    add("--k", type=_cutoffs, nargs="+", help="the values of K for recall at K, such as 20 50 100")
+    add("--per-predicate", action="store_true", help="add a table of each predicate's metrics")
+    add(
+        "--train",
+        action="append",
+        metavar="FILE",
+        help="for the protocol tang: a training set; the triplets that it lacks are zero-shot",
+    )
+    add(
+        "--zero-shot",
+        type=Path,
+        metavar="JSON",
+        help="in place of --train: a list of the zero-shot [subject, predicate, object] names",
+    )
+    add("--ci", action="store_true", help="add 95%% confidence intervals, by bootstrap over images")
+    add("--seed", type=seed, default=0, help="the seed of the bootstrap; default: 0")
+    add(
+        "--workers",
+        type=int,
+        help="the number of processes that read a large file; default: one per core, up to 8",
+    )
+    add("--json", action="store_true", help="print only JSON, in the form of metrics.json")
     return parser
 
 
-def _predictions(source: Path, truth: SceneGraphDataset, mode: str | None) -> SceneGraphDataset:
-    """A file, or a run's file of that mode."""
-    found = [open_predictions(file, truth) for file in files_in(source)]
-    found = [x for x in found if x.mode == mode] or found
-    if found[1:]:
-        raise InputError(
-            f"{source} has {abbreviate([x.mode for x in found])}; choose one with --mode"
-        )
-    return found[0]
+def _select_predictions(
+    source: Path, truth: SceneGraphDataset, mode: str | None
+) -> SceneGraphDataset:
+    """Open a file of predictions or, in a run's folder, the file of the given mode."""
+    files = [open_predictions(file, truth) for file in files_in(source)]
+    files = [file for file in files if file.mode == mode] or files
+    if len(files) > 1:
+        modes = abbreviate([file.mode for file in files])
+        raise InputError(f"{source} has predictions for {modes}; choose one with --mode")
+    return files[0]
 
 
 def main(argv: Sequence[str], prog: str) -> None:
+    """Run the command with the arguments `argv`. `prog` is its name in messages."""
     args = _parser(prog).parse_args(argv)
     truth = open_dataset(args.truth)
     zero_shot = None
@@ -68,7 +85,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             zero_shot = listing("the file", content)
     result = evaluate(
         truth,
-        _predictions(Path(args.predictions), truth, args.mode),
+        _select_predictions(args.predictions, truth, args.mode),
         protocol=args.protocol,
         mode=args.mode,
         k=args.k and list(chain(*args.k)),

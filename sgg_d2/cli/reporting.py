@@ -1,52 +1,86 @@
-"""What analyze, compare and view share: their flags, and how tables are put out."""
+"""The flags and the table output that the scoring commands share."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.tables import SUFFIXES, Table, format_tables
+from ..analysis.tables import SUFFIXES, ResultTable, format_tables
 from ..dataset import SceneGraphDataset
 from ..graph import MODES
 from ..metrics.comparison import MetricSet
 from ..metrics.protocols import PROTOCOLS
-from ..utils.files import atomic_write, refuse_existing
+from ..utils.files import atomic_write, check_output
 from .options import positive
 
 
+def add_protocol_flags(parser: argparse.ArgumentParser) -> None:
+    """Add --protocol and --mode."""
+    parser.add_argument(
+        "--protocol",
+        choices=PROTOCOLS,
+        help="how to score; default: sg-benchmark-oi on Open Images, and otherwise sg-benchmark-vg",
+    )
+    add_mode_flag(parser)
+
+
+def add_mode_flag(parser: argparse.ArgumentParser) -> None:
+    """Add --mode."""
+    parser.add_argument(
+        "--mode",
+        choices=MODES,
+        help="what the model was given; it selects a file in a run's folder, and sets the mode of "
+        "a file that states none",
+    )
+
+
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    """Add --mode and the flags that `metric_set_from_flags` reads."""
+    add_protocol_flags(parser)
     add = parser.add_argument
-    add("--mode", choices=MODES, help="picks a folder's file, or says what a file does not")
-    add("--protocol", choices=PROTOCOLS, help="default: sg-benchmark-vg, or -oi on Open Images")
-    add("--k", type=positive, default=50, help="the cut-off; default: %(default)s")
-    add("--figure", action="append", metavar="KEY", help="default: the protocol's headline ones")
+    add("--k", type=positive, default=50, help="the K of recall at K; default: %(default)s")
+    add(
+        "--figure",
+        action="append",
+        metavar="KEY",
+        help="a metric to report, such as mR@50; default: the protocol's headline metrics",
+    )
+
+
+def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
+    """Add --names."""
+    parser.add_argument("--names", nargs="+", help="a name for each model; default: from its path")
 
 
 def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace) -> MetricSet:
+    """Return the metrics that --protocol, --k and --figure select."""
     return MetricSet(truth, args.protocol, args.k, args.figure)
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `write_tables` reads."""
     add = parser.add_argument
-    add("--format", choices=SUFFIXES, default="text", help="default: %(default)s")
-    add("--json", dest="format", action="store_const", const="json", help="--format json")
-    add("--out", metavar="DIR", type=Path, help="gets each table in every format, and plots")
+    add("--format", choices=SUFFIXES, default="text", help="how to print; default: %(default)s")
+    add("--json", dest="format", action="store_const", const="json", help="short for --format json")
+    add("--out", metavar="DIR", type=Path, help="also save each table in every format, with plots")
     add("--overwrite", action="store_true", help="replace earlier tables in --out")
 
 
-def write_tables(tables: Sequence[Table], args: argparse.Namespace) -> None:
+def write_tables(tables: Sequence[ResultTable], args: argparse.Namespace) -> None:
+    """Print the tables. With --out, also save them in every format, and save their plots."""
     print(format_tables(tables, args.format))
     if not args.out:
         return
-    from ..viewer.plots import PLOTS, plot_table  # Matplotlib is slow to import
+    from ..viewer.plots import PLOTS, plot_table  # Matplotlib is slow to import.
 
-    # The prefix keeps them apart from a dataset's files, such as VRD's predicates.json.
-    files = {
-        args.out / f"table-{table.key}.{suffix}": f"{format_tables([table], form)}\n".encode()
-        for table in tables
-        for form, suffix in SUFFIXES.items()
-    }
-    files.update({args.out / f"table-{x.key}.png": plot_table(x) for x in tables if x.key in PLOTS})
-    refuse_existing(files, args.overwrite)
+    files = {}
+    for table in tables:
+        # The prefix keeps these apart from a dataset's files, such as VRD's predicates.json.
+        stem = f"table-{table.key}"
+        for form, suffix in SUFFIXES.items():
+            files[args.out / f"{stem}.{suffix}"] = f"{format_tables([table], form)}\n".encode()
+        if table.key in PLOTS:
+            files[args.out / f"{stem}.png"] = plot_table(table)
+    check_output(files, overwrite=args.overwrite)
     for path, content in files.items():
         with atomic_write(path) as file:
             file.write(content)

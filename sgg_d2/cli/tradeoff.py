@@ -1,4 +1,4 @@
-"""sgg-d2 tradeoff."""
+"""`sgg-d2 tradeoff`: show how logit adjustment trades recall for mean recall."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
 from ..datasets.runs import gaps, open_runs
-from ..graph import MODES, SceneGraph
+from ..graph import SceneGraph
 from ..metrics import evaluate
 from ..transforms.adjustment import (
     adjusted_graph,
@@ -24,33 +24,47 @@ from ..transforms.adjustment import (
 from ..utils.errors import InputError, located
 from ..viewer.plots import check_plot_path, plot_tradeoff
 from .options import positive
+from .reporting import add_mode_flag
 
 _STRENGTHS = [step / 10 for step in range(11)]
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog, description="Recall against mean recall, over the strength of logit adjustment."
+        prog, description="Show recall and mean recall at each strength of logit adjustment."
     )
     add = parser.add_argument
-    add("truth", metavar="GT", help="the ground truth; to choose a strength, a validation set")
+    add("truth", metavar="GT", help="the ground truth; use a validation set to choose a strength")
     add(
         "predictions",
         metavar="PREDICTIONS",
         type=Path,
-        help="a file or a run, with each pair's probabilities",
+        help="a file or a run's folder, with each pair's predicate probabilities",
     )
-    add("--train", action="append", required=True, metavar="FILE", help="gives the frequencies")
-    add("--k", type=positive, default=50, help="the cut-off; default: %(default)s")
-    add("--strengths", type=float, nargs="+", default=_STRENGTHS, help="default: 0, 0.1, ... 1")
-    add("--mode", choices=MODES, help="picks a run's file, or says what a file does not")
-    add("--out", type=Path, metavar="FILE", help="the plot: a .png, .svg or .pdf")
+    add(
+        "--train",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="a training set, for the predicates' frequencies",
+    )
+    add("--k", type=positive, default=50, help="the K of recall at K; default: %(default)s")
+    add(
+        "--strengths",
+        type=float,
+        nargs="+",
+        default=_STRENGTHS,
+        help="the strengths to try; default: 0, 0.1, ... 1",
+    )
+    add_mode_flag(parser)
+    add("--out", type=Path, metavar="FILE", help="save a plot as a .png, .svg or .pdf file")
     add("--overwrite", action="store_true", help="replace an earlier plot")
-    add("--json", action="store_true", help="print JSON, alone")
+    add("--json", action="store_true", help="print only JSON")
     return parser
 
 
 def main(argv: Sequence[str], prog: str) -> None:
+    """Run the command with the arguments `argv`. `prog` is its name in messages."""
     args = _parser(prog).parse_args(argv)
     strengths = sorted(set(map(check_strength, args.strengths)))
     if args.out:
@@ -59,21 +73,26 @@ def main(argv: Sequence[str], prog: str) -> None:
     run = open_runs(truth, [args.predictions], args.mode)[0][0]
     predictions = run.predictions
     for note in gaps(truth, [run]):
-        print(f"{prog}: warning: {note}; `tang` skips those", file=sys.stderr)
+        print(f"{prog}: warning: {note}; the protocol tang skips those images", file=sys.stderr)
     counts = count_predicates(map(open_dataset, args.train), predictions.vocabulary)
     if not counts.any():
         raise InputError(f"{args.train[0]} has none of the predicates of {predictions.path}")
-    if made := (predictions.made_with or {}).get("logit_adjustment"):
-        raise InputError(f"{predictions.path} is adjusted already, by {made}")
-    if limit := run.limit:
-        cut = (
-            f"the file keeps {limit} triplets an image, so pairs that would move up may be missing"
+    if applied := (predictions.made_with or {}).get("logit_adjustment"):
+        raise InputError(
+            f"{predictions.path} is adjusted already, with strength {applied}; test with "
+            "TEST.LOGIT_ADJUSTMENT 0"
         )
-        print(f"{prog}: warning: {cut}; test with TEST.TRIPLETS_PER_IMAGE 0", file=sys.stderr)
+    if run.limit:
+        print(
+            f"{prog}: warning: the file keeps {run.limit} triplets per image, so pairs that would "
+            "move up may be missing; test with TEST.TRIPLETS_PER_IMAGE 0",
+            file=sys.stderr,
+        )
 
-    keys, rows = [f"R@{args.k}", f"mR@{args.k}"], []
+    keys = [f"R@{args.k}", f"mR@{args.k}"]
+    rows = []
     for strength in tqdm(strengths, leave=False, disable=None):
-        graphs = _adjusted(predictions, adjustment_factors(counts, strength))
+        graphs = _adjusted_graphs(predictions, adjustment_factors(counts, strength))
         metrics = evaluate(truth, graphs, protocol="tang", mode=run.mode, k=[args.k])["metrics"]
         if metrics[keys[0]] is None:
             raise InputError(f"{truth.path} has no relation to recall")
@@ -87,7 +106,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(tabulate(percent, ["Strength", *keys], floatfmt=("g", ".2f", ".2f")))
 
 
-def _adjusted(predictions: SceneGraphDataset, factors: np.ndarray) -> Iterator[SceneGraph]:
+def _adjusted_graphs(predictions: SceneGraphDataset, factors: np.ndarray) -> Iterator[SceneGraph]:
     for index, graph in enumerate(predictions):
         with located(predictions.place(index)):
             graph = adjusted_graph(graph, factors)

@@ -16,13 +16,13 @@ _MESSAGES = {
     "pixels",
     "inverted": "{n} images have a box that ends before it starts; boxes are x1, y1, x2, y2",
     "other boxes": "the mode is {mode}, but on {n} images the predicted {given} are not the true "
-    "ones in their order",
-    "discarded": "the protocol discards {discarded}: {n} true relations",
+    "ones in the same order",
+    "discarded": "the protocol discards {discarded}, which leaves out {n} true relations",
     "unclipped": "true boxes were not clipped on {n} images of unknown size",
-    "unverified": "{n} images have no verified labels, so only rows between the classes of their "
-    "true relations are judged",
+    "unverified": "{n} images have no verified labels, so on them only predictions between the "
+    "classes of their true relations count",
     "rows without probabilities": "the predictions have triplets but no probabilities, so the "
-    "figures without the graph constraint are undefined",
+    "metrics without the graph constraint are undefined",
 }
 
 

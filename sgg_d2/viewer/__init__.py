@@ -1,1 +1,1 @@
-"""Pictures of scene graphs."""
+"""Pictures of scene graphs, plots of results, the web viewer and its HTML report."""

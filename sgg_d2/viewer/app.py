@@ -1,68 +1,87 @@
-"""The viewer's web application. A page reads only the rows that it shows."""
+"""The viewer's web application. A page reads only the rows of the dataset that it shows."""
 
 import ipaddress
+import math
 import threading
 from collections.abc import Callable, Collection
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from ..analysis.misses import judge
 from ..graph import SceneGraph
 from ..utils.errors import InputError
-from .index import FIELDS, Index
+from .index import SEARCH_FIELDS, DatasetIndex, hit_ranks
 from .layout import canvas_size
-from .pages import ViewerData, render
+from .pages import ViewerData, render_template
 from .palette import colour_of
-from .panels import jpeg, panels, scaled
+from .panels import encode_jpeg, make_panels, scale_to_panel
 
-PAGE, MOST_K = 24, 100
-_CARD_BOXES, _SUGGESTIONS = 30, 2000
-_SEARCH = (*FIELDS, "id")
-_POLICY = (
+_CARDS_PER_PAGE = 24
+_MAX_K = 100
+_MAX_CARD_BOXES = 30
+_MAX_SUGGESTIONS = 2000
+_QUERY_KEYS = (*SEARCH_FIELDS, "id")
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; img-src 'self' data:; style-src 'self'; script-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 T = TypeVar("T")
 
 
-class _NotYet(Exception):
-    def __init__(self, share: float | None) -> None:
-        self.share = share
+class _StillWorking(Exception):
+    """A background task has not finished. `progress` is its finished share, if that is known."""
+
+    def __init__(self, progress: float | None) -> None:
+        self.progress = progress
 
 
-class _Background(Generic[T]):
-    """Work that starts when its result is first asked for, and is then kept."""
+class _BackgroundTask(Generic[T]):
+    """Work that starts when its result is first asked for. The result is then kept.
+
+    `work` is called with a function through which it may report its progress, from 0 to 1.
+    """
 
     def __init__(self, work: Callable[[Callable[[float], None]], T]) -> None:
-        self._work, self._starting = work, threading.Lock()
+        self._work = work
+        self._start_lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._share: float | None = None
+        self._progress: float | None = None
         self._outcome: T | Exception
 
     def _run(self) -> None:
         try:
-            self._outcome = self._work(lambda share: setattr(self, "_share", share))
-        except Exception as error:  # raised again in each request that waits for it
+            self._outcome = self._work(lambda progress: setattr(self, "_progress", progress))
+        except Exception as error:  # It is raised again in each request that needs the result.
             self._outcome = error
 
     def get(self) -> T:
-        with self._starting:
+        """Return the result, or raise _StillWorking if it is not ready within a second."""
+        with self._start_lock:
             if self._thread.ident is None:
                 self._thread.start()
         self._thread.join(1)
         if self._thread.is_alive():
-            raise _NotYet(self._share)
+            raise _StillWorking(self._progress)
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome
 
 
-def _is_ours(host: str, names: Collection[str]) -> bool:
-    """A stranger's page can point a name of its own at this machine, but not an address."""
+class _SortOrder(NamedTuple):
+    label: str
+    run_index: int
+    worst_first: bool
+
+
+def _is_allowed_host(host: str, names: Collection[str]) -> bool:
+    """Return whether a Host header holds one of `names`, or an IP address.
+
+    Another site can point a host name of its own at this machine, but it cannot do that with an
+    IP address.
+    """
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name in names or bool(ipaddress.ip_address(name))
@@ -70,51 +89,51 @@ def _is_ours(host: str, names: Collection[str]) -> bool:
         return False
 
 
-def _number(key: str, default: float, low: float, high: float) -> float:
+def _number_from_url(key: str, default: float, low: float, high: float) -> float:
     value = request.args.get(key, default, type=float)
     return float(np.clip(value, low, high)) if np.isfinite(value) else default
 
 
 def _link(path: str, **changes: Any) -> str:
-    """With the present search and settings."""
-    values = {key: request.args.get(key) for key in (*_SEARCH, "sort", "k", "score")} | changes
+    """Return a URL for `path` that keeps the request's search and settings, with `changes`."""
+    values = {key: request.args.get(key) for key in (*_QUERY_KEYS, "sort", "k", "score")} | changes
     query = urlencode({key: value for key, value in values.items() if value})
     return f"{path}?{query}" if query else path
 
 
 class _Viewer:
-    def __init__(self, subject: ViewerData) -> None:
-        self._subject, self._truth, self._runs = subject, subject.truth, subject.runs
-        self._index = _Background(lambda report: Index(self._truth, self._runs, report))
-        self._analyses = _Background(lambda report: subject.analyses())
-        self._most_k = max(MOST_K, subject.metric_set.k)
+    """The pages, and the state that they share. A row is an image's position in the dataset."""
+
+    def __init__(self, data: ViewerData) -> None:
+        self._data = data
+        self._truth = data.truth
+        self._runs = data.runs
+        self._index = _BackgroundTask(lambda report: DatasetIndex(self._truth, self._runs, report))
+        self._analyses = _BackgroundTask(lambda report: data.analyses())
+        self._max_k = max(_MAX_K, data.metric_set.k)
+        self._sort_orders = {
+            f"{end}{index + 1}": _SortOrder(f"{end} recall: {run.name}", index, end == "worst")
+            for end in ("worst", "best")
+            for index, run in enumerate(self._runs)
+        }
 
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
-        about = {"name": self._subject.name, "runs": self._runs, "path": request.path}
-        return Response(
-            render(template, link=_link, **about, **values), status, mimetype="text/html"
-        )
+        """Render a template with `values`, and with what every page needs."""
+        values.update(link=_link, name=self._data.name, runs=self._runs, path=request.path)
+        return Response(render_template(template, **values), status, mimetype="text/html")
 
     def _k(self) -> int:
-        return int(_number("k", self._subject.metric_set.k, 1, self._most_k))
+        return int(_number_from_url("k", self._data.metric_set.k, 1, self._max_k))
 
-    def _rows(self) -> np.ndarray:
-        """Those that the request's search finds, in its order."""
-        query = {key: request.args.get(key, "").strip() for key in _SEARCH}
-        rows = (
-            self._index.get().search(query) if any(query.values()) else np.arange(len(self._truth))
-        )
-        for key, _, run, worst in self._orders():
-            if request.args.get("sort") == key:
-                return self._index.get().by_recall(rows, run, self._k(), worst)
+    def _matching_rows(self) -> np.ndarray:
+        """Return the rows that the request's search finds, in the order that it asks for."""
+        query = {key: request.args.get(key, "").strip() for key in _QUERY_KEYS}
+        rows = np.arange(len(self._truth))
+        if any(query.values()):
+            rows = self._index.get().search(query)
+        if order := self._sort_orders.get(request.args.get("sort", "")):
+            return self._index.get().by_recall(rows, order.run_index, self._k(), order.worst_first)
         return rows
-
-    def _orders(self) -> list[tuple[str, str, int, bool]]:
-        return [
-            (f"{end}{number + 1}", f"{end} recall: {run.name}", number, end == "worst")
-            for end in ("worst", "best")
-            for number, run in enumerate(self._runs)
-        ]
 
     def _graph(self, row: int) -> SceneGraph:
         return self._truth[row] if row < len(self._truth) else abort(404)
@@ -122,94 +141,102 @@ class _Viewer:
     def _card(self, row: int) -> dict[str, Any]:
         try:
             graph = self._truth[row]
-            ranks = [judge(graph, run.of(graph), run.limit).ranks for run in self._runs]
+            hits = [int((ranks < self._k()).sum()) for ranks in hit_ranks(graph, self._runs)]
         except InputError as error:
             return {"row": row, "problem": str(error)}
-        boxes, size = scaled(graph, canvas_size(graph))
-        shown = [(box, colour_of(index)) for index, box in enumerate(boxes[:_CARD_BOXES])]
-        hits = [int((own < self._k()).sum()) for own in ranks]
-        return {"row": row, "graph": graph, "size": size, "boxes": shown, "hits": hits}
+        boxes, size = scale_to_panel(graph, canvas_size(graph))
+        coloured = [(box, colour_of(index)) for index, box in enumerate(boxes[:_MAX_CARD_BOXES])]
+        return {"row": row, "graph": graph, "size": size, "boxes": coloured, "hits": hits}
 
     def grid(self) -> Response:
-        rows = self._rows()
-        pages = max(-(-len(rows) // PAGE), 1)
-        page = int(_number("page", 1, 1, pages))
-        names = self._truth.vocabulary
+        """Serve a page of thumbnails."""
+        rows = self._matching_rows()
+        pages = max(math.ceil(len(rows) / _CARDS_PER_PAGE), 1)
+        page = int(_number_from_url("page", 1, 1, pages))
+        page_rows = rows[(page - 1) * _CARDS_PER_PAGE : page * _CARDS_PER_PAGE]
+        suggestions = {
+            field: getattr(self._truth.vocabulary, kind)[:_MAX_SUGGESTIONS]
+            for field, kind in SEARCH_FIELDS.items()
+        }
         return self.page(
             "grid.html",
-            cards=list(map(self._card, rows[(page - 1) * PAGE :][:PAGE].tolist())),
+            cards=[self._card(row) for row in page_rows.tolist()],
             count=len(rows),
             page=page,
             pages=pages,
             k=self._k(),
             query=request.args,
-            orders=self._orders(),
-            fields={x: getattr(names, kind)[:_SUGGESTIONS] for x, kind in FIELDS.items()},
+            orders=self._sort_orders,
+            fields=suggestions,
         )
 
     def image(self, row: int) -> Response:
-        graph, rows, score = self._graph(row), self._rows(), _number("score", 0, 0, 1)
+        """Serve the page of one image, with its ground truth beside each model's prediction."""
+        graph = self._graph(row)
+        min_score = _number_from_url("score", 0, 0, 1)
+        rows = self._matching_rows()
         if row not in rows:
             rows = np.arange(len(self._truth))
-        place = int(np.flatnonzero(rows == row)[0])
+        position = int(np.flatnonzero(rows == row)[0])
         return self.page(
             "image.html",
             image_id=graph.image_id,
-            panels=panels(graph, self._runs, self._k(), score),
+            panels=make_panels(graph, self._runs, self._k(), min_score),
             picture=f"/picture/{row}" if graph.has_picture else None,
             scored=bool(self._runs) or graph.scores is not None,
             k=self._k(),
-            most_k=self._most_k,
-            score=score,
-            position=f"{place + 1:,} of {len(rows):,}",
-            previous=place > 0 and _link(f"/image/{rows[place - 1]}"),
-            next=place + 1 < len(rows) and _link(f"/image/{rows[place + 1]}"),
-            back=_link("/", page=place // PAGE + 1),
+            max_k=self._max_k,
+            score=min_score,
+            position=f"{position + 1:,} of {len(rows):,}",
+            previous=_link(f"/image/{rows[position - 1]}") if position > 0 else None,
+            next=_link(f"/image/{rows[position + 1]}") if position + 1 < len(rows) else None,
+            back=_link("/", page=position // _CARDS_PER_PAGE + 1),
         )
 
     def picture(self, row: int) -> Response:
-        side = 360 if "small" in request.args else 1400
-        return Response(jpeg(self._graph(row), side), mimetype="image/jpeg")
+        """Serve an image's photo, or its thumbnail."""
+        max_side = 360 if "small" in request.args else 1400
+        return Response(encode_jpeg(self._graph(row), max_side), mimetype="image/jpeg")
 
     def statistics(self) -> Response:
+        """Serve the dataset's counts."""
         return self.page("statistics.html", statistics=self._index.get().statistics())
 
     def analysis(self) -> Response:
+        """Serve the tables of `compare` and `analyze`."""
         return self.page("analysis.html", sections=self._analyses.get())
 
 
-def create_app(subject: ViewerData, host_names: Collection[str] = ()) -> Flask:
-    """It answers to localhost, to any address, and to `host_names`."""
-    app, viewer = Flask(__name__), _Viewer(subject)
-    names = {"localhost", *(name.lower() for name in host_names)}
-    for rule, view in {
-        "/": viewer.grid,
-        "/image/<int:row>": viewer.image,
-        "/picture/<int:row>": viewer.picture,
-        "/statistics": viewer.statistics,
-        "/analysis": viewer.analysis,
-    }.items():
-        app.add_url_rule(rule, view_func=view)  # type: ignore[arg-type]
+def create_app(data: ViewerData, host_names: Collection[str] = ()) -> Flask:
+    """Return the viewer. It accepts requests to localhost, an IP address or one of `host_names`."""
+    app = Flask(__name__)
+    viewer = _Viewer(data)
+    allowed_names = {"localhost", *(name.lower() for name in host_names)}
+    app.add_url_rule("/", view_func=viewer.grid)
+    app.add_url_rule("/image/<int:row>", view_func=viewer.image)
+    app.add_url_rule("/picture/<int:row>", view_func=viewer.picture)
+    app.add_url_rule("/statistics", view_func=viewer.statistics)
+    app.add_url_rule("/analysis", view_func=viewer.analysis)
 
     @app.before_request
     def check_host() -> Response | None:
-        if _is_ours(request.headers.get("Host", ""), names):
+        if _is_allowed_host(request.headers.get("Host", ""), allowed_names):
             return None
         return Response("Unknown host name; see --allow-host.\n", 403, mimetype="text/plain")
 
     @app.after_request
-    def confine(response: Response) -> Response:
-        response.headers["Content-Security-Policy"] = _POLICY
+    def add_security_headers(response: Response) -> Response:
+        response.headers["Content-Security-Policy"] = _CONTENT_SECURITY_POLICY
         response.headers["Cross-Origin-Resource-Policy"] = "same-origin"
         response.headers["X-Content-Type-Options"] = "nosniff"
         return response
 
-    def message(text: object, status: int, **more: Any) -> Response:
-        return viewer.page("message.html", status, text=text, **more)
+    def message(text: object, status: int, **values: Any) -> Response:
+        return viewer.page("message.html", status, text=text, **values)
 
-    @app.errorhandler(_NotYet)
-    def not_yet(error: _NotYet) -> Response:
-        return message("Reading the whole dataset, once…", 202, share=error.share)
+    @app.errorhandler(_StillWorking)
+    def show_progress(error: _StillWorking) -> Response:
+        return message("Reading the whole dataset, once…", 202, progress=error.progress)
 
     app.register_error_handler(InputError, lambda error: message(error, 422))
     app.register_error_handler(HTTPException, lambda error: message(error.name, error.code))

@@ -1,4 +1,4 @@
-"""A picture's boxes beside its graph, in matching colours. Lengths are in points."""
+"""Draw a photo's boxes beside its scene graph, in matching colours. Lengths are in points."""
 
 import io
 import logging
@@ -15,153 +15,179 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, Rectangle
 from matplotlib.path import Path as Curve
-from matplotlib.text import Text
 from PIL import Image
 
 from ..graph import SceneGraph, Triplet
 from ..utils.errors import check_choice, printable
 from ..utils.files import atomic_write
 from ..utils.images import decode_photo
-from ..utils.orientation import AS_STORED, upright_boxes, upright_pixels
+from ..utils.orientation import upright_boxes, upright_pixels
 from .fonts import families_for
-from .layout import COLUMN_GAP, canvas_size, lay_out_graph, place_tags, unfold
+from .layout import COLUMN_GAP, boxes_on_canvas, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
 
 logger = logging.getLogger(__name__)
 
 FORMATS = ("png", "svg")
-MAX_OBJECTS, MAX_TRIPLETS, MAX_ATTRIBUTES = 60, 30, 3
-_PHOTO_SIDE, _MARGIN, _DPI = 400.0, 10.0, 110
+_MAX_OBJECTS = 60
+_MAX_TRIPLETS = 30
+_MAX_ATTRIBUTES = 3
+_PHOTO_SIDE = 400.0
+_MARGIN = 10.0
+_DPI = 110
 
 
 @dataclass
-class Shown:
-    """The indices of the objects to draw, their attributes' names, and the triplets."""
+class Selection:
+    """The part of a graph that is drawn.
+
+    Attributes:
+        objects: Box indices, in ascending order.
+        attributes: For each of `objects`, the names of its attributes as one text.
+        triplets: The triplets, in stored order.
+    """
 
     objects: list[int]
     attributes: list[str]
     triplets: list[Triplet]
 
 
-def choose(graph: SceneGraph, min_score: float, min_attribute_score: float) -> Shown:
-    """What reaches the scores, and of that no more than can be read."""
-    sure = np.ones(len(graph.boxes), bool) if graph.scores is None else graph.scores >= min_score
-    triplets = [
-        x
-        for x in graph.triplets()
-        if sure[[x.subject_index, x.object_index]].all()
-        and (x.score is None or x.score >= min_score)
-    ][:MAX_TRIPLETS]
-    related = [index for x in triplets for index in (x.subject_index, x.object_index)]
-    objects = sorted(list(dict.fromkeys([*related, *np.flatnonzero(sure).tolist()]))[:MAX_OBJECTS])
-    scores, attributes, rows = graph.attribute_scores, [], graph.attribute_rows()
-    for index in objects:
-        own = [row for row in rows[index] if scores is None or scores[row] >= min_attribute_score]
-        ids = sorted(graph.attributes[own[:MAX_ATTRIBUTES], 1])
-        attributes.append(", ".join(graph.names.attributes[i] for i in ids))
-    return Shown(objects, attributes, triplets)
-
-
 def draw_scene_graph(graph: SceneGraph, path: Path, **options: Any) -> None:
-    """Save `render`'s picture, in the format that `path` ends in."""
-    check_choice(f"{path}: the picture's format", kind := path.suffix[1:].lower(), FORMATS)
-    content = render(graph, kind, **options)
+    """Save a picture of the graph, in the format of `path`'s suffix. `options` go to `render`."""
+    file_format = path.suffix[1:].lower()
+    check_choice(f"{path}: the picture's format", file_format, FORMATS)
+    content = render(graph, file_format, **options)
     with atomic_write(path) as file:
         file.write(content)
 
 
 def render(
     graph: SceneGraph,
-    kind: str,
+    file_format: str,
     *,
     min_score: float = 0.0,
     min_attribute_score: float = 0.25,
     upright: bool = True,
 ) -> bytes:
-    """A PNG or an SVG. With `upright`, the photo and its boxes are turned by its EXIF data."""
-    # Text stays text in an SVG, where the browser finds fonts of its own.
+    """Return a picture of the graph, as the content of a file.
+
+    Args:
+        graph: The graph. Without a photo, its boxes are drawn on a blank canvas.
+        file_format: One of FORMATS.
+        min_score: Boxes and triplets with a lower score are left out.
+        min_attribute_score: Attributes with a lower score are left out.
+        upright: Turn the photo and its boxes as the photo's EXIF data says.
+    """
+    content = io.BytesIO()
+    # An SVG keeps its text as text, so the browser finds the fonts and none can be missing here.
     with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none"}):
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        shown = choose(graph, min_score, min_attribute_score)
-        figure = make_figure(graph, shown, upright, warn=kind != "svg")
-        figure.savefig(content := io.BytesIO(), format=kind, dpi=_DPI)
+        selection = select_for_drawing(graph, min_score, min_attribute_score)
+        figure = make_figure(graph, selection, upright, warn=file_format != "svg")
+        figure.savefig(content, format=file_format, dpi=_DPI)
     return content.getvalue()
 
 
-def make_figure(graph: SceneGraph, shown: Shown, upright: bool = True, warn: bool = True) -> Figure:
+def select_for_drawing(
+    graph: SceneGraph, min_score: float, min_attribute_score: float
+) -> Selection:
+    """Return what reaches the minimum scores, cut to as much as a picture can legibly hold."""
+    passing = np.ones(len(graph.boxes), bool) if graph.scores is None else graph.scores >= min_score
+    triplets = [x for x in graph.triplets() if passing[x.subject_index] and passing[x.object_index]]
+    triplets = [x for x in triplets if x.score is None or x.score >= min_score][:_MAX_TRIPLETS]
+    # Objects that are in a triplet are kept before the others.
+    related = [index for x in triplets for index in (x.subject_index, x.object_index)]
+    candidates = list(dict.fromkeys([*related, *np.flatnonzero(passing).tolist()]))
+    objects = sorted(candidates[:_MAX_OBJECTS])
+
+    scores = graph.attribute_scores
+    rows_by_object = graph.attribute_rows()
+    attributes = []
+    for index in objects:
+        rows = [
+            x for x in rows_by_object[index] if scores is None or scores[x] >= min_attribute_score
+        ]
+        ids = sorted(graph.attributes[rows[:_MAX_ATTRIBUTES], 1])
+        attributes.append(", ".join(graph.names.attributes[i] for i in ids))
+    return Selection(objects, attributes, triplets)
+
+
+def make_figure(
+    graph: SceneGraph, selection: Selection, upright: bool = True, warn: bool = True
+) -> Figure:
+    """Draw the selection, with the photo on the left and the node-link graph on the right.
+
+    `upright` is as in `render`. With `warn`, characters that no installed font has are logged.
+    """
     figure = Figure(dpi=_DPI)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     names = [
-        f"{_wrapped(f'{i + 1} {graph.names.objects[graph.labels[i]]}')}\n{_wrapped(words)}".strip()
-        for i, words in zip(shown.objects, shown.attributes)
+        _object_label(graph.names.objects[graph.labels[index]], index, attributes)
+        for index, attributes in zip(selection.objects, selection.attributes)
     ]
-    predicates = [_wrapped(x.predicate) for x in shown.triplets]
+    predicates = [_wrap(triplet.predicate) for triplet in selection.triplets]
     families, missing = families_for("".join([*names, *predicates]))
     if missing and warn:
         logger.warning(
             f"No installed font has the characters {missing[:10]}; install Noto, or use SVG."
         )
-    colours = list(map(colour_of, shown.objects))
-    pixels, boxes, size = _photo(graph, upright)
-    boxes = boxes[shown.objects]
+    colours = list(map(colour_of, selection.objects))
 
+    pixels, boxes, size = _read_photo(graph, upright)
     tags = _Labels(axes, names, colours, families, size=8, pad=2)
-    position = {index: number for number, index in enumerate(shown.objects)}
-    own, ends = unfold(
-        len(names), [(position[x.subject_index], position[x.object_index]) for x in shown.triplets]
-    )
-    nodes = _Labels(
-        axes, [names[i] for i in own], [colours[i] for i in own], families, size=10, pad=4
-    )
-    links = _Labels(axes, predicates, [None] * len(predicates), families, size=10, pad=2)
-    # A very thin photo gets room beside it, and a crowded one is drawn larger.
-    scale = max(_PHOTO_SIDE / size.max(), (4 * tags.sizes.prod(axis=1).sum()) ** 0.5 / size.max())
-    while True:
-        area = np.maximum(size * scale, size.max() * scale / 3)
-        if (places := place_tags(boxes * scale, tags.sizes, area)) is not None:
-            break
-        scale *= 1.25
-    _draw_photo(axes, pixels, size * scale, boxes * scale, colours, tags, places)
+    area = _draw_photo(axes, pixels, size, boxes[selection.objects], colours, tags)
 
-    layout = lay_out_graph(nodes.sizes, links.sizes, ends)
-    corner = np.array([area[0] + COLUMN_GAP, max(area[1] - layout.size[1], 0) / 2])
-    nodes.move_to(layout.objects + corner)
-    links.move_to(layout.predicates + corner)
-    for (subject, _), halves in zip(ends, layout.curves + corner):
-        for points, head in zip(halves, ("-", "-|>")):
+    position = {index: number for number, index in enumerate(selection.objects)}
+    pairs = [(position[x.subject_index], position[x.object_index]) for x in selection.triplets]
+    node_objects, node_pairs = unfold(len(names), pairs)
+    node_names = [names[i] for i in node_objects]
+    nodes = _Labels(axes, node_names, [colours[i] for i in node_objects], families, size=10, pad=4)
+    links = _Labels(axes, predicates, [None] * len(predicates), families, size=10, pad=2)
+    layout = lay_out_graph(nodes.sizes, links.sizes, node_pairs)
+    origin = np.array([area[0] + COLUMN_GAP, max(area[1] - layout.size[1], 0) / 2])
+    nodes.move_to(layout.objects + origin)
+    links.move_to(layout.predicates + origin)
+    for (subject, _), curves in zip(node_pairs, layout.curves + origin):
+        style: dict[str, Any] = {"color": colours[subject], "lw": 1.3, "mutation_scale": 10}
+        for points, head in zip(curves, ("-", "-|>")):
             curve = Curve(points, [Curve.MOVETO, *[Curve.CURVE4] * 3])
-            style: dict[str, Any] = {"color": colours[subject], "lw": 1.3, "mutation_scale": 10}
             axes.add_patch(FancyArrowPatch(path=curve, arrowstyle=head, **style))
 
-    width, height = np.maximum(area, corner + layout.size) + _MARGIN
+    width, height = np.maximum(area, origin + layout.size) + _MARGIN
     axes.set(xlim=(-_MARGIN, width), ylim=(height, -_MARGIN), aspect="auto")
     figure.set_size_inches((width + _MARGIN) / 72, (height + _MARGIN) / 72)
     return figure
 
 
-def _wrapped(text: str) -> str:
+def _object_label(name: str, index: int, attributes: str) -> str:
+    """Return a label such as "person 8", with the attributes on a line below it."""
+    # The number is added after wrapping, so that it survives when a long name is cut.
+    return f"{_wrap(name)} {index + 1}\n{_wrap(attributes)}".strip()
+
+
+def _wrap(text: str) -> str:
     return textwrap.fill(printable(text), 24, max_lines=3, placeholder=" …")
 
 
-def _photo(graph: SceneGraph, upright: bool) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-    """The pixels if there are any, the boxes on them, and the width and height."""
-    pixels, orientation = None, AS_STORED
-    if graph.has_picture:
-        pixels, orientation = decode_photo(graph.image_bytes(), graph.image_path or graph.image_id)
-        size = np.array(pixels.shape[1::-1], float)
-    else:
+def _read_photo(
+    graph: SceneGraph, upright: bool
+) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """Return the pixels (None without a photo), the boxes on them, and their width and height."""
+    if not graph.has_picture:
         size = canvas_size(graph)
-    boxes = graph.boxes * np.tile(size, 2) if graph.normalized else graph.boxes
-    boxes = boxes.clip(0, np.tile(size, 2))
-    if pixels is not None and upright:
-        pixels, boxes = upright_pixels(pixels, orientation), upright_boxes(boxes, size, orientation)
-        size = np.array(pixels.shape[1::-1], float)
-    return pixels, boxes, size
+        return None, boxes_on_canvas(graph, size), size
+    pixels, orientation = decode_photo(graph.image_bytes(), graph.image_path or graph.image_id)
+    size = np.array(pixels.shape[1::-1], float)
+    boxes = boxes_on_canvas(graph, size)
+    if upright:
+        pixels = upright_pixels(pixels, orientation)
+        boxes = upright_boxes(boxes, size, orientation)
+    return pixels, boxes, np.array(pixels.shape[1::-1], float)
 
 
 class _Labels:
-    """Texts on a colour, or on white if that is None. `sizes` is (n, 2)."""
+    """Texts on a coloured background, or on white for the colour None. `sizes` is (n, 2)."""
 
     def __init__(
         self,
@@ -172,14 +198,23 @@ class _Labels:
         size: int,
         pad: float,
     ) -> None:
-        self._texts: list[Text] = []
-        for text, colour in zip(texts, colours):
-            box = {"boxstyle": f"round,pad={pad / size}", "fc": colour or "white", "ec": "none"}
-            style: dict[str, Any] = {"color": "white" if colour else "#222222", "bbox": box}
-            # Without parse_math, a name with $ stays text.
-            style.update(parse_math=False, ha="center", va="center", family=families, size=size)
-            self._texts.append(axes.text(0, 0, text, zorder=4, **style))
-        extents = [x.get_window_extent().size for x in self._texts]
+        self._texts = [
+            axes.text(
+                0,
+                0,
+                text,
+                color="white" if colour else "#222222",
+                bbox={"boxstyle": f"round,pad={pad / size}", "fc": colour or "white", "ec": "none"},
+                family=families,
+                size=size,
+                ha="center",
+                va="center",
+                zorder=4,
+                parse_math=False,  # A name with $ in it must stay text.
+            )
+            for text, colour in zip(texts, colours)
+        ]
+        extents = [text.get_window_extent().size for text in self._texts]
         self.sizes = np.reshape(extents, (-1, 2)) * 72 / _DPI + 2 * pad
 
     def move_to(self, centres: np.ndarray) -> None:
@@ -194,20 +229,31 @@ def _draw_photo(
     boxes: np.ndarray,
     colours: list[str],
     tags: _Labels,
-    places: np.ndarray,
-) -> None:
+) -> np.ndarray:
+    """Draw the photo with its boxes and tags, and return the width and height that they take."""
+    # A crowded photo is drawn larger, and a very thin one gets room for tags beside it.
+    scale = max(_PHOTO_SIDE, (4 * tags.sizes.prod(axis=1).sum()) ** 0.5) / size.max()
+    while True:
+        area = np.maximum(size * scale, size.max() * scale / 3)
+        centres = place_tags(boxes * scale, tags.sizes, area)
+        if centres is not None:
+            break
+        scale *= 1.25
+    tags.move_to(centres)
+
+    size = size * scale
     if pixels is None:
         axes.add_patch(Rectangle((0, 0), *size, facecolor="#f1f3f5"))
     else:
         image = Image.fromarray(pixels)
         image.thumbnail(tuple(np.ceil(size * 2 * _DPI / 72)))
         axes.imshow(image, extent=(0, size[0], size[1], 0), interpolation="lanczos")
-    tags.move_to(places)
-    for box, colour, centre, half in zip(boxes, colours, places, tags.sizes / 2):
+    for box, colour, centre, half in zip(boxes * scale, colours, centres, tags.sizes / 2):
         for edge, width, layer in (("white", 3, 1), (colour, 1.8, 2)):
             outline: dict[str, Any] = {"fill": False, "ec": edge, "lw": width, "zorder": layer}
             axes.add_patch(Rectangle(tuple(box[:2]), *(box[2:] - box[:2]), **outline))
         corners = box[[[0, 1], [2, 1], [0, 3], [2, 3]]]
         corner = corners[np.linalg.norm(corners - centre, axis=1).argmin()]
-        if (abs(corner - centre) > half + 1).any():  # a tag that had to move points at its box
+        if (abs(corner - centre) > half + 1).any():  # A tag that had to move points at its box.
             axes.plot(*zip(centre, corner), color=colour, lw=1, zorder=3)
+    return area

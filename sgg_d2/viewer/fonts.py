@@ -1,4 +1,4 @@
-"""Finding installed fonts for names in any script."""
+"""Find installed fonts for names in any script."""
 
 import unicodedata
 from contextlib import suppress
@@ -7,37 +7,39 @@ from functools import cache
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 
-_FIRST = "DejaVu Sans"  # comes with Matplotlib
+_DEFAULT_FAMILY = "DejaVu Sans"  # It comes with Matplotlib.
 
 
 @cache
 def _characters(path: str) -> frozenset[int]:
     try:
         return frozenset(FT2Font(path).get_charmap())
-    except (OSError, RuntimeError):  # removed since Matplotlib listed it
+    except (OSError, RuntimeError):  # The font was removed after Matplotlib listed it.
         return frozenset()
 
 
 @cache
-def _installed() -> list[font_manager.FontEntry]:
-    """Matplotlib lists the system's fonts once, and never notices a new one by itself."""
+def _installed_fonts() -> list[font_manager.FontEntry]:
+    """Return all installed fonts, with the sans-serif ones first."""
+    # Matplotlib lists the system's fonts once, and never notices a new one by itself.
     manager = font_manager.fontManager
     for path in set(font_manager.findSystemFonts()) - {x.fname for x in manager.ttflist}:
-        with suppress(OSError, RuntimeError, ValueError):  # damaged, or not scalable
+        with suppress(OSError, RuntimeError, ValueError):  # The font is damaged, or not scalable.
             manager.addfont(path)
     return sorted(manager.ttflist, key=lambda x: ("Sans" not in x.name, x.name, x.fname))
 
 
 def families_for(text: str) -> tuple[list[str], str]:
-    """Font families that between them draw `text`, and the characters that none has."""
+    """Return font families that together can draw `text`, and the characters that no font has."""
     missing = {ord(x) for x in text if unicodedata.category(x)[0] not in "CZ"}
-    families = [_FIRST]
-    missing -= _characters(str(font_manager.findfont(_FIRST)))
-    for font in _installed() if missing else ():
+    families = [_DEFAULT_FAMILY]
+    missing -= _characters(str(font_manager.findfont(_DEFAULT_FAMILY)))
+    for font in _installed_fonts() if missing else ():
         if not missing:
             break
-        # That font has a placeholder for every character.
-        if "Last Resort" not in font.name and (found := missing & _characters(font.fname)):
+        if "Last Resort" in font.name:  # This font has only a placeholder for every character.
+            continue
+        if covered := missing & _characters(font.fname):
             families.append(font.name)
-            missing -= found
+            missing -= covered
     return families, "".join(map(chr, sorted(missing)))

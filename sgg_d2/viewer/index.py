@@ -1,128 +1,153 @@
-"""What searching, sorting and statistics need of a whole dataset, read in one pass."""
+"""An index of a whole dataset, read in one pass, for searching, sorting and statistics."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ..analysis.misses import judge
-from ..analysis.tables import Table
+from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run
+from ..graph import SceneGraph
 from ..transforms.renaming import plain_name
 from ..utils.errors import InputError
 
-# Each search field, and the kind of names that it takes.
-FIELDS = {
+# Each search field, and the part of the vocabulary that it searches.
+SEARCH_FIELDS = {
     "subject": "objects",
     "predicate": "predicates",
     "object": "objects",
     "attribute": "attributes",
 }
-_NAMES_LISTED = 200
+_TRIPLET_FIELDS = ("subject", "predicate", "object")
+_MAX_NAMES_LISTED = 200
 
 
-class Index:
-    """Tables whose first column is the image's row.
+def hit_ranks(truth: SceneGraph, runs: Sequence[Run]) -> list[np.ndarray]:
+    """Return, for each run, the rank that first hits each of an image's triplets, or NEVER."""
+    return [judge(truth, run.of(truth), run.limit).ranks for run in runs]
+
+
+class DatasetIndex:
+    """The labels of a dataset's N boxes, A attributes and T triplets, as integer tables.
+
+    Args:
+        truth: The dataset.
+        runs: The predictions by whose recall the images can be sorted.
+        report_progress: Is called with the share of the images that have been read.
 
     Attributes:
-        boxes: (N, 2) with the class. attributes: (A, 3) with its box's class, and its id.
-        triplets: (T, 4) with the subject's class, the predicate and the object's class.
-        ranks: for each run, (T,) the rank that hits each triplet.
-        problems: what is wrong with each row that could not be read.
+        boxes: (N, 2) the image's row, and the class.
+        attributes: (A, 3) the image's row, the box's class, and the attribute.
+        triplets: (T, 4) the image's row, the subject's class, the predicate and the object's class.
+        ranks: For each run, (T,) the rank that first hits each triplet.
+        image_ids: The id of each row, or "" if the row could not be read.
+        problems: The error message of each row that could not be read.
     """
 
     def __init__(
         self,
         truth: SceneGraphDataset,
         runs: Sequence[Run],
-        report: Callable[[float], None] = lambda share: None,
+        report_progress: Callable[[float], None] = lambda share: None,
     ) -> None:
-        self.vocabulary, self.ids, self.problems = truth.vocabulary, [""] * len(truth), list[str]()
-        parts: dict[object, list[np.ndarray]] = defaultdict(list)
+        self.vocabulary = truth.vocabulary
+        self.image_ids = [""] * len(truth)
+        self.problems: list[str] = []
+        # Each list starts with an empty piece, so that an empty dataset has the right shapes.
+        boxes, attributes, triplets = ([np.zeros((0, width), np.int32)] for width in (2, 3, 4))
+        ranks = [[np.zeros(0, np.int32)] for _ in runs]
         for row in range(len(truth)):
-            report(row / len(truth))
+            report_progress(row / len(truth))
             try:
                 graph = truth[row]
-                ranks = [judge(graph, run.of(graph), run.limit).ranks for run in runs]
+                image_ranks = hit_ranks(graph, runs)
             except InputError as error:
                 self.problems.append(str(error))
                 continue
-            self.ids[row], labels, (s, o, predicates) = (
-                graph.image_id,
-                graph.labels,
-                graph.relations.T,
-            )
-            owners, attributes = graph.attributes.T
-            for key, columns in (
-                ("boxes", [labels]),
-                ("attributes", [labels[owners], attributes]),
-                ("triplets", [labels[s], predicates, labels[o]]),
-            ):
-                parts[key].append(np.array([np.full(len(columns[0]), row), *columns], np.int32).T)
-            for number, own in enumerate(ranks):
-                parts[number].append(own)
+            self.image_ids[row] = graph.image_id
+            subjects, objects, predicates = graph.relations.T
+            owners, attribute_ids = graph.attributes.T
+            boxes.append(_table(row, graph.labels))
+            attributes.append(_table(row, graph.labels[owners], attribute_ids))
+            triplets.append(_table(row, graph.labels[subjects], predicates, graph.labels[objects]))
+            for pieces, piece in zip(ranks, image_ranks):
+                pieces.append(piece)
+        self.boxes = np.concatenate(boxes)
+        self.attributes = np.concatenate(attributes)
+        self.triplets = np.concatenate(triplets)
+        self.ranks = [np.concatenate(pieces) for pieces in ranks]
 
-        def joined(key: object, *shape: int) -> np.ndarray:
-            return np.concatenate([np.zeros((0, *shape), np.int32), *parts[key]])
+    def _matches(self, field: str, text: str, ids: np.ndarray) -> np.ndarray:
+        """Return a mask of the `ids` whose name is `text` or, if no name is, contains `text`."""
+        names = list(map(plain_name, getattr(self.vocabulary, SEARCH_FIELDS[field])))
+        text = plain_name(text)
+        if text in names:
+            return np.array([name == text for name in names], dtype=bool)[ids]
+        return np.array([text in name for name in names], dtype=bool)[ids]
 
-        self.boxes, self.attributes = joined("boxes", 2), joined("attributes", 3)
-        self.triplets, self.ranks = joined("triplets", 4), [joined(x) for x in range(len(runs))]
-
-    def _named(self, field: str, text: str, ids: np.ndarray) -> np.ndarray:
-        """Which of `ids` have the name or, if no name is exactly that, contain it."""
-        names = list(map(plain_name, getattr(self.vocabulary, FIELDS[field])))
-        wanted = plain_name(text)
-        fits = [x == wanted for x in names] if wanted in names else [wanted in x for x in names]
-        return np.array(fits, dtype=bool)[ids]
-
-    def _triplets(self, query: Mapping[str, str]) -> np.ndarray:
-        fitting = np.ones(len(self.triplets), dtype=bool)
-        for column, field in enumerate(("subject", "predicate", "object"), start=1):
+    def _rows_with_triplet(self, query: Mapping[str, str]) -> np.ndarray:
+        if not len(self.triplets) and not query.get("predicate"):
+            # In a file without any triplet, a subject or an object is searched among the boxes.
+            name = query.get("subject") or query["object"]
+            return self.boxes[self._matches("object", name, self.boxes[:, 1]), 0]
+        matching = np.ones(len(self.triplets), dtype=bool)
+        for column, field in enumerate(_TRIPLET_FIELDS, start=1):
             if query.get(field):
-                fitting &= self._named(field, query[field], self.triplets[:, column])
-        return fitting
+                matching &= self._matches(field, query[field], self.triplets[:, column])
+        return self.triplets[matching, 0]
 
     def search(self, query: Mapping[str, str]) -> np.ndarray:
-        """The rows in which one triplet fits the query's fields, and one box has its attribute."""
-        rows = np.flatnonzero([query.get("id", "") in image_id for image_id in self.ids])
-        if any(map(query.get, ("subject", "predicate", "object"))):
-            found = self.triplets[self._triplets(query), 0]
-            if not len(self.triplets) and not query.get("predicate"):  # a file of boxes alone
-                name = query.get("subject") or query["object"]
-                found = self.boxes[self._named("object", name, self.boxes[:, 1]), 0]
-            rows = rows[np.isin(rows, found)]
+        """Return the rows that match the query's "id" and its SEARCH_FIELDS.
+
+        Subject, predicate and object must match in one triplet. The attribute may be on any box.
+        """
+        rows = np.flatnonzero([query.get("id", "") in image_id for image_id in self.image_ids])
+        if any(map(query.get, _TRIPLET_FIELDS)):
+            rows = rows[np.isin(rows, self._rows_with_triplet(query))]
         if text := query.get("attribute"):
-            having = self._named("attribute", text, self.attributes[:, 2])
-            rows = rows[np.isin(rows, self.attributes[having, 0])]
+            matching = self._matches("attribute", text, self.attributes[:, 2])
+            rows = rows[np.isin(rows, self.attributes[matching, 0])]
         return rows
 
-    def by_recall(self, rows: np.ndarray, run: int, k: int, worst: bool) -> np.ndarray:
-        """Among equals, those with more triplets come first. Those with none come last."""
-        images, size = self.triplets[:, 0], len(self.ids)
-        true = np.bincount(images, minlength=size)[rows]
-        recall = np.bincount(images, self.ranks[run] < k, size)[rows] / true.clip(min=1)
-        return rows[np.lexsort((-true, recall if worst else -recall, true == 0))]
+    def by_recall(self, rows: np.ndarray, run_index: int, k: int, worst_first: bool) -> np.ndarray:
+        """Return `rows` sorted by one run's recall at `k`.
 
-    def statistics(self) -> list[Table]:
-        images, used = len(self.ids), {"objects": self.boxes[:, 1]}
-        used.update(predicates=self.triplets[:, 2], attributes=self.attributes[:, 2])
+        At equal recall, images with more triplets come first. Images without any come last.
+        """
+        images = self.triplets[:, 0]
+        totals = np.bincount(images, minlength=len(self.image_ids))[rows]
+        hits = np.bincount(images, self.ranks[run_index] < k, len(self.image_ids))[rows]
+        recall = hits / totals.clip(min=1)
+        return rows[np.lexsort((-totals, recall if worst_first else -recall, totals == 0))]
+
+    def statistics(self) -> list[ResultTable]:
+        """Return a table of totals, then the most frequent classes, predicates and attributes."""
+        num_images = len(self.image_ids)
+        ids_by_kind = {
+            "objects": self.boxes[:, 1],
+            "predicates": self.triplets[:, 2],
+            "attributes": self.attributes[:, 2],
+        }
         totals = [
-            [what, len(ids), f"{len(ids) / max(images, 1):.1f}", len(np.unique(ids))]
-            for what, ids in zip(("boxes", "triplets", "attributes"), used.values())
+            [heading, len(ids), f"{len(ids) / max(num_images, 1):.1f}", len(np.unique(ids))]
+            for heading, ids in zip(("boxes", "triplets", "attributes"), ids_by_kind.values())
         ]
-        columns = ["", "Count", "An image", "Names in use"]
-        tables = [Table("totals", f"{images:,} images", columns, totals, self.problems[:10])]
-        for kind, ids in used.items():
-            names = getattr(self.vocabulary, kind)
-            counts = np.bincount(ids, minlength=len(names))
-            order = np.argsort(-counts, kind="stable")[:_NAMES_LISTED]
-            rows = [[names[i], int(counts[i]), counts[i] / len(ids)] for i in order if counts[i]]
-            if rows:
-                cut = (
-                    [f"the commonest {_NAMES_LISTED}"]
-                    if counts.astype(bool).sum() > len(rows)
-                    else []
-                )
-                tables.append(Table(kind, kind.capitalize(), ["Name", "Count", "Share"], rows, cut))
-        return tables
+        title = f"{num_images:,} images"
+        columns = ["", "Count", "Per image", "Names in use"]
+        tables = [ResultTable("totals", title, columns, totals, self.problems[:10])]
+        return tables + [self._frequencies(k, ids) for k, ids in ids_by_kind.items() if len(ids)]
+
+    def _frequencies(self, kind: str, ids: np.ndarray) -> ResultTable:
+        names = getattr(self.vocabulary, kind)
+        counts = np.bincount(ids, minlength=len(names))
+        order = np.argsort(-counts, kind="stable")[:_MAX_NAMES_LISTED]
+        rows = [[names[i], int(counts[i]), counts[i] / len(ids)] for i in order if counts[i]]
+        is_cut = np.count_nonzero(counts) > len(rows)
+        notes = [f"only the {_MAX_NAMES_LISTED} most frequent are listed"] if is_cut else []
+        return ResultTable(kind, kind.capitalize(), ["Name", "Count", "Share"], rows, notes)
+
+
+def _table(row: int, *columns: np.ndarray) -> np.ndarray:
+    """Stack one image's columns behind a column that holds its row."""
+    return np.array([np.full(len(columns[0]), row), *columns], np.int32).T

@@ -1,4 +1,8 @@
-"""Placing labels so that no two overlap. Sizes are (width, height), and y grows downwards."""
+"""Place labels so that no two overlap: as a node-link graph, or as tags on a photo.
+
+Sizes are (width, height), and y grows downwards. The graph has a node for each of N objects and
+for each of R triplets' predicates. Node N + r is the predicate of triplet r.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,14 +13,20 @@ import numpy as np
 from ..graph import SceneGraph
 from ..utils.images import image_size
 
-COLUMN_GAP, ROW_GAP = 22.0, 8.0
+COLUMN_GAP = 22.0
+ROW_GAP = 8.0
+
+Pairs = Sequence[tuple[int, int]]  # The subject node and the object node of each triplet.
 
 
 class GraphLayout(NamedTuple):
-    """The centres of N objects and R predicates, and the size of the whole.
+    """Where the nodes and arrows of a graph go.
 
-    `curves` is (R, 2, 4, 2): cubic Bézier curves from the subject to each predicate, and from that
-    to the object.
+    Attributes:
+        objects, predicates: (N, 2) and (R, 2) the centres of the nodes.
+        size: The width and height of the whole graph.
+        curves: (R, 2, 4, 2) two cubic Bézier curves for each triplet: from the subject to the
+            predicate, and from the predicate to the object.
     """
 
     objects: np.ndarray
@@ -25,8 +35,16 @@ class GraphLayout(NamedTuple):
     curves: np.ndarray
 
 
+class _Forest(NamedTuple):
+    """Trees over the nodes that are in a triplet. `depths` lists parents before their children."""
+
+    roots: list[int]
+    children: dict[int, list[int]]
+    depths: dict[int, int]
+
+
 def canvas_size(graph: SceneGraph, *others: SceneGraph) -> np.ndarray:
-    """The image's width and height or, if those are unknown, enough for all the boxes."""
+    """Return the image's width and height or, if they are unknown, a size that holds all boxes."""
     if graph.width:
         return np.array([graph.width, graph.height], dtype=float)
     if graph.has_picture and (size := image_size(graph.image_bytes())):
@@ -35,113 +53,165 @@ def canvas_size(graph: SceneGraph, *others: SceneGraph) -> np.ndarray:
     return corners.max(axis=0, initial=1)
 
 
-Ends = Sequence[tuple[int, int]]
+def boxes_on_canvas(graph: SceneGraph, size: np.ndarray) -> np.ndarray:
+    """Return the graph's boxes in the pixels of a canvas of this `size`, clipped to it."""
+    limits = np.tile(size, 2)
+    boxes = graph.boxes * limits if graph.normalized else graph.boxes
+    return boxes.clip(0, limits)
 
 
-def _forest(count: int, ends: Ends) -> tuple[list[int], dict[int, list[int]], dict[int, int]]:
-    """Roots, children, and each node's depth, parents first.
-
-    Node `count + r` is predicate r. An object hangs from the first predicate that reaches it.
-    """
+def _spanning_forest(num_objects: int, pairs: Pairs) -> _Forest:
+    """Search breadth first. An object becomes the child of the first predicate that reaches it."""
     children: dict[int, list[int]] = defaultdict(list)
-    for row, (subject, _) in enumerate(ends):
-        children[subject].append(count + row)
-    targets, roots, depths = {o for s, o in ends if s != o}, [], dict[int, int]()
-    for root in sorted(children, key=targets.__contains__):
+    for row, (subject, _) in enumerate(pairs):
+        children[subject].append(num_objects + row)
+    targets = {target for subject, target in pairs if subject != target}
+    roots = []
+    depths: dict[int, int] = {}
+    # Subjects that no arrow points at make the best roots, so they come first.
+    for root in sorted(children, key=lambda subject: subject in targets):
         if root in depths:
             continue
         roots.append(root)
         depths[root] = 0
-        for node in (queue := [root]):
+        queue = [root]
+        for node in queue:
             for predicate in children[node]:
                 depths[predicate] = depths[node] + 1
-                if (target := ends[predicate - count][1]) not in depths:
+                _, target = pairs[predicate - num_objects]
+                if target not in depths:
                     depths[target] = depths[node] + 2
                     children[predicate].append(target)
                     queue.append(target)
-    return roots, children, depths
+    return _Forest(roots, children, depths)
 
 
-def unfold(count: int, ends: Ends) -> tuple[list[int], Ends]:
-    """Each node's object, and the ends as nodes.
+def unfold(num_objects: int, pairs: Pairs) -> tuple[list[int], Pairs]:
+    """Give an arrow a copy of its object if it would run backwards or across other labels.
 
-    An arrow that would run back, or across other labels, gets a copy of its object instead.
+    Returns:
+        The object that each node shows, with the copies last, and `pairs` in terms of those nodes.
     """
-    depths, objects, unfolded = _forest(count, ends)[2], list(range(count)), []
-    for subject, target in ends:
+    depths = _spanning_forest(num_objects, pairs).depths
+    node_objects = list(range(num_objects))
+    node_pairs = []
+    for subject, target in pairs:
         if depths[target] != depths[subject] + 2:
-            objects.append(target)
-            target = len(objects) - 1
-        unfolded.append((subject, target))
-    return objects, unfolded
+            node_objects.append(target)
+            target = len(node_objects) - 1
+        node_pairs.append((subject, target))
+    return node_objects, node_pairs
 
 
-def lay_out_graph(object_sizes: np.ndarray, predicate_sizes: np.ndarray, ends: Ends) -> GraphLayout:
-    """Trees of `unfold`'s nodes, from left to right, and under them those without a relation."""
-    count, sizes = len(object_sizes), np.concatenate([object_sizes, predicate_sizes])
-    roots, children, depth_of = _forest(count, ends)
-    centres, depths, order = np.zeros_like(sizes), np.full(len(sizes), -1), list(depth_of)
-    depths[order] = list(depth_of.values())
-    heights = sizes[:, 1] + ROW_GAP  # of the band that a node and its descendants have alone
-    for node in reversed(order):
-        heights[node] = max(heights[node], heights[children[node]].sum())
+def lay_out_graph(
+    object_sizes: np.ndarray, predicate_sizes: np.ndarray, pairs: Pairs
+) -> GraphLayout:
+    """Lay out trees that grow from left to right, and below them the objects without a triplet.
+
+    Args:
+        object_sizes, predicate_sizes: (N, 2) and (R, 2) the sizes of the labels.
+        pairs: The triplets' nodes, from `unfold`.
+    """
+    num_objects = len(object_sizes)
+    sizes = np.concatenate([object_sizes, predicate_sizes])
+    forest = _spanning_forest(num_objects, pairs)
+    centres, size = _place_trees(forest, sizes)
+    if unrelated := [node for node in range(num_objects) if node not in forest.depths]:
+        top = size[1] + 2 * ROW_GAP if forest.roots else 0.0
+        centres[unrelated], size = _place_in_rows(sizes[unrelated], top, min_width=size[0])
+
+    def curve(from_node: int, to_node: int) -> np.ndarray:
+        start = centres[from_node] + np.array([sizes[from_node, 0] / 2, 0])
+        end = centres[to_node] - np.array([sizes[to_node, 0] / 2, 0])
+        handle = (end - start) * (0.6, 0)
+        return np.array([start, start + handle, end - handle, end])
+
+    curves = [
+        (curve(subject, predicate), curve(predicate, target))
+        for predicate, (subject, target) in enumerate(pairs, start=num_objects)
+    ]
+    return GraphLayout(
+        centres[:num_objects], centres[num_objects:], size, np.reshape(curves, (-1, 2, 4, 2))
+    )
+
+
+def _place_trees(forest: _Forest, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the centres of the nodes, with a column for each depth, and the size of the whole."""
+    roots, children, depths = forest
+    centres = np.zeros_like(sizes)
+    # A node and its descendants have a horizontal band to themselves.
+    band_heights = sizes[:, 1] + ROW_GAP
+    for node in reversed(depths):
+        band_heights[node] = max(band_heights[node], band_heights[children[node]].sum())
 
     def stack(nodes: list[int], middle: float) -> None:
-        own = heights[nodes]
-        centres[nodes, 1] = middle - own.sum() / 2 + own.cumsum() - own / 2
+        heights = band_heights[nodes]
+        centres[nodes, 1] = middle - heights.sum() / 2 + heights.cumsum() - heights / 2
 
-    bottom, right = float(heights[roots].sum()), 0.0
+    bottom = float(band_heights[roots].sum())
     stack(roots, bottom / 2)
-    for node in order:
+    for node in depths:
         stack(children[node], centres[node, 1])
-    for depth in range(depths.max(initial=-1) + 1):
-        width = sizes[depths == depth, 0].max()
-        centres[depths == depth, 0] = right + width / 2
-        joining = depth % 2 and not all(children[x] for x in order if depth_of[x] == depth)
-        right += width + COLUMN_GAP * (2.5 if joining else 1)  # room for arrows to a shared object
 
-    alone = np.flatnonzero(depths < 0)
-    padded = sizes[alone] + ROW_GAP
-    if len(alone):
-        right = max(right, padded[:, 0].max(), padded.prod(axis=1).sum() ** 0.5)
-        x, y, bottom = 0.0, bottom + 2 * ROW_GAP * bool(roots), 0.0
-        for node, (width, height) in zip(alone.tolist(), padded.tolist()):
-            if x + width > right:
-                x, y = 0.0, bottom
-            centres[node] = (x, y) + sizes[node] / 2
-            x, bottom = x + width, max(bottom, y + height)
+    right = 0.0
+    for depth in sorted(set(depths.values())):
+        column = [node for node in depths if depths[node] == depth]
+        width = sizes[column, 0].max()
+        centres[column, 0] = right + width / 2
+        # A predicate without a child points at an object in another band, which takes more room.
+        crosses_bands = depth % 2 == 1 and not all(children[node] for node in column)
+        right += width + COLUMN_GAP * (2.5 if crosses_bands else 1)
+    return centres, np.array([right, bottom])
 
-    def curve(start: int, end: int) -> np.ndarray:
-        a = centres[start] + np.array([sizes[start, 0] / 2, 0])
-        b = centres[end] + np.array([-sizes[end, 0] / 2, 0])
-        reach = (b - a) * (0.6, 0)
-        return np.array([a, a + reach, b - reach, b])
 
-    curves = [(curve(s, count + r), curve(count + r, o)) for r, (s, o) in enumerate(ends)]
-    size = np.array([right, bottom])
-    return GraphLayout(centres[:count], centres[count:], size, np.reshape(curves, (-1, 2, 4, 2)))
+def _place_in_rows(
+    sizes: np.ndarray, top: float, min_width: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fill rows from `top` downwards. Return the centres, and the right and bottom edge."""
+    padded = sizes + ROW_GAP
+    right = max(min_width, padded[:, 0].max(), padded.prod(axis=1).sum() ** 0.5)
+    corners = []
+    x = 0.0
+    y = bottom = top
+    for width, height in padded.tolist():
+        if x + width > right:
+            x = 0.0
+            y = bottom
+        corners.append((x, y))
+        x += width
+        bottom = max(bottom, y + height)
+    return np.array(corners) + sizes / 2, np.array([right, bottom])
 
 
 def place_tags(boxes: np.ndarray, sizes: np.ndarray, area: np.ndarray) -> np.ndarray | None:
-    """(N, 2) centres of the tags of (N, 4) boxes, or None if they do not fit in `area`.
+    """Return (N, 2) the centres of the boxes' tags, or None if the tags do not fit.
 
-    A tag goes on its box's corner if it can, and else to the nearest free place.
+    A tag goes on a corner of its box if one is free, and otherwise to the nearest free place.
+    Small boxes choose first.
+
+    Args:
+        boxes: (N, 4) x1, y1, x2, y2.
+        sizes: (N, 2) the sizes of the tags.
+        area: The width and height within which the tags must stay.
     """
-    centres, steps = np.zeros_like(sizes), np.linspace(0, 1, 40)
+    if (sizes > area).any():
+        return None
+    centres = np.zeros_like(sizes)
+    steps = np.linspace(0, 1, 40)
     grid = np.stack(np.meshgrid(steps, steps), axis=2).reshape(-1, 2)
-    done: list[int] = []
-    for index in (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).argsort(kind="stable"):  # small first
-        (x1, y1, x2, y2), half = boxes[index], sizes[index] / 2
-        if (sizes[index] > area).any():
-            return None
-        rows = y1 - half[1], y1 + half[1], y2 + half[1], y2 - half[1]
-        corners = np.array([(x, y) for x in (x1 + half[0], x2 - half[0]) for y in rows])
+    placed: list[int] = []
+    for index in (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).argsort(kind="stable"):
+        x1, y1, x2, y2 = boxes[index]
+        half = sizes[index] / 2
+        ys = (y1 - half[1], y1 + half[1], y2 + half[1], y2 - half[1])
+        corners = np.array([(x, y) for x in (x1 + half[0], x2 - half[0]) for y in ys])
         anywhere = half + grid * (area - 2 * half)
         nearest = np.linalg.norm(anywhere - corners[0], axis=1).argsort(kind="stable")
-        places = np.concatenate([corners.clip(half, area - half), anywhere[nearest]])
-        apart = abs(places[:, None] - centres[done]) >= half + sizes[done] / 2 + 1
-        if not (free := apart.any(axis=2).all(axis=1)).any():
+        candidates = np.concatenate([corners.clip(half, area - half), anywhere[nearest]])
+        apart = abs(candidates[:, None] - centres[placed]) >= half + sizes[placed] / 2 + 1
+        is_free = apart.any(axis=2).all(axis=1)
+        if not is_free.any():
             return None
-        centres[index] = places[free.argmax()]
-        done.append(index)
+        centres[index] = candidates[is_free.argmax()]
+        placed.append(index)
     return centres

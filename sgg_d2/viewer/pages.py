@@ -1,4 +1,4 @@
-"""What the served pages and the report have in common."""
+"""The data and the templates that the served pages and the report share."""
 
 import base64
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ import jinja2
 
 from ..analysis.comparison import compare
 from ..analysis.error_sources import analyze
-from ..analysis.tables import Table
+from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, one_mode
 from ..metrics.comparison import MetricSet
 
-TEMPLATES = jinja2.Environment(
+_TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
@@ -22,12 +22,19 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 # A heading, and its tables, each with its plot as a data URL if it has one.
-Section = tuple[str, list[tuple[Table, str | None]]]
+Section = tuple[str, list[tuple[ResultTable, str | None]]]
 
 
 @dataclass
 class ViewerData:
-    """What is looked at. `models` has each model's files, in the order of MODES."""
+    """A dataset and the predictions that are shown beside it.
+
+    Attributes:
+        name: The dataset's name in headings.
+        metric_set: The dataset, and the metrics to report on it.
+        models: Each model's prediction files, in the order of MODES.
+        train: The training sets, as in `analyze`.
+    """
 
     name: str
     metric_set: MetricSet
@@ -36,29 +43,36 @@ class ViewerData:
 
     @property
     def truth(self) -> SceneGraphDataset:
+        """The dataset, which serves as the ground truth."""
         return self.metric_set.truth
 
     @property
     def runs(self) -> list[Run]:
+        """One prediction file for each model, all of the same mode if that is possible."""
         return one_mode(self.models)
 
     def analyses(self) -> list[Section]:
+        """Return the tables of `compare`, and then those of `analyze` for each model."""
         if not self.models:
             return []
         sections = [("Scores", compare(self.metric_set, self.models))]
-        sections += [(x[0].name, analyze(self.metric_set, x, self.train)) for x in self.models]
-        return [(title, list(map(_with_plot, own))) for title, own in sections]
+        for runs in self.models:
+            sections.append((runs[0].name, analyze(self.metric_set, runs, self.train)))
+        return [(title, list(map(_with_plot, tables))) for title, tables in sections]
 
 
-def _with_plot(table: Table) -> tuple[Table, str | None]:
-    from .plots import PLOTS, plot_table  # Matplotlib is slow to import
+def _with_plot(table: ResultTable) -> tuple[ResultTable, str | None]:
+    from .plots import PLOTS, plot_table  # Matplotlib is slow to import.
 
-    return table, data_url("png", plot_table(table)) if table.key in PLOTS else None
-
-
-def data_url(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    plot = data_url("png", plot_table(table)) if table.key in PLOTS else None
+    return table.with_joined_interval(), plot
 
 
-def render(template: str, **values: Any) -> bytes:
-    return TEMPLATES.get_template(template).render(values).encode(errors="replace")
+def data_url(image_format: str, content: bytes) -> str:
+    """Return a URL that holds the image file `content` itself."""
+    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"
+
+
+def render_template(template: str, **values: Any) -> bytes:
+    """Return a page of the folder templates/, filled in with `values`, as UTF-8."""
+    return _TEMPLATES.get_template(template).render(values).encode(errors="replace")

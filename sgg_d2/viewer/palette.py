@@ -7,4 +7,5 @@ PALETTE = (
 
 
 def colour_of(index: int) -> str:
+    """Return the colour of the object with this index. The colours repeat."""
     return PALETTE[index % len(PALETTE)]

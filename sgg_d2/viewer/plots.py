@@ -1,4 +1,4 @@
-"""Plots of scores."""
+"""Plot result tables, and the trade-off between recall and mean recall."""
 
 import io
 import warnings
@@ -12,22 +12,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..analysis.tables import Table
+from ..analysis.tables import ResultTable
 from ..utils.errors import check_choice, printable
-from ..utils.files import atomic_write, refuse_existing
+from ..utils.files import atomic_write, check_output
 from .fonts import families_for
 from .palette import PALETTE, colour_of
 
-_MOST_BARS = 60
+_MAX_ROWS = 60
 
 
 def check_plot_path(path: Path, overwrite: bool) -> None:
+    """Raise an InputError unless a plot can be saved as `path`."""
     check_choice(f"{path}: the plot's format", path.suffix[1:].lower(), ("png", "svg", "pdf"))
-    refuse_existing([path], overwrite)
+    check_output([path], overwrite=overwrite)
 
 
 @contextmanager
-def _plotting(height: float, text: str, kind: str, content: io.BytesIO) -> Iterator[Axes]:
+def _plotting(height: float, text: str, file_format: str, content: io.BytesIO) -> Iterator[Axes]:
+    """Yield axes with fonts that can draw `text`, and then save their figure into `content`."""
     style: Any = {"font.family": families_for(text)[0], "text.parse_math": False, "font.size": 9}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -36,12 +38,19 @@ def _plotting(height: float, text: str, kind: str, content: io.BytesIO) -> Itera
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
         yield axes
-        figure.savefig(content, format=kind)
+        figure.savefig(content, format=file_format)
 
 
 def plot_tradeoff(rows: np.ndarray, keys: Sequence[str], path: Path) -> None:
-    """`rows` is (n, 3): the strength, recall and mean recall."""
-    with _plotting(4, "", path.suffix[1:].lower(), content := io.BytesIO()) as axes:
+    """Save a plot of mean recall against recall, with a point for each strength of adjustment.
+
+    Args:
+        rows: (n, 3) the strength, and the recall and mean recall as fractions.
+        keys: The names of the two metrics.
+        path: The file, whose suffix gives the format.
+    """
+    content = io.BytesIO()
+    with _plotting(4, "", path.suffix[1:].lower(), content) as axes:
         axes.plot(*(100 * rows[:, 1:].T), "o-", color=PALETTE[0])
         for strength, *point in rows * [1, 100, 100]:
             axes.annotate(f"{strength:g}", tuple(point), (4, 4), textcoords="offset points")
@@ -60,45 +69,54 @@ def _label_rows(axes: Axes, labels: Sequence[str], unit: str) -> None:
 
 
 def _bars(axes: Axes, rows: list[list], names: list[str], factor: int, unit: str) -> None:
-    """A bar in each row for each of `names`, which are its last columns."""
+    """Draw a group of bars for each row. `names` are the headings of its last columns."""
     step = 0.8 / len(names)
     for number, name in enumerate(names):
         lengths = [factor * row[number - len(names)] for row in rows]
-        places = np.arange(len(rows)) - 0.4 + step * (number + 0.5)
-        axes.barh(places, lengths, step, color=colour_of(number), label=name)
+        positions = np.arange(len(rows)) - 0.4 + step * (number + 0.5)
+        axes.barh(positions, lengths, step, color=colour_of(number), label=name)
     _label_rows(axes, [row[0] for row in rows], unit)
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _causes(axes: Axes, table: Table) -> None:
+def _causes(axes: Axes, table: ResultTable) -> None:
+    # The last two rows hold the totals.
     _bars(axes, table.rows[:-2], table.columns[1:], 1, "true triplets")
 
 
-def _predicates(axes: Axes, table: Table) -> None:
-    _bars(axes, table.rows[:_MOST_BARS], table.columns[3:], 100, "per cent; commonest first")
+def _predicates(axes: Axes, table: ResultTable) -> None:
+    _bars(
+        axes,
+        table.rows[:_MAX_ROWS],
+        table.columns[3:],
+        100,
+        "per cent; most frequent predicate first",
+    )
 
 
-def _differences(axes: Axes, table: Table) -> None:
-    rows = table.rows[:_MOST_BARS]
-    for place, (*_, lead, low, high, clear) in enumerate(rows):
-        colour = PALETTE[0] if clear == "yes" else "#868e96"
-        axes.plot([100 * low, 100 * high], [place] * 2, color=colour)
-        axes.plot(100 * lead, place, "o", color=colour)
+def _differences(axes: Axes, table: ResultTable) -> None:
+    rows = table.rows[:_MAX_ROWS]
+    for position, (*_, difference, low, high, significant) in enumerate(rows):
+        colour = PALETTE[0] if significant == "yes" else "#868e96"
+        axes.plot([100 * low, 100 * high], [position] * 2, color=colour)
+        axes.plot(100 * difference, position, "o", color=colour)
     axes.axvline(0, color="black", lw=0.8)
-    _label_rows(axes, [f"{a} - {b}, {key}" for a, b, key, *_ in rows], "points, with 95% interval")
+    labels = [f"{model} - {baseline}, {key}" for model, baseline, key, *_ in rows]
+    _label_rows(axes, labels, "percentage points, with 95% confidence interval")
 
 
-PLOTS: dict[str, Callable[[Axes, Table], None]] = {
+PLOTS: dict[str, Callable[[Axes, ResultTable], None]] = {
     "causes": _causes,
     "predicates": _predicates,
     "differences": _differences,
 }
 
 
-def plot_table(table: Table) -> bytes:
-    """A PNG, for a table whose key is in PLOTS."""
-    height = 1.3 + 0.27 * min(len(table.rows), _MOST_BARS)
-    with _plotting(height, str(table.cells()), "png", content := io.BytesIO()) as axes:
+def plot_table(table: ResultTable) -> bytes:
+    """Return a PNG plot of a table whose key is in PLOTS."""
+    height = 1.3 + 0.27 * min(len(table.rows), _MAX_ROWS)
+    content = io.BytesIO()
+    with _plotting(height, str(table.cells()), "png", content) as axes:
         PLOTS[table.key](axes, table)
         axes.set_title(table.title)
     return content.getvalue()

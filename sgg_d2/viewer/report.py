@@ -1,4 +1,4 @@
-"""One HTML file with the scores, the analyses and some examples."""
+"""Write one self-contained HTML file with the scores, the analyses and some example images."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,41 +9,51 @@ import numpy as np
 
 from ..utils.errors import InputError
 from ..utils.files import atomic_write
-from .index import Index
-from .pages import ViewerData, data_url, render
-from .panels import jpeg, panels
+from .index import DatasetIndex
+from .pages import ViewerData, data_url, render_template
+from .panels import encode_jpeg, make_panels
 
 _PICTURE_SIDE = 720
 
 
 def write_report(
-    subject: ViewerData, path: Path, count: int, image_ids: Sequence[str] = ()
+    data: ViewerData, path: Path, num_examples: int, image_ids: Sequence[str] = ()
 ) -> None:
-    """Without `image_ids`, `count` examples span the first model's recalls from worst to best."""
-    truth, runs, k = subject.truth, subject.runs, subject.metric_set.k
+    """Write the report to `path`.
+
+    Args:
+        data: The dataset and the predictions.
+        path: The HTML file.
+        num_examples: How many images to show. They span the first model's recalls, worst first.
+        image_ids: The images to show in place of those.
+    """
+    truth = data.truth
+    k = data.metric_set.k
     if unknown := [key for key in image_ids if key not in truth.positions]:
         raise InputError(f"{truth.path} has no image {unknown[0]!r}")
-    index = Index(truth, runs)
+    index = DatasetIndex(truth, data.runs)
     if index.problems:
         raise InputError(index.problems[0])
     rows = np.array([truth.positions[key] for key in image_ids], dtype=np.int64)
     if not image_ids:
         rows = np.unique(index.triplets[:, 0]) if len(index.triplets) else np.arange(len(truth))
-        rows = index.by_recall(rows, 0, k, worst=True) if runs else rows
-        rows = rows[np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int))]
+        if data.runs:
+            rows = index.by_recall(rows, run_index=0, k=k, worst_first=True)
+        evenly_spaced = np.linspace(0, len(rows) - 1, min(num_examples, len(rows))).astype(int)
+        rows = rows[np.unique(evenly_spaced)]
 
     examples = []
     for graph in (truth[row] for row in rows.tolist()):
         picture = None
-        with suppress(InputError):  # then its boxes are on a blank canvas
-            picture = data_url("jpeg", jpeg(graph, _PICTURE_SIDE))
-        examples.append((graph.image_id, picture, panels(graph, runs, k, 0)))
+        with suppress(InputError):  # Without a readable photo, the boxes go on a blank canvas.
+            picture = data_url("jpeg", encode_jpeg(graph, _PICTURE_SIDE))
+        examples.append((graph.image_id, picture, make_panels(graph, data.runs, k, min_score=0)))
     static = files(__package__) / "static"
-    page = render(
+    page = render_template(
         "report.html",
-        name=subject.name,
+        name=data.name,
         k=k,
-        sections=subject.analyses(),
+        sections=data.analyses(),
         statistics=index.statistics(),
         examples=examples,
         style=(static / "style.css").read_text("utf-8"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.analysis.error_sources import frequency_groups
 from sgg_d2.analysis.misses import CAUSES, HIT, judge
-from sgg_d2.analysis.tables import SUFFIXES, Table, format_tables
+from sgg_d2.analysis.tables import INTERVAL_COLUMNS, SUFFIXES, ResultTable, format_tables
 from sgg_d2.cli import main
 from sgg_d2.datasets.runs import short_names
 
@@ -23,12 +23,12 @@ LABELS = [0, 1, 2, 0, 1, 2]
 
 
 def graph(relations, image_id="a", **fields):
-    own = {"boxes": BOXES, "labels": LABELS, "vocabulary": NAMES, "width": 200, "height": 50}
-    return SceneGraph.from_relations(relations, image_id=image_id, **own | fields)
+    defaults = {"boxes": BOXES, "labels": LABELS, "vocabulary": NAMES, "width": 200, "height": 50}
+    return SceneGraph.from_relations(relations, image_id=image_id, **defaults | fields)
 
 
 TRUTH = graph([[0, 1, 0], [0, 2, 1], [3, 1, 0], [3, 2, 1], [3, 4, 0], [0, 5, 1]])
-FOUND = graph(
+PREDICTION = graph(
     [[0, 1, 0], [3, 1, 2], [0, 2, 1]],
     triplet_scores=[0.9, 0.8, 0.7],
     boxes=[*BOXES[:5], [150, 0, 170, 15]],
@@ -43,11 +43,11 @@ def tables(capsys, *command):
 
 
 def test_each_cause():
-    assert [CAUSES[x] for x in judge(TRUTH, FOUND, limit=0).causes(2)] == [
+    assert [CAUSES[x] for x in judge(TRUTH, PREDICTION, limit=0).causes(2)] == [
         *("hit", "ranked too low", "wrong predicate", "pair not proposed"),
         *("wrong class", "subject or object not found"),
     ]
-    assert CAUSES[judge(TRUTH, FOUND, limit=3).causes(2)[3]] == "pair not in the file"
+    assert CAUSES[judge(TRUTH, PREDICTION, limit=3).causes(2)[3]] == "pair not in the file"
     nothing = SceneGraph.empty(vocabulary=NAMES)
     assert {CAUSES[x] for x in judge(TRUTH, nothing, 0).causes(9)} == {CAUSES[1]}
 
@@ -76,7 +76,7 @@ def run(tmp_path):
     given_pairs = TRUTH.relations.copy()
     given_pairs[0, 2] = 2
     for mode, found in {
-        "sgdet": FOUND,
+        "sgdet": PREDICTION,
         "predcls": graph(given_pairs[:4]),
         "forced": graph(given_pairs),
     }.items():
@@ -93,7 +93,7 @@ def test_analyze(run, capsys):
     assert baseline[1:4] == [0, 0, 1]  # no two boxes overlap, and the classes tell the predicate
     *causes, misses, hits = (row[1:] for row in found["causes"]["rows"])
     assert np.sum(causes, axis=0).tolist() == misses == [4, 3, 1] and hits == [2, 3, 5]
-    assert "keeps 100 triplets an image, so for 1 misses" in found["causes"]["notes"][0]
+    assert "keeps 100 triplets per image, so for 1 misses" in found["causes"]["notes"][0]
     # The last true pair's union is still made, by the man and the hat that should be a horse.
     assert found["box_pairs"]["rows"] == [["sgdet", pytest.approx(4 / 6), pytest.approx(5 / 6)]]
     assert found["confusions"]["rows"] == [["ride", "near", 1, pytest.approx(1 / 3)]]
@@ -118,15 +118,18 @@ def test_groups():
 def test_compare(tmp_path, capsys):
     true = [graph([[0, 1, 0], [0, 2, 1]], str(i)) for i in range(40)]
     write_jsonl(tmp_path / "truth.jsonl", true)
-    said = {
+    models = {
         "a": lambda i: (0 if i < 20 else 2, 2),
         "b": lambda i: (0 if i < 20 else 2, 1 if i < 8 else 2),
         "c": lambda i: (2 if i < 19 else 0, 2),
     }
-    for name, says in said.items():
-        found = [graph([[0, 1, says(i)[0]], [0, 2, says(i)[1]]], str(i)) for i in range(40)]
+    for name, predicates_at in models.items():
+        found = [
+            graph([[0, 1, predicates_at(i)[0]], [0, 2, predicates_at(i)[1]]], str(i))
+            for i in range(40)
+        ]
         write_jsonl(tmp_path / f"{name}.jsonl", found[::-1], mode="forced")
-    found = tables(capsys, "compare", *(tmp_path / f"{x}.jsonl" for x in ("truth", *said)))
+    found = tables(capsys, "compare", *(tmp_path / f"{x}.jsonl" for x in ("truth", *models)))
     assert found["ensembles"]["rows"][0] == ["a", 20 / 80, 28 / 80, 40 / 80]
     assert found["similarity"]["rows"][0] == ["a", 1, 72 / 88, 41 / 119]
     b_over_a, c_over_a, _ = found["differences"]["rows"]
@@ -160,7 +163,7 @@ def test_bad_requests(command, message, run, monkeypatch, capsys):
 
 
 def test_names_stay_text_in_every_format():
-    table = Table("t", "<b>", ["name", "n"], [["=1+1|<i>_x_\\%\x1b[", -0.5], ["007", None]])
+    table = ResultTable("t", "<b>", ["name", "n"], [["=1+1|<i>_x_\\%\x1b[", -0.5], ["007", None]])
     text = {form: format_tables([table], form) for form in SUFFIXES}
     assert "\x1b" not in text["text"] and "007" in text["text"] and "-50.00" in text["text"]
     assert r"=1+1\|\<i\>\_x\_\\%" in text["markdown"] and r"### \<b\>" in text["markdown"]
@@ -168,6 +171,17 @@ def test_names_stay_text_in_every_format():
     _, first, second = csv.reader(io.StringIO(text["csv"]))
     assert first[0].startswith("'=1+1") and first[1] == "-50.00" and second == ["007", ""]
     assert json.loads(text["json"])["t"]["rows"] == table.rows
+
+
+def test_an_interval_is_one_column_to_read_and_two_to_compute_with():
+    columns = ["Value", *INTERVAL_COLUMNS, "Significant"]
+    table = ResultTable("t", "T", columns, [[0.2, -0.1, 0.5, "no"], [None, None, None, "no"]])
+    _, heading, _, first, second = format_tables([table], "text").splitlines()
+    assert heading.split() == ["Value", "95%", "confidence", "interval", "Significant"]
+    assert first.split() == ["20.00", "[-10.00,", "50.00]", "no"]
+    assert second.split() == ["-", "-", "no"]
+    assert format_tables([table], "csv").splitlines()[1] == "20.00,-10.00,50.00,no"
+    assert json.loads(format_tables([table], "json"))["t"]["rows"] == table.rows
 
 
 def test_short_names(tmp_path):

@@ -12,8 +12,8 @@ NAMES = Vocabulary(["person", "horse"], ["on", "near", "to the left of"])
 
 def graph(image_id, relations=(), **fields):
     objects = {"boxes": [[0, 0, 9, 9], [20, 20, 39, 39]], "labels": [0, 1]}
-    about = {"vocabulary": NAMES, "image_id": image_id, "width": 50, "height": 50}
-    return SceneGraph.from_relations(relations, **objects, **about, **fields)
+    metadata = {"vocabulary": NAMES, "image_id": image_id, "width": 50, "height": 50}
+    return SceneGraph.from_relations(relations, **objects, **metadata, **fields)
 
 
 @pytest.fixture
@@ -100,15 +100,16 @@ def test_the_command_prints_per_cent_or_fractions(truth, tmp_path, capsys):
     assert main(arguments) == 0
     table = capsys.readouterr().out
     assert table.startswith("sg-benchmark-vg, sgcls: 3 images") and "50.00" in table
+    assert "counting every true triplet (motifs)" in table and "one per pair (imp)" in table
     assert main([*arguments, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"]["imp/R@100"] == 0.5
 
 
 def test_a_runs_folder_stands_for_its_file(tmp_path, capsys):
     truth = open_dataset(TSV_SAMPLE / "train.yaml")
-    found = open_dataset(TSV_SAMPLE / "predictions.tsv", vocabulary=truth.vocabulary)
+    predicted = open_dataset(TSV_SAMPLE / "predictions.tsv", vocabulary=truth.vocabulary)
     for mode in ("sgdet", "predcls"):
-        write_jsonl(tmp_path / "inference/test" / mode / "predictions.jsonl", found, mode=mode)
+        write_jsonl(tmp_path / "inference/test" / mode / "predictions.jsonl", predicted, mode=mode)
     assert main(["evaluate", str(truth.path), str(tmp_path)]) == 1
     assert "predcls, sgdet; choose one with --mode" in capsys.readouterr().err
     assert main(["evaluate", str(truth.path), str(tmp_path), "--mode", "sgdet"]) == 0

@@ -33,8 +33,8 @@ def random_images(seed, count=8, ties=True):
         corners = rng.integers(0, 2, (n, 2)) * 8
         boxes = np.hstack([corners, corners + rng.integers(2, 4, (n, 2)) * 8])
         attributes = np.column_stack([np.arange(n), rng.integers(2, size=n)])
-        about = {"image_id": index, "vocabulary": NAMES, "attributes": attributes}
-        return {"boxes": boxes, "labels": rng.integers(2, size=n), **about}
+        metadata = {"image_id": index, "vocabulary": NAMES, "attributes": attributes}
+        return {"boxes": boxes, "labels": rng.integers(2, size=n), **metadata}
 
     truth, predictions = [], []
     for index in range(count):
@@ -127,11 +127,11 @@ def test_unconstrained_ranks_equal_those_of_a_full_sort(seed):
         probs = graph.predicate_probs[:, None] * np.eye(3, 4)
         pairs = graph.pairs.repeat(3, axis=0)
         spelled_out.append(replace(graph, pairs=pairs, predicate_probs=probs.reshape(-1, 4)))
-    ours, sorted_in_full = (
+    metrics, sorted_in_full = (
         evaluate(truth, x, protocol="tang", k=range(1, 20))["metrics"]
         for x in (predictions, spelled_out)
     )
-    assert all(ours[f"ngR@{k}"] == sorted_in_full[f"R@{k}"] for k in range(1, 20))
+    assert all(metrics[f"ngR@{k}"] == sorted_in_full[f"R@{k}"] for k in range(1, 20))
 
 
 @each_protocol
@@ -168,8 +168,11 @@ def image(image_id, relations, boxes=((0, 0, 9, 9), (20, 0, 29, 9)), **fields):
 def test_vrd_claims_each_true_triplet_once_with_a_second_choice_and_pools():
     truth = [image("a", [[0, 1, 0]] * 3), image("b", [[0, 1, 0]])]
     # On b the subject is off, but the box around both is nearly right.
-    found = [image("a", [[0, 1, 0]] * 2), image("b", [[0, 1, 0]], [(0, 0, 3, 9), (20, 0, 29, 9)])]
-    assert evaluate(truth, found, protocol="vrd", k=[1, 50])["metrics"] == {
+    predicted = [
+        image("a", [[0, 1, 0]] * 2),
+        image("b", [[0, 1, 0]], [(0, 0, 3, 9), (20, 0, 29, 9)]),
+    ]
+    assert evaluate(truth, predicted, protocol="vrd", k=[1, 50])["metrics"] == {
         "relationship/R@1": 1 / 4,
         "relationship/R@50": 2 / 4,
         "phrase/R@1": 2 / 4,
@@ -178,19 +181,19 @@ def test_vrd_claims_each_true_triplet_once_with_a_second_choice_and_pools():
 
 
 def test_zero_shot_from_a_training_set_with_other_numbers():
-    truth, found = [image("a", [[0, 1, 0], [1, 0, 1], [0, 1, 2]])], [image("a", [[1, 0, 1]])]
+    truth, predicted = [image("a", [[0, 1, 0], [1, 0, 1], [0, 1, 2]])], [image("a", [[1, 0, 1]])]
     train = [image("t", [[0, 1, 1]], labels=[1, 1], vocabulary=Vocabulary(["z", "a"], ["r", "p"]))]
-    result = evaluate(truth, found, protocol="tang", train=train)
+    result = evaluate(truth, predicted, protocol="tang", train=train)
     assert (result["metrics"]["R@20"], result["metrics"]["zR@20"]) == (1 / 3, 1 / 2)
     assert result["metrics"]["ngR@20"] is None  # there are only triplets
     with pytest.raises(InputError, match="vrd has no zero-shot recall"):
-        evaluate(truth, found, protocol="vrd", train=train)
+        evaluate(truth, predicted, protocol="vrd", train=train)
 
 
 def test_the_interval_of_a_share_is_the_binomial_one():
     truth = [image(index, [[0, 1, 0]]) for index in range(400)]
-    found = [image(index, [[0, 1, index % 2]]) for index in range(400)]
-    first, again, other = (evaluate(truth, found, ci=True, seed=seed) for seed in (0, 0, 1))
+    predicted = [image(index, [[0, 1, index % 2]]) for index in range(400)]
+    first, again, other = (evaluate(truth, predicted, ci=True, seed=seed) for seed in (0, 0, 1))
     half = 1.96 * (0.25 / 400) ** 0.5
     assert first["intervals"]["motifs/R@50"] == pytest.approx([0.5 - half, 0.5 + half], abs=0.008)
     assert first == again and first["intervals"] != other["intervals"]
@@ -229,8 +232,10 @@ def test_an_images_weight_is_as_good_as_its_copies(protocol):
     ],
 )
 def test_warnings(mode, change, warning):
-    found = [image("a", [[0, 1, 0]], predicate_probs=[[1, 0, 0, 0]], **change)]
-    warnings = evaluate([image("a", [[0, 1, 0]])], found, protocol="tang", mode=mode)["warnings"]
+    predicted = [image("a", [[0, 1, 0]], predicate_probs=[[1, 0, 0, 0]], **change)]
+    warnings = evaluate([image("a", [[0, 1, 0]])], predicted, protocol="tang", mode=mode)[
+        "warnings"
+    ]
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 

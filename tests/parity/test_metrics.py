@@ -23,10 +23,12 @@ each_case = pytest.mark.parametrize(
 
 class Case:
     def __init__(self, folder, family):
-        truth, found = (read_json(next(folder.glob(f"{n}.json*"))) for n in ("gt", "predictions"))
+        truth, predicted = (
+            read_json(next(folder.glob(f"{n}.json*"))) for n in ("gt", "predictions")
+        )
         kinds = ("object", "predicate", "attribute")
         self.names = names = Vocabulary(*(truth.get(f"{kind}_classes", ()) for kind in kinds))
-        self.expected, self.mode = read_json(folder / "expected.json")[family], found["mode"]
+        self.expected, self.mode = read_json(folder / "expected.json")[family], predicted["mode"]
         suffix = "-oi" if "score" in self.expected else "-vg"
         self.protocol = family + suffix if family == "sg-benchmark" else family
         self.zero_shot = None
@@ -36,7 +38,7 @@ class Case:
                 for s, p, o in truth.get("zero_shot_triplets", ())
             ]
         self.truth = [self._truth(image) for image in truth["images"]]
-        self.predictions = [self._prediction(image) for image in found["images"]]
+        self.predictions = [self._prediction(image) for image in predicted["images"]]
 
     def _fields(self, image, *keys):
         picked = {key: image.get(key) for key in ("boxes", "labels", *keys)}
@@ -44,12 +46,16 @@ class Case:
 
     def _truth(self, image):
         fields = self._fields(image, "width", "height", "verified_labels")
-        attributes = [(i, a) for i, own in enumerate(image.get("attributes", ())) for a in own]
+        attributes = [
+            (i, a) for i, per_box in enumerate(image.get("attributes", ())) for a in per_box
+        ]
         return SceneGraph.from_relations(image["relations"], attributes=attributes, **fields)
 
     def _prediction(self, image):
         fields = self._fields(image, "scores")
-        listed = [(i, *x) for i, own in enumerate(image.get("attribute_scores", ())) for x in own]
+        listed = [
+            (i, *x) for i, per_box in enumerate(image.get("attribute_scores", ())) for x in per_box
+        ]
         if listed:
             fields["attributes"], fields["attribute_scores"] = (
                 [x[:2] for x in listed],
@@ -67,8 +73,8 @@ class Case:
     def check(self, result):
         assert (result["protocol"], result["mode"]) == (self.protocol, self.mode)
         # The cases hold each predicate's recall at K = 100 alone.
-        ours = {k: v for k, v in result["metrics"].items() if not re.search("R@[25]0/", k)}
-        assert ours == pytest.approx(self.expected, abs=1e-9, rel=0)
+        metrics = {k: v for k, v in result["metrics"].items() if not re.search("R@[25]0/", k)}
+        assert metrics == pytest.approx(self.expected, abs=1e-9, rel=0)
 
 
 @each_case

@@ -12,7 +12,7 @@ from PIL import Image
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary
 from sgg_d2.transforms.selection import best_triplets, distinct_boxes
-from sgg_d2.viewer.draw import choose, make_figure
+from sgg_d2.viewer.draw import make_figure, select_for_drawing
 from sgg_d2.viewer.fonts import families_for
 from sgg_d2.viewer.layout import lay_out_graph, unfold
 
@@ -58,7 +58,7 @@ def test_no_two_nodes_overlap_in_any_graph(ends, seed):
 @pytest.mark.filterwarnings("ignore:Glyph")
 def test_labels_stay_apart_in_a_crowd():
     graph = crowd(40, 25)
-    figure = make_figure(graph, choose(graph, 0, 0), warn=False)
+    figure = make_figure(graph, select_for_drawing(graph, 0, 0), warn=False)
     figure.draw_without_rendering()
     boxes = np.array([x.get_bbox_patch().get_window_extent().bounds for x in figure.axes[0].texts])
     assert len(boxes) >= 2 * 40 + 25
@@ -69,7 +69,8 @@ def test_labels_stay_apart_in_a_crowd():
 def test_an_svg_keeps_names_as_text(tmp_path):
     crowd(7, 3).draw(tmp_path / "a.svg")
     texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
-    assert {"3 $x^$ <b>&", "4 自行车", "red, wooden", "7 nul\\x00"} <= texts
+    assert {"$x^$ <b>& 3", "自行车 4", "red, wooden", "nul\\x00 7"} <= texts
+    assert any(text.endswith("… 6") for text in texts)  # a name that is cut keeps its number
     with pytest.raises(InputError, match="choose from png, svg"):
         crowd(2, 1).draw(tmp_path / "a.gif")
 
@@ -97,19 +98,19 @@ def test_a_turned_photo_is_drawn_upright_with_its_boxes(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (200, 100)).save(tmp_path / "a.jpg", exif=exif)
-    own = {"vocabulary": NAMES, "image_path": str(tmp_path / "a.jpg")}
-    graph = SceneGraph(boxes=[[0, 0, 50, 20]], labels=[0], **own)
-    axes = make_figure(graph, choose(graph, 0, 0)).axes[0]
+    fields = {"vocabulary": NAMES, "image_path": str(tmp_path / "a.jpg")}
+    graph = SceneGraph(boxes=[[0, 0, 50, 20]], labels=[0], **fields)
+    axes = make_figure(graph, select_for_drawing(graph, 0, 0)).axes[0]
     assert axes.images[0].get_extent() == [0, 200, 400, 0]
     assert axes.patches[0].get_bbox().bounds == (160, 0, 40, 100)  # top left has gone top right
 
 
 def test_networkx():
     graph = crowd(2, 0)
-    own = {"boxes": graph.boxes, "labels": [0, 1], "attributes": [[1, 1]], "vocabulary": NAMES}
-    found = SceneGraph.from_relations([[0, 1, 0], [0, 1, 2]], **own).to_networkx()
-    assert list(found.edges(data="predicate")) == [(0, 1, "on"), (0, 1, "to the left of")]
-    assert (found.nodes[1]["name"], found.nodes[1]["attributes"]) == ("лошадь", ["wooden"])
+    fields = {"boxes": graph.boxes, "labels": [0, 1], "attributes": [[1, 1]], "vocabulary": NAMES}
+    result = SceneGraph.from_relations([[0, 1, 0], [0, 1, 2]], **fields).to_networkx()
+    assert list(result.edges(data="predicate")) == [(0, 1, "on"), (0, 1, "to the left of")]
+    assert (result.nodes[1]["name"], result.nodes[1]["attributes"]) == ("лошадь", ["wooden"])
 
 
 def test_repeated_and_doubtful_boxes_go():
@@ -130,8 +131,8 @@ def test_repeated_and_doubtful_boxes_go():
 
 def test_triplets_that_repeat_a_better_one_go():
     rows = [[0, 1, 0], [1, 0, 2], [2, 1, 0], [2, 1, 1], [0, 2, 0], [2, 3, 0]]
-    own = {"boxes": np.zeros((4, 4)), "labels": [0, 1, 0, 2], "vocabulary": NAMES}
-    graph = SceneGraph.from_relations(rows, triplet_scores=[0.9, 0.8, 0.7, 0.6, 0.5, 0.1], **own)
+    fields = {"boxes": np.zeros((4, 4)), "labels": [0, 1, 0, 2], "vocabulary": NAMES}
+    graph = SceneGraph.from_relations(rows, triplet_scores=[0.9, 0.8, 0.7, 0.6, 0.5, 0.1], **fields)
     assert best_triplets(graph, 5, 0.2).relations.tolist() == [rows[0], rows[2], rows[4]]
     assert best_triplets(graph, 5, 0.2, varied=True).relations.tolist() == [rows[0]]
     assert best_triplets(graph, 1, 0.2, [90, 10, 90]).relations.tolist() == [rows[3]]

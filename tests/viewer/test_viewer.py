@@ -50,12 +50,13 @@ def files(tmp_path):
     Image.new("RGB", (60, 40), "teal").save(tmp_path / "a.jpg", exif=exif)
     (tmp_path / "secret.txt").write_text("secret")
     true[0]["image"], true[1]["image"], true[2]["image"] = "a.jpg", "gone.jpg", "secret.txt"
-    said = {3: ["wear", "ride"], 4: ["wear", "wear"]}
-    found = [
-        record(str(i), x, said.get(i, ["ride", "wear"]), scored=True) for i, x in enumerate(names)
+    predicates_of = {3: ["wear", "ride"], 4: ["wear", "wear"]}
+    predicted = [
+        record(str(i), x, predicates_of.get(i, ["ride", "wear"]), scored=True)
+        for i, x in enumerate(names)
     ]
     return write_lines(tmp_path / "truth.jsonl", *true), write_lines(
-        tmp_path / "mine.jsonl", *found
+        tmp_path / "mine.jsonl", *predicted
     )
 
 
@@ -93,7 +94,7 @@ def test_hits_and_causes_follow_k_and_the_score(files):
     assert "2 of 2 true triplets" in page(client, "/image/5")
     for url in ("/image/5?k=1", "/image/5?score=0.5"):
         assert "1 of 2 true" in page(client, url) and "ranked too low: rank 2" in page(client, url)
-    assert "wrong predicate: said “wear”" in page(client, "/image/4")
+    assert "wrong predicate: predicted “wear”" in page(client, "/image/4")
 
 
 def test_names_stay_text(files, tmp_path):
@@ -136,6 +137,13 @@ def test_a_bad_row_spoils_only_itself(tmp_path):
     labels.write_bytes(labels.read_bytes().replace(b'"rect"', b'"rest"', 1))
     text = page(client_for(folder / "train.yaml"), "/")
     assert f'card problem">{labels}, line 1' in text and 'class="card"' in text
+
+
+@pytest.mark.parametrize("port", ["-1", "65536", "http"])
+def test_a_bad_port_is_refused(files, port, capsys):
+    with pytest.raises(SystemExit):
+        main(["view", str(files[0]), "--port", port])
+    assert f"{port!r} is not a port number from 0 to 65535" in capsys.readouterr().err
 
 
 def test_in_a_browser(files):

@@ -4,13 +4,13 @@ function light(target) {
   const source = target?.closest?.("[data-objects]");
   if (!source) return;
   const panel = source.closest(".panel");
-  const own = source.dataset.objects.split(" ");
+  const pointed = source.dataset.objects.split(" ");
   panel.classList.add("pointing");
   for (const x of panel.querySelectorAll("[data-objects]")) {
     const ends = x.dataset.objects.split(" ");
-    const bothPairs = ends.length > 1 && own.length > 1;
-    const fits = bothPairs ? ends.join() === own.join() : ends.some((end) => own.includes(end));
-    x.classList.toggle("lit", fits);
+    const bothPairs = ends.length > 1 && pointed.length > 1;
+    const matches = bothPairs ? ends.join() === pointed.join() : ends.some((end) => pointed.includes(end));
+    x.classList.toggle("lit", matches);
   }
 }
 document.addEventListener("mouseover", (event) => light(event.target));
