@@ -12,9 +12,9 @@ from pathlib import Path
 from sgg_d2 import open_dataset, write_jsonl
 from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main as command
+from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.builtin import datasets_root
 from sgg_d2.engine.run import run_quietly
-from sgg_d2.model_zoo import config_path
 from sgg_d2.transforms.renaming import read_merges, with_merged_predicates
 from sgg_d2.utils.files import read_json
 

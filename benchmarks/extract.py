@@ -22,7 +22,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 from sgg_d2 import FeatureExtractor, Vocabulary, open_dataset
-from sgg_d2.datasets.images import Photos
+from sgg_d2.datasets.images import InputImages
 from sgg_d2.formats.features.files import FORMATS, FeatureFiles
 from sgg_d2.formats.label_map import format_label_map
 from sgg_d2.inference.job import ImageJob
@@ -82,7 +82,7 @@ def rates(bundle: Path, folder: Path, out: Path) -> list[str]:
                 extractor._model([x])
         middle = time.perf_counter()
         writer = partial(FeatureWriter, files=FeatureFiles(out), formats=FORMATS, overwrite=True)
-        ImageJob(extractor, Photos([folder])).run(writer)
+        ImageJob(extractor, InputImages([folder])).run(writer)
         bare.append(len(inputs) / (middle - start))
         whole.append(len(inputs) / (time.perf_counter() - middle))
     shape = " x ".join(map(str, getattr(open_dataset(out)[0].features, "shape", ())))

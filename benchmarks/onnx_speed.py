@@ -18,10 +18,10 @@ from relation_speed import detections, seconds
 from tabulate import tabulate
 
 from sgg_d2 import Vocabulary
-from sgg_d2.checkpoint.names import with_class_counts
+from sgg_d2.config.loading import config_path
 from sgg_d2.engine import load_config
 from sgg_d2.export.onnx import export_onnx
-from sgg_d2.model_zoo import config_path
+from sgg_d2.modeling.vocabulary import with_class_counts
 
 NAMES = Vocabulary(list(map(str, range(150))), list(map(str, range(50))))
 HEAD = "MODEL.ROI_RELATION_HEAD"

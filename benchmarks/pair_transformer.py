@@ -19,11 +19,11 @@ from runs import Column, figure, predictions, train, value, with_range
 from tabulate import tabulate
 
 from sgg_d2 import SceneGraphDataset, open_dataset, write_jsonl
-from sgg_d2.analysis.misses import judge
-from sgg_d2.metrics.comparison import MetricSet, paired_lead
+from sgg_d2.analysis.misses import diagnose_image
+from sgg_d2.metrics.comparison import MetricSet, paired_difference
 from sgg_d2.metrics.statistics import Metric
 from sgg_d2.transforms.adjustment import adjusted_graph, adjustment_factors, count_predicates
-from sgg_d2.transforms.renaming import renamed
+from sgg_d2.transforms.renaming import remap_ids
 
 SEEDS = (1, 2, 3)
 CONFIGS = {"vrd": "VRD/pair_transformer", "vcoco": "VCOCO/pair_transformer_R18"}
@@ -70,7 +70,7 @@ def adjusted(truth: SceneGraphDataset, folder: Path, strength: float) -> list[Me
         count_predicates([open_dataset("vrd_train")], found.vocabulary), strength
     )
     graphs = (adjusted_graph(graph, factors) for graph in found)
-    return list(MetricSet(truth, "tang").figures(graphs, "predcls").values())
+    return list(MetricSet(truth, "tang").metrics(graphs, "predcls").values())
 
 
 def main_table(name: str, out: Path) -> None:
@@ -91,7 +91,8 @@ def main_table(name: str, out: Path) -> None:
     rows = [[method, *map(spread, own)] for method, own in figures.items()]
     for method in runs:
         leads = (
-            paired_lead(*x, len(truth)) for x in zip(figures["PairTransformer"], figures[method])
+            paired_difference(*x, len(truth))
+            for x in zip(figures["PairTransformer"], figures[method])
         )
         cells = ("{:+.1f} ({:+.1f} to {:+.1f})".format(*100 * np.array(x)) for x in leads)
         rows.append([f"its lead over {method}", *cells])
@@ -124,7 +125,7 @@ def unseen(out: Path) -> None:
     held_out = set(names.objects[4::5])
     seen = replace(names, objects=[name for name in names.objects if name not in held_out])
     ids = {kind: names.positions_in(seen, kind) for kind in ("objects", "predicates", "attributes")}
-    write_jsonl(file := out / "vrd/seen.jsonl", (renamed(graph, seen, ids) for graph in source))
+    write_jsonl(file := out / "vrd/seen.jsonl", (remap_ids(graph, seen, ids) for graph in source))
     counts = Counter(x.predicate for graph in open_dataset(file) for x in graph.triplets())
     commonest = counts.most_common(1)[0][0]
     triplets = [x for graph in truth for x in graph.triplets()]
@@ -132,13 +133,17 @@ def unseen(out: Path) -> None:
 
     def right(folder: Path) -> float:
         found = predictions(folder, "forced")
-        said = [
-            judge(x, found[found.positions[x.image_id]].with_vocabulary(names), 0).said
+        pred_predicates = [
+            diagnose_image(
+                x, found[found.positions[x.image_id]].with_vocabulary(names), 0
+            ).pred_predicates
             for x in truth
         ]
         return (
             100
-            * (np.concatenate(said) == np.concatenate([x.predicates for x in truth]))[wanted].mean()
+            * (np.concatenate(pred_predicates) == np.concatenate([x.predicates for x in truth]))[
+                wanted
+            ].mean()
         )
 
     blind = train(CONFIGS["vrd"], out / "vrd/unseen_seed1", 1, "DATASETS.TRAIN", str(file))

@@ -23,8 +23,8 @@ from tabulate import tabulate
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from sgg_d2.config.loading import config_path
 from sgg_d2.engine import load_config
-from sgg_d2.model_zoo import config_path
 from sgg_d2.modeling import PairBatch, RelationHead
 from sgg_d2.modeling.boxes import union_boxes
 from sgg_d2.modeling.detections import complete_detections

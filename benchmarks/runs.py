@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from sgg_d2 import SceneGraphDataset, open_dataset
+from sgg_d2.config.loading import config_path
 from sgg_d2.engine import load_config
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.metrics.comparison import MetricSet
 from sgg_d2.metrics.statistics import Metric, bootstrap
-from sgg_d2.model_zoo import config_path
 
 # A table's column: the mode, the protocol and the figure.
 Column = tuple[str, str, str]
@@ -37,7 +37,7 @@ def predictions(folder: Path, mode: str) -> SceneGraphDataset:
 
 def figure(truth: SceneGraphDataset, folder: Path, column: Column) -> Metric:
     mode, protocol, key = column
-    return MetricSet(truth, protocol, keys=[key]).figures(predictions(folder, mode), mode)[key]
+    return MetricSet(truth, protocol, keys=[key]).metrics(predictions(folder, mode), mode)[key]
 
 
 def value(truth: SceneGraphDataset, metric: Metric) -> float:

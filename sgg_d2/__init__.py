@@ -15,8 +15,8 @@ from .utils.errors import InputError
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from .config import add_sgg_config as add_sgg_config
     from .catalog import register_scene_graphs as register_scene_graphs
+    from .config import add_sgg_config as add_sgg_config
     from .inference.extractor import FeatureExtractor as FeatureExtractor
     from .inference.predictor import SceneGraphPredictor as SceneGraphPredictor
 

@@ -177,7 +177,7 @@ class InMemoryDataset(SceneGraphDataset):
 
     def __init__(self, graphs: Iterable[SceneGraph]) -> None:
         self.path = Path("<graphs>")
-        self.vocabulary, renumbered = in_one_vocabulary(graphs, None)
+        self.vocabulary, renumbered = unify_vocabulary(graphs, None)
         self._graphs = list(renumbered)
 
     def __len__(self) -> int:
@@ -193,7 +193,7 @@ class InMemoryDataset(SceneGraphDataset):
         return f"graph {index}"
 
 
-def in_one_vocabulary(
+def unify_vocabulary(
     graphs: Iterable[SceneGraph],
     vocabulary: Vocabulary | None,
     fallback: Vocabulary | None = None,

@@ -22,7 +22,7 @@ from .utils.arrays import (
     pixel_count,
 )
 from .utils.errors import DanglingRelation, InputError
-from .utils.images import decode_image, read_file
+from .utils.images import decode_image, read_image_bytes
 from .vocabulary import Vocabulary
 
 # The evaluation modes. They differ in what the model is given besides the image:
@@ -166,10 +166,6 @@ class SceneGraph:
             setattr(self, name, floats(name, value, shape, dtype))
 
     @classmethod
-    def _from_parsed(cls, fields: dict[str, Any]) -> "SceneGraph":
-        return graph_from_parsed(fields)
-
-    @classmethod
     def empty(cls, **fields: Any) -> "SceneGraph":
         """Return a graph with no objects. `fields` sets other fields, such as `image_id`."""
         return cls(boxes=np.zeros((0, 4)), labels=np.zeros(0), **fields)
@@ -255,7 +251,7 @@ class SceneGraph:
             return self.image_loader()
         if self.image_path is None:
             raise InputError(f"image {self.image_id!r} has labels but no picture")
-        return read_file(self.image_path)
+        return read_image_bytes(self.image_path)
 
     def read_image(self) -> np.ndarray:
         """Return the image as (H, W, 3) uint8 RGB. EXIF rotation is not applied."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .utils.arrays import packed
+from .utils.arrays import pack_numbers
 from .utils.errors import InputError, UnknownName, brief
 
 # The three kinds of name, each with the word that messages use for one name of that kind.
@@ -73,7 +73,7 @@ class Vocabulary:
         """
         id_of_name = self._ids[kind]
         try:
-            return packed("q", [id_of_name[name] for name in names])
+            return pack_numbers("q", [id_of_name[name] for name in names])
         except (KeyError, TypeError):
             unknown = next(x for x in names if not isinstance(x, str) or x not in id_of_name)
         similar = get_close_matches(str(unknown).strip().lower(), id_of_name, n=1)
@@ -108,7 +108,7 @@ class Vocabulary:
         return cls(**{key: names[key] for key in (*KINDS, "codes") if key in names})
 
 
-def not_discarded(predicates: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+def kept_predicate_mask(predicates: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
     """Return an (R,) mask of the (R,) predicate ids that are not in DISCARDED_PREDICATES."""
     names = vocabulary.predicates
     discarded = [names.index(name) for name in DISCARDED_PREDICATES if name in names]

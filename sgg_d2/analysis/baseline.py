@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..dataset import SceneGraphDataset
-from ..datasets.runs import Run, true_graphs
+from ..datasets.runs import Run, iterate_with_progress
 from ..graph import SceneGraph, triplet_scores
 from .misses import pairwise_iou
 
@@ -23,8 +23,8 @@ def freq_overlap(
         run: Gives the objects in the other modes.
         mode: What the baseline is given.
     """
-    for gt in true_graphs(truth):
-        given = gt if mode in ("predcls", "forced") else run.of(gt)
+    for gt in iterate_with_progress(truth):
+        given = gt if mode in ("predcls", "forced") else run.prediction_for(gt)
         box_scores = np.ones(len(given.boxes)) if given.scores is None else given.scores
         if mode == "forced":
             pairs = gt.pairs[gt.triplet_pairs]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import combinations, product
 
-from ..datasets.runs import Run, gaps, one_mode
-from ..metrics.comparison import MetricSet, paired_lead
+from ..datasets.runs import Run, missing_prediction_notes, runs_in_common_mode
+from ..metrics.comparison import MetricSet, paired_difference
 from ..metrics.statistics import Metric, bootstrap, unit_weights
 from ..utils.errors import InputError
 from .misses import diagnose_run
@@ -25,13 +25,13 @@ def compare(metric_set: MetricSet, models: list[list[Run]], seed: int = 0) -> li
     """
     if not any(len(graph.predicates) for graph in metric_set.truth):
         raise InputError(f"{metric_set.truth.path} has no relation to recall")
-    runs = one_mode(models)
-    scored = [(run, metric_set.figures(run.predictions, run.mode)) for run in runs]
+    runs = runs_in_common_mode(models)
+    scored = [(run, metric_set.metrics(run.predictions, run.mode)) for run in runs]
     tables = [_scores(metric_set, scored, seed)]
     if len(runs) > 1:
         tables.append(_differences(metric_set, scored, seed))
     for table in tables:
-        table.notes += gaps(metric_set.truth, runs)
+        table.notes += missing_prediction_notes(metric_set.truth, runs)
     forced = [run for model in models for run in model if run.mode == "forced"]
     if len(forced) == len(models):
         tables += _agreement(metric_set, forced)
@@ -56,7 +56,9 @@ def _differences(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int)
     rows = []
     for key, run_pair in product(metric_set.keys, combinations(scored, 2)):
         (baseline, baseline_metrics), (model, model_metrics) = run_pair
-        difference = paired_lead([model_metrics[key]], [baseline_metrics[key]], num_images, seed)
+        difference = paired_difference(
+            [model_metrics[key]], [baseline_metrics[key]], num_images, seed
+        )
         significant = "yes" if difference.low > 0 or difference.high < 0 else "no"
         rows.append([model.name, baseline.name, key, *difference, significant])
     notes = [
@@ -87,7 +89,7 @@ def _agreement(metric_set: MetricSet, runs: Sequence[Run]) -> list[ResultTable]:
     columns = ["", *names]
     notes = [
         "the diagonal shows each model alone; elsewhere a triplet counts if either model is right",
-        *gaps(metric_set.truth, runs),
+        *missing_prediction_notes(metric_set.truth, runs),
     ]
     similarity_title = "Triplets that both models predict, as a share of those that either does"
     return [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..dataset import SceneGraphDataset
-from ..datasets.runs import Run, gaps
+from ..datasets.runs import Run, missing_prediction_notes
 from ..metrics.comparison import MetricSet
 from ..transforms.adjustment import count_predicates
 from ..utils.errors import InputError
@@ -56,7 +56,7 @@ def analyze(
         raise InputError(f"{train[0].path} has none of the predicates of {truth.path}")
     tables = [_sources(metric_set, runs, train), _causes(diagnoses, metric_set.k)]
     for table in tables:
-        table.notes += gaps(truth, runs)
+        table.notes += missing_prediction_notes(truth, runs)
     if with_predicted_objects := [x for x in diagnoses if x.run.mode in ("sgdet", "sgcls")]:
         tables.append(_box_pairs(with_predicted_objects))
     tables += _by_predicate(diagnoses, frequencies, metric_set.k, "training" if train else "test")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..dataset import SceneGraphDataset
-from ..datasets.runs import Run, true_graphs
+from ..datasets.runs import Run, iterate_with_progress
 from ..graph import SceneGraph
 from ..metrics.batch import FlatGraphs, TripletRows
 from ..metrics.matching import NEVER, iou, union_boxes
@@ -43,7 +43,7 @@ class ImageDiagnosis:
     rows: TripletRows
     hits: np.ndarray
     ranks: np.ndarray
-    said: np.ndarray
+    pred_predicates: np.ndarray
     miss_causes: np.ndarray
 
     def causes(self, k: int) -> np.ndarray:
@@ -81,7 +81,7 @@ def pairwise_iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
     return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
 
 
-def judge(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> ImageDiagnosis:
+def diagnose_image(truth: SceneGraph, prediction: SceneGraph, limit: int | None) -> ImageDiagnosis:
     """Match one image as the graph-constrained recalls do, and give each miss its cause.
 
     Args:
@@ -128,14 +128,20 @@ def diagnose_run(truth: SceneGraphDataset, run: Run, k: int) -> RunDiagnosis:
     """Diagnose every image that has a ground-truth triplet, when the top `k` predictions count."""
     per_image = []
     num_pairs = 0
-    for gt in true_graphs(truth):
+    for gt in iterate_with_progress(truth):
         if len(gt.predicates):
-            prediction = run.of(gt)
-            diagnosis = judge(gt, prediction, run.limit)
+            prediction = run.prediction_for(gt)
+            diagnosis = diagnose_image(gt, prediction, run.limit)
             pair_ids = gt.triplet_pairs + num_pairs
             has_phrase = _has_phrase(gt, prediction)
             per_image.append(
-                (gt.predicates, diagnosis.said, pair_ids, diagnosis.causes(k), has_phrase)
+                (
+                    gt.predicates,
+                    diagnosis.pred_predicates,
+                    pair_ids,
+                    diagnosis.causes(k),
+                    has_phrase,
+                )
             )
             num_pairs += len(gt.pairs)
     if not per_image:

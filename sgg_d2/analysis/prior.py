@@ -12,7 +12,7 @@ import numpy as np
 from ..graph import SceneGraph
 from ..utils.errors import InputError
 from ..utils.files import StrPath, atomic_write
-from ..vocabulary import Vocabulary, not_discarded
+from ..vocabulary import Vocabulary, kept_predicate_mask
 
 
 def count_prior(
@@ -37,7 +37,7 @@ def count_prior(
     for graph in graphs:
         relations = graph.relations
         if legacy:
-            relations = relations[not_discarded(graph.predicates, graph.names)]
+            relations = relations[kept_predicate_mask(graph.predicates, graph.names)]
         if len(relations):
             subjects, objects, predicates = relations.T
             np.add.at(counts, (graph.labels[subjects], graph.labels[objects], predicates), 1)

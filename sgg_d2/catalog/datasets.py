@@ -7,7 +7,13 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..dataset import SceneGraphDataset
-from ..datasets.builtin import BUILTIN_DATASETS, builtin_path, exists, find_file, warn_of_other_size
+from ..datasets.builtin import (
+    BUILTIN_DATASETS,
+    builtin_path,
+    exists,
+    find_file,
+    warn_if_nonstandard_size,
+)
 from ..utils.errors import InputError
 from ..utils.files import StrPath
 from ..vocabulary import KINDS, Vocabulary
@@ -61,7 +67,7 @@ def load_dataset(name: str) -> SceneGraphDataset:
         dataset = open_cached(Path(path))
     elif name in BUILTIN_DATASETS:
         dataset = open_cached(builtin_path(name))
-        warn_of_other_size(name, len(dataset))
+        warn_if_nonstandard_size(name, len(dataset))
     else:
         records = DatasetCatalog.get(name)  # first, since loading may set the metadata
         return RegisteredDicts(name, records, registered_vocabulary(name))

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from ..config.loading import config_path
 from ..datasets.open import open_dataset
 from ..datasets.synthetic import write_shapes
 from ..engine import load_config
-from ..engine.output_dir import move_aside
+from ..engine.output_dir import archive_files
 from ..engine.run import run_quietly
-from ..config.loading import config_path
 from ..utils.errors import InputError
 from ..utils.files import read_json
 
@@ -63,7 +63,7 @@ def _clear(out: Path) -> None:
         raise InputError(f"{earlier[0]} exists and is not the demo's; choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
-    if archive := move_aside(out, earlier):
+    if archive := archive_files(out, earlier):
         print(f"The last demo's results have moved to {archive}.")
 
 

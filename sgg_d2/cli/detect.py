@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config import load_plugins
-from ..datasets.images import Photos
+from ..datasets.images import InputImages
 from ..engine.launch import add_launch_flags, launch
 from ..inference.detectors import DetectorOptions, load_detector
 from ..inference.job import ImageJob
@@ -54,7 +54,7 @@ def main(argv: Sequence[str], prog: str) -> None:
 
 def _detect(args: argparse.Namespace) -> None:
     load_plugins(args.plugins)
-    photos = Photos(args.images)
+    photos = InputImages(args.images)
     check_output([args.out], inputs=photos.source_files())
     options = DetectorOptions(
         args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides

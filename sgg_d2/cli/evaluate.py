@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset, open_predictions
-from ..datasets.runs import files_in
-from ..formats.text.json import listing
+from ..datasets.runs import prediction_files
+from ..formats.text.json import as_list
 from ..metrics import evaluate
 from ..metrics.report import format_result
 from ..utils.errors import InputError, abbreviate, located
@@ -66,7 +66,7 @@ def _select_predictions(
     source: Path, truth: SceneGraphDataset, mode: str | None
 ) -> SceneGraphDataset:
     """Open a file of predictions or, in a run's folder, the file of the given mode."""
-    files = [open_predictions(file, truth) for file in files_in(source)]
+    files = [open_predictions(file, truth) for file in prediction_files(source)]
     files = [file for file in files if file.mode == mode] or files
     if len(files) > 1:
         modes = abbreviate([file.mode for file in files])
@@ -82,7 +82,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     if args.zero_shot:
         content = read_json(args.zero_shot)
         with located(args.zero_shot):
-            zero_shot = listing("the file", content)
+            zero_shot = as_list("the file", content)
     result = evaluate(
         truth,
         _select_predictions(args.predictions, truth, args.mode),

@@ -8,10 +8,10 @@ from ..checkpoint.load import load_model, saved_config
 from ..config import load_plugins
 from ..export.bundle import export_bundle
 from ..export.card import card_of, describe
+from ..export.onnx import check_exportable, export_onnx
 from ..modeling.vocabulary import with_class_counts
 from ..saved import read_model
 from ..saved.bundle import check_bundle_target
-from ..export.onnx import check_exportable, export_onnx
 from ..utils.errors import InputError
 from ..utils.files import check_output
 from .options import add_overrides, add_plugins

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from ..config import load_plugins
 from ..datasets.detections import GivenBoxes
-from ..datasets.images import Photos
+from ..datasets.images import InputImages
 from ..engine.launch import add_launch_flags, launch
-from ..structures import FIELDS
 from ..formats.features.files import FORMATS, FeatureFiles
 from ..inference.extractor import FeatureExtractor
 from ..inference.job import ImageJob
 from ..inference.writers import FeatureWriter
 from ..modeling.precision import PRECISIONS
+from ..structures import FIELDS
 from ..utils.errors import InputError
 from .options import add_overrides, add_plugins
 
@@ -77,7 +77,7 @@ def _extract(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) 
         logger.warning(
             f"{args.model} has no vectors for objects; docs/features.md says which have."
         )
-    photos = Photos(args.images)
+    photos = InputImages(args.images)
     keep_labels = args.keep_labels or not extractor.has_detector
     classes = extractor.vocabulary if keep_labels else None
     boxes = None
@@ -105,7 +105,7 @@ def _check_request(args: argparse.Namespace, files: FeatureFiles, formats: list[
         raise InputError(f"{args.out} exists, and is a {'file' if files.is_folder else 'folder'}")
     if args.boxes:
         file = args.boxes.resolve()
-        outputs = [args.out, *files.tables(FORMATS).values()]
+        outputs = [args.out, *files.tsv_paths(FORMATS).values()]
         in_folder = file.suffix == ".npz" and file.parent == files.folder.resolve()
         if in_folder or file in map(Path.resolve, outputs):
             raise InputError(f"{args.boxes} is among the output's files; choose another --out")

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ..config import load_plugins
 from ..datasets.detections import GivenBoxes
-from ..datasets.images import Photos
+from ..datasets.images import InputImages
 from ..datasets.open import open_dataset
 from ..graph import SceneGraph
 from ..inference.job import ImageJob
@@ -67,7 +67,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     load_plugins(args.plugins)
     # An earlier run's drawings are no photos, unless they are named as such.
     drawn = [_DEFAULT_OUT, *([args.out / "pictures"] if args.out else [])]
-    photos = Photos(args.images, skipped=drawn)
+    photos = InputImages(args.images, skipped=drawn)
     boxes = args.detections and GivenBoxes(args.detections, photos.names, None, labelled=True)
     keys = ("detector", "top_k", "threshold", "box_threshold", "aliases")
     options = {key: getattr(args, key) for key in keys}
@@ -142,7 +142,9 @@ def _print_above_bar(text: str, file: TextIO) -> None:
 class _Outputs(JsonLinesWriter):
     """Writes each graph as a line, and also draws and prints it."""
 
-    def __init__(self, out: Path, photos: Photos, args: argparse.Namespace, **job: Any) -> None:
+    def __init__(
+        self, out: Path, photos: InputImages, args: argparse.Namespace, **job: Any
+    ) -> None:
         super().__init__(out / _FILE, overwrite=args.overwrite, **job)
         self._out = out
         self._photos = photos

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
-from ..datasets.runs import gaps, open_runs
+from ..datasets.runs import missing_prediction_notes, open_runs
 from ..graph import SceneGraph
 from ..metrics import evaluate
 from ..transforms.adjustment import (
@@ -72,7 +72,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     truth = open_dataset(args.truth)
     run = open_runs(truth, [args.predictions], args.mode)[0][0]
     predictions = run.predictions
-    for note in gaps(truth, [run]):
+    for note in missing_prediction_notes(truth, [run]):
         print(f"{prog}: warning: {note}; the protocol tang skips those images", file=sys.stderr)
     counts = count_predicates(map(open_dataset, args.train), predictions.vocabulary)
     if not counts.any():

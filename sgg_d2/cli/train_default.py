@@ -7,15 +7,15 @@ from pathlib import Path
 
 from ..config import load_config, load_plugins
 from ..config.loading import config_path
-from ..export.card import card_of, dataset_file_names
-from ..inference.extractor import FeatureExtractor
-from ..saved.model import SHIPPED_MODELS
 from ..datasets.open import open_dataset
 from ..engine.run import run_quietly
 from ..export.bundle import export_bundle
+from ..export.card import card_of, dataset_file_names
 from ..formats.jsonl import write_jsonl
 from ..inference.detectors import DetectorOptions, load_detector
+from ..inference.extractor import FeatureExtractor
 from ..modeling.layout import model_layout
+from ..saved.model import SHIPPED_MODELS
 from ..transforms.renaming import ClassMapper, read_merges, with_merged_predicates
 from ..utils.errors import InputError
 from .options import add_overrides, add_plugins

@@ -13,12 +13,13 @@ from ..catalog.datasets import load_dataset
 from ..catalog.dicts import DatasetDicts
 from ..dataset import SceneGraphDataset
 from ..datasets.builtin import find_file
-from ..datasets.detections import join_detections, open_detections
+from ..datasets.detections import join_detections
+from ..datasets.open import open_predictions
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..transforms.renaming import ClassMapper
 from ..utils.errors import InputError
-from ..utils.images import check_size, read_header
+from ..utils.images import check_image_size, read_header
 from ..utils.orientation import AS_STORED
 from ..utils.system import usable_cores
 from ..vocabulary import Vocabulary
@@ -101,7 +102,9 @@ def _load_detections(
 ) -> SceneGraphDataset:
     """Return the dataset's outside detections, under its image ids and in the model's classes."""
     file = _detection_file(cfg, split, name)
-    detections = open_detections(find_file(file), dataset) if file else dataset.detections
+    detections = dataset.detections
+    if file:
+        detections = open_predictions(find_file(file), dataset, any_names=True)
     if detections is None:
         setting = "TRAIN_BOXES truth" if split == "TRAIN" else "TEST.RELATION_MODES predcls"
         raise InputError(
@@ -172,5 +175,5 @@ def _check_picture(graph: SceneGraph, place: str) -> int:
         return AS_STORED
     size, orientation = header
     if graph.width and graph.height:
-        check_size(str(path), size, (graph.width, graph.height))
+        check_image_size(str(path), size, (graph.width, graph.height))
     return orientation

@@ -19,10 +19,10 @@ from ..modeling.layout import model_layout
 from ..modeling.vocabulary import model_vocabulary
 from ..structures import Relations
 from ..utils.errors import InputError, check_choice, located
-from ..utils.images import check_size, decode_image
-from ..vocabulary import KINDS, Vocabulary, not_discarded
+from ..utils.images import check_image_size, decode_image
+from ..vocabulary import KINDS, Vocabulary, kept_predicate_mask
 from .labels import Labels
-from .transforms import View, build_augmentations, mirrored_ids
+from .transforms import AugmentedImage, build_augmentations, mirrored_ids
 
 _NO_BOXES = SceneGraph.empty()
 
@@ -116,7 +116,7 @@ class SceneGraphMapper:
         """Return the model's input for one dataset dict, which is left unchanged."""
         image = self._read_image(record)
         legacy = self.legacy and not record.get("normalized", False)
-        view = View(image, self.augmentations.augs, legacy)
+        view = AugmentedImage(image, self.augmentations.augs, legacy)
         result = {key: record[key] for key in ("image_id", "file_name") if key in record}
         result["height"], result["width"] = image.shape[:2]
         if self.image_format is not None:
@@ -163,20 +163,26 @@ class SceneGraphMapper:
         except OSError as error:
             raise InputError(f"{name}: {error.strerror or error}") from None
         if record.get("width"):
-            check_size(name, (image.shape[1], image.shape[0]), (record["width"], record["height"]))
+            check_image_size(
+                name, (image.shape[1], image.shape[0]), (record["width"], record["height"])
+            )
         return image[:, :, ::-1] if self.image_format == "BGR" else image
 
-    def _ids(self, view: View, kind: str, ids: np.ndarray) -> torch.Tensor:
+    def _ids(self, view: AugmentedImage, kind: str, ids: np.ndarray) -> torch.Tensor:
         """Return the ids as a tensor, with left and right swapped if the image was flipped."""
         return torch.from_numpy(self._mirrored[kind][ids] if view.flipped else ids)
 
     def _kept_triplets(self, triplets: np.ndarray) -> np.ndarray:
         """Drop the predicates that the paper's code discards, if this model follows that code."""
-        return triplets[not_discarded(triplets[:, 2], self.vocabulary)] if self.legacy else triplets
+        return (
+            triplets[kept_predicate_mask(triplets[:, 2], self.vocabulary)]
+            if self.legacy
+            else triplets
+        )
 
-    def _given_truth(self, view: View, record: dict[str, Any]) -> dict[str, Any]:
+    def _given_truth(self, view: AugmentedImage, record: dict[str, Any]) -> dict[str, Any]:
         """Return the part of the ground truth that the mode gives the model."""
-        given = view.given(annotation_boxes(record.get("annotations", [])))
+        given = view.given_instances(annotation_boxes(record.get("annotations", [])))
         if self.mode == "sgcls":
             return {"given_instances": given}
         labels = self._labels(record)
@@ -186,10 +192,10 @@ class SceneGraphMapper:
         pairs = self._kept_triplets(labels.triplets)[:, :2]
         return {"given_instances": given, "given_pairs": torch.from_numpy(pairs)}
 
-    def _ground_truth(self, view: View, labels: Labels) -> dict[str, Any]:
+    def _ground_truth(self, view: AugmentedImage, labels: Labels) -> dict[str, Any]:
         """Return the true "instances" and "relations", without the boxes that a crop removed."""
         boxes = annotation_boxes(labels.annotations)
-        truth = Instances(view.size, gt_boxes=view.move(boxes))
+        truth = Instances(view.size, gt_boxes=view.transform_boxes(boxes))
         truth.gt_classes = self._ids(view, "objects", labels.classes)
         if self.vocabulary.attributes:
             slots = max(map(len, labels.attributes), default=0)
@@ -202,7 +208,7 @@ class SceneGraphMapper:
         if truth.has("gt_masks"):
             keep &= truth.gt_masks.nonempty()
         if self.legacy:  # there a box without width is still a pixel wide, unless a crop made it
-            keep |= ~view.given(boxes).original_boxes.nonempty()
+            keep |= ~view.given_instances(boxes).original_boxes.nonempty()
         triplets = self._kept_triplets(labels.triplets)
         if not self.vocabulary.predicates:
             triplets = triplets[:0]
@@ -218,7 +224,7 @@ class SceneGraphMapper:
         return {"instances": truth[keep], "relations": relations}
 
     def _add_masks_and_keypoints(
-        self, truth: Instances, view: View, annotations: list[dict[str, Any]]
+        self, truth: Instances, view: AugmentedImage, annotations: list[dict[str, Any]]
     ) -> None:
         keys = ["segmentation"] if self.instance_mask_format else []
         if self.keypoint_hflip_indices is not None:
@@ -246,7 +252,7 @@ class SceneGraphMapper:
         for field in filter(stock.has, ("gt_masks", "gt_keypoints")):
             truth.set(field, stock.get(field))
 
-    def _detections(self, view: View, record: dict[str, Any]) -> Instances:
+    def _detections(self, view: AugmentedImage, record: dict[str, Any]) -> Instances:
         """Choose among outside detections as the paper does: the best that pass, and at least two."""
         graph = record["detections"] or _NO_BOXES
         image = replace(
@@ -258,7 +264,7 @@ class SceneGraphMapper:
         with located(f"the detections of image {graph.image_id!r}"):
             graph = graph.in_units_of(image)
         scores = np.ones(len(graph.boxes)) if graph.scores is None else graph.scores
-        given = view.given(graph.boxes)
+        given = view.given_instances(graph.boxes)
         given.pred_classes = self._ids(view, "objects", graph.labels)
         given.scores = torch.from_numpy(scores).float()
         order = np.argsort(-scores, kind="stable")

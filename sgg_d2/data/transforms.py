@@ -119,7 +119,7 @@ def _may_flip(setting: str, vocabulary: Vocabulary) -> bool:
     return True
 
 
-class View:
+class AugmentedImage:
     """An augmented image, which can apply the same transforms to boxes of the original image.
 
     Args:
@@ -154,18 +154,18 @@ class View:
         """Return a copy of the augmented image as a (3, H, W) tensor."""
         return torch.from_numpy(self.image.transpose(2, 0, 1).copy())
 
-    def move(self, boxes: np.ndarray) -> Boxes:
+    def transform_boxes(self, boxes: np.ndarray) -> Boxes:
         """Clip (n, 4) x1, y1, x2, y2 to the original image, and map them to the augmented one."""
         moved = self.transforms.apply_box(self._clip(boxes, self._original_size))
         return Boxes(torch.from_numpy(self._clip(moved, self.size) if self._cropped else moved))
 
-    def given(self, boxes: np.ndarray) -> Instances:
+    def given_instances(self, boxes: np.ndarray) -> Instances:
         """Return (n, 4) boxes of the original image as the "given_instances" of a model's input.
 
         `pred_boxes` are in the augmented image. `original_boxes` are only clipped.
         """
         original = Boxes(torch.from_numpy(self._clip(boxes, self._original_size)))
-        return Instances(self.size, pred_boxes=self.move(boxes), original_boxes=original)
+        return Instances(self.size, pred_boxes=self.transform_boxes(boxes), original_boxes=original)
 
     def _clip(self, boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
         return boxes.clip(0, [size[1] - self._margin, size[0] - self._margin] * 2)

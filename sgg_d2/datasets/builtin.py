@@ -74,7 +74,7 @@ def builtin_path(name: str) -> Path:
 
 
 @cache  # Warn only once, although a run opens its datasets many times.
-def warn_of_other_size(name: str, num_images: int) -> None:
+def warn_if_nonstandard_size(name: str, num_images: int) -> None:
     """Warn if a built-in dataset does not have as many images as its standard split."""
     standard_size = BUILTIN_DATASETS[name].num_images
     if standard_size not in (None, num_images):

@@ -15,7 +15,7 @@ from ..graph import SceneGraph
 from ..transforms.renaming import plain_name
 from ..utils.errors import InputError, collecting_problems, skippable
 from ..utils.files import digest
-from ..utils.images import decode_photo
+from ..utils.images import decode_with_orientation
 from ..utils.orientation import AS_STORED
 from ..utils.system import run_in_threads
 from ..vocabulary import KINDS
@@ -157,7 +157,7 @@ def _check_image(place: str, graph: SceneGraph, decode_image: bool) -> _CheckedI
         try:
             data = graph.image_bytes()
             key = ("content", digest([data]))
-            pixels, orientation = decode_photo(data, graph.image_path or "its picture")
+            pixels, orientation = decode_with_orientation(data, graph.image_path or "its picture")
         except InputError as error:
             faults.append(("missing image" if data is None else "corrupt image", str(error)))
         else:

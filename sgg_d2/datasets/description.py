@@ -15,7 +15,7 @@ from ..dataset import DatasetView, SceneGraphDataset
 from ..formats.options import ReadOptions
 from ..formats.text.csv import read_ids
 from ..graph import SceneGraph
-from ..transforms.renaming import ClassMapper, read_aliases, renamed
+from ..transforms.renaming import ClassMapper, read_aliases, remap_ids
 from ..utils.errors import InputError, check_choice, skippable
 from ..utils.files import read_text
 from ..vocabulary import KINDS, Vocabulary
@@ -198,7 +198,7 @@ class _Selection(DatasetView):
 
     def _read(self, index: int) -> SceneGraph:
         graph = self.source[int(self._rows[index])]
-        return graph if self._new_ids is None else renamed(graph, self.vocabulary, self._new_ids)
+        return graph if self._new_ids is None else remap_ids(graph, self.vocabulary, self._new_ids)
 
     def _read_id(self, index: int) -> str:
         return self.source.image_id_at(int(self._rows[index]))

@@ -17,14 +17,9 @@ from ..utils.images import read_header
 from ..utils.orientation import stored_boxes
 from ..vocabulary import Vocabulary
 from .joining import ImageName, image_names, match_images
-from .open import open_as_stored, open_predictions
+from .open import open_as_stored
 
 logger = logging.getLogger(__name__)
-
-
-def open_detections(path: Path, ground_truth: SceneGraphDataset) -> SceneGraphDataset:
-    """Open a detector's file, which may use classes that the ground truth does not have."""
-    return open_predictions(path, ground_truth, any_names=True)
 
 
 def join_detections(

@@ -14,10 +14,10 @@ from urllib.parse import quote
 from ..dataset import SceneGraphDataset
 from ..formats.options import ReadOptions
 from ..formats.text.json import decode_base64
-from ..formats.tsv.table import Table
+from ..formats.tsv.table import TsvFile
 from ..utils.errors import InputError, abbreviate
 from ..utils.files import plain_suffix, separate_split
-from ..utils.images import IMAGE_SUFFIXES, read_file
+from ..utils.images import IMAGE_SUFFIXES, read_image_bytes
 from .builtin import BUILTIN_DATASETS
 from .joining import ImageName
 from .open import SUFFIXES, open_as_stored
@@ -29,7 +29,7 @@ _SURROGATES = "\ud800-\udfff"
 
 
 @dataclass
-class Photo:
+class InputImage:
     """One input image, which is read only when `read` is called.
 
     Attributes:
@@ -51,11 +51,11 @@ class Photo:
 @dataclass(slots=True)
 class _Entry:
     image_id: str
-    source: str | Table | SceneGraphDataset  # An image file's path, or what holds the image.
+    source: str | TsvFile | SceneGraphDataset  # An image file's path, or what holds the image.
     row: int = 0
 
 
-class Photos:
+class InputImages:
     """The images of several sources, each once and in the order given.
 
     A folder's images are sorted by path. A file's id is its name without the extension. For a file
@@ -92,12 +92,12 @@ class Photos:
         files = []
         for source in sources.values():
             if not isinstance(source, str):
-                files += [source.path] if isinstance(source, Table) else source.source_files()
+                files += [source.path] if isinstance(source, TsvFile) else source.source_files()
         return files
 
     def sizes(self) -> list[int]:
         """Return the size in bytes of each file that holds images, or -1 if it is missing."""
-        tables = [entry.source for entry in self._entries if isinstance(entry.source, Table)]
+        tables = [entry.source for entry in self._entries if isinstance(entry.source, TsvFile)]
         files = list(dict.fromkeys(str(table.path) for table in tables))
         files += [name.path for name in self.names if name.path]
         return [os.path.getsize(file) if os.path.exists(file) else -1 for file in files]
@@ -105,22 +105,22 @@ class Photos:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __getitem__(self, index: int) -> Photo:
+    def __getitem__(self, index: int) -> InputImage:
         source = self._entries[index].source
         row = self._entries[index].row
         if isinstance(source, str):
             path = None if re.search(f"[{_SURROGATES}]", source) else source
-            return Photo(source, partial(read_file, source), standalone=True, path=path)
-        if isinstance(source, Table):
-            return Photo(source.place(row), partial(_read_embedded_image, source, row))
+            return InputImage(source, partial(read_image_bytes, source), standalone=True, path=path)
+        if isinstance(source, TsvFile):
+            return InputImage(source.place(row), partial(_read_embedded_image, source, row))
         graph = source[row]
         size = (graph.width, graph.height) if graph.width and graph.height else None
-        return Photo(
+        return InputImage(
             graph.image_path or source.place(row), graph.image_bytes, size, path=graph.image_path
         )
 
 
-def _read_embedded_image(table: Table, row: int) -> bytes:
+def _read_embedded_image(table: TsvFile, row: int) -> bytes:
     return decode_base64(f"{table.place(row)}: the image", table.columns(row)[-1])
 
 
@@ -141,7 +141,7 @@ def _list_source(path: Path, skipped: frozenset[Path]) -> list[_Entry]:
             for image in _walk_images(path, skipped)
         ]
     elif plain_suffix(path) == ".tsv":
-        table = Table(path)
+        table = TsvFile(path)
         entries = [_Entry(table.key(row), table, row) for row in range(len(table))]
         if entries and table.starts_with_json():
             raise InputError(f"{path}: its last column is JSON, and not an image in base64")

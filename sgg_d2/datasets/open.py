@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..dataset import SceneGraphDataset
 from ..formats.coco.reader import is_coco, read_coco, read_coco_results
-from ..formats.features.files import names_beside, open_extracted
+from ..formats.features.files import open_extracted, vocabulary_beside
 from ..formats.features.npz import NpzFiles
 from ..formats.features.oscar import OscarRows, is_oscar
 from ..formats.gqa import is_gqa, read_gqa
@@ -17,17 +17,17 @@ from ..formats.open_images.reader import read_open_images
 from ..formats.open_images.submission import Submission
 from ..formats.options import ReadOptions
 from ..formats.triplet_csv import read_triplet_csv
-from ..formats.tsv.labels import names_in_use
+from ..formats.tsv.labels import vocabulary_in_use
 from ..formats.tsv.reader import TsvDataset, TsvRows
-from ..formats.tsv.table import Table
+from ..formats.tsv.table import TsvFile
 from ..formats.visual_genome.h5 import VgH5Dataset
-from ..formats.visual_genome.raw import raw_vg_file, read_raw_vg
+from ..formats.visual_genome.raw import find_raw_vg_file, read_raw_vg
 from ..formats.vrd import is_vrd, read_vrd
 from ..formats.yolo import YoloFolder, is_yolo
 from ..utils.errors import InputError, located
 from ..utils.files import StrPath, open_binary, plain_suffix, read_json, read_yaml, separate_split
 from ..vocabulary import Vocabulary
-from .builtin import BUILTIN_DATASETS, builtin_path, warn_of_other_size
+from .builtin import BUILTIN_DATASETS, builtin_path, warn_if_nonstandard_size
 from .description import Description
 
 # The extensions of files that hold a whole dataset. A .tsv may hold only images or only labels.
@@ -84,7 +84,7 @@ def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
     """Open a dataset with the vocabulary that it stores, or `options.fallback` if it has none."""
     if str(path) in BUILTIN_DATASETS and not path.is_file():
         dataset = open_as_stored(builtin_path(str(path)), options)
-        warn_of_other_size(str(path), len(dataset))
+        warn_if_nonstandard_size(str(path), len(dataset))
         return dataset
     file, split = separate_split(path)
     options = replace(options, split=split or options.split)
@@ -100,7 +100,7 @@ def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
 
 def _open_by_format(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if path.is_dir():
-        if file := raw_vg_file(path):
+        if file := find_raw_vg_file(path):
             return read_raw_vg(file, options)
         if is_yolo(path):
             return YoloFolder(path, options)
@@ -116,7 +116,7 @@ def _open_by_format(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if suffix in (".h5", ".hdf5"):
         return VgH5Dataset(path, options)
     if suffix == ".npz":
-        names = names_beside(path) or options.fallback
+        names = vocabulary_beside(path) or options.fallback
         if names is None:
             raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
         return NpzFiles(path, [path], names)
@@ -147,12 +147,12 @@ def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
 
 
 def _open_table(path: Path, options: ReadOptions) -> SceneGraphDataset:
-    table = Table(path)
+    table = TsvFile(path)
     names = read_label_map(options.names) if options.names else options.fallback
     if is_oscar(table):
         return OscarRows(table, names)
     if names is None and options.any_names:
-        return TsvRows(table, names_in_use(table, boxes_only=True), boxes_only=True)
+        return TsvRows(table, vocabulary_in_use(table, boxes_only=True), boxes_only=True)
     if names is None:
         raise InputError(
             f"{path}: a .tsv file has no label map; open its dataset's .yaml file, or a "
@@ -175,7 +175,9 @@ def _open_json(path: Path, options: ReadOptions) -> SceneGraphDataset | None:
     start = _read_start(path)
     # A JSON list may be too large to parse twice, so its format is detected from its first bytes.
     if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):
-        if re.search(rb'"(objects|relationships)"\s*:', start) or raw_vg_file(path.parent, path):
+        if re.search(rb'"(objects|relationships)"\s*:', start) or find_raw_vg_file(
+            path.parent, path
+        ):
             return read_raw_vg(path, options)
         is_empty = not start.strip(b"\xef\xbb\xbf[] \t\r\n")
         return read_coco_results(path, options) if b'"bbox"' in start or is_empty else None

@@ -41,7 +41,7 @@ class Run:
         stated = (self.predictions.made_with or {}).get("triplets_per_image")
         return 0 if self.mode == "forced" else stated
 
-    def of(self, gt_graph: SceneGraph) -> SceneGraph:
+    def prediction_for(self, gt_graph: SceneGraph) -> SceneGraph:
         """Return the prediction for the image of `gt_graph`, or an empty graph if there is none.
 
         The result uses the ids of `names` and the box units of `gt_graph`.
@@ -75,7 +75,8 @@ def open_runs(
     if names and len(names) != len(sources):
         raise InputError(f"there are {len(names)} names for {len(sources)} predictions")
     files_by_source = [
-        [open_predictions(path, ground_truth) for path in files_in(source)] for source in sources
+        [open_predictions(path, ground_truth) for path in prediction_files(source)]
+        for source in sources
     ]
     vocabulary = ground_truth.vocabulary
     for file in chain.from_iterable(files_by_source):
@@ -99,7 +100,7 @@ def _check_shared_images(ground_truth: SceneGraphDataset, predictions: SceneGrap
         raise InputError(f"{predictions.path} and {ground_truth.path} share no image")
 
 
-def files_in(source: Path) -> list[Path]:
+def prediction_files(source: Path) -> list[Path]:
     """Return the predictions file of each mode in the folder of a training run or a test set.
 
     A file, or a folder of any other kind, is returned as the only entry.
@@ -138,7 +139,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     return [f"{'/'.join(parts[-1:])} {number}" for number, parts in enumerate(all_parts, start=1)]
 
 
-def one_mode(sources: list[list[Run]]) -> list[Run]:
+def runs_in_common_mode(sources: list[list[Run]]) -> list[Run]:
     """Return each source's run in the first mode that all have, or else each one's first run."""
     for mode in MODES:
         candidates = [[run for run in runs if run.mode == mode] for runs in sources]
@@ -147,7 +148,7 @@ def one_mode(sources: list[list[Run]]) -> list[Run]:
     return [runs[0] for runs in sources]
 
 
-def gaps(ground_truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
+def missing_prediction_notes(ground_truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
     """Return a note for each run that has no prediction for some images of the ground truth."""
     gt_ids = ground_truth.positions.keys()
     notes = []
@@ -161,7 +162,7 @@ def gaps(ground_truth: SceneGraphDataset, runs: Iterable[Run]) -> list[str]:
     return notes
 
 
-def true_graphs(ground_truth: SceneGraphDataset) -> Iterator[SceneGraph]:
+def iterate_with_progress(ground_truth: SceneGraphDataset) -> Iterator[SceneGraph]:
     """Yield the graph of each image once, and show a progress bar if there is a terminal."""
     yield from tqdm(
         ground_truth.distinct(),

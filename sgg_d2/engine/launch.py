@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import os
-import secrets
 import signal
 import sys
 import tempfile
@@ -13,8 +12,6 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any

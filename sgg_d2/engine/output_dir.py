@@ -39,7 +39,7 @@ def results_folder(cfg: CfgNode, dataset_name: str, mode: str) -> Path:
 
 
 @contextmanager
-def training_alone(folder: Path) -> Iterator[None]:
+def lock_output_dir(folder: Path) -> Iterator[None]:
     """Lock `folder` for training. Raise InputError if another run holds the lock."""
     with open(folder / ".lock", "a") as lock:
         try:
@@ -52,8 +52,11 @@ def training_alone(folder: Path) -> Iterator[None]:
         yield
 
 
-def move_aside(
-    folder: Path, paths: Collection[Path], overwrite: bool = False, staying: Path | None = None
+def archive_files(
+    folder: Path,
+    paths: Collection[Path],
+    overwrite: bool = False,
+    keep_in_place: Path | None = None,
 ) -> Path | None:
     """Move files and folders into a new archive, `folder`/earlier/N.
 
@@ -61,7 +64,7 @@ def move_aside(
         folder: the folder that holds `paths`.
         paths: what to archive.
         overwrite: delete them instead.
-        staying: one of `paths` that also remains where it is.
+        keep_in_place: one of `paths` that also remains where it is.
 
     Returns:
         The archive, or None if nothing was archived.
@@ -71,7 +74,7 @@ def move_aside(
     archive = _archive_path(folder, _count_archives(folder) + 1)
     archive.mkdir(parents=True)
     for path in paths:
-        transfer = _link_or_copy if path == staying else os.rename
+        transfer = _link_or_copy if path == keep_in_place else os.rename
         transfer(path, archive / path.name)
     if overwrite:
         shutil.rmtree(archive)

@@ -2,20 +2,22 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from detectron2.config import CfgNode
 
 from ..checkpoint.checkpointer import last_whole_checkpoint
-from ..checkpoint.names import model_vocabulary, with_class_counts
-from ..checkpoint.reading import read_checkpoint, stored_config, stored_origins, weights_digest
-from ..checkpoint.timm import is_timm_name
 from ..config.checks import check_config
 from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
-from .output_dir import TAG, checkpoints_in, last_checkpoint_in
+from ..modeling.vocabulary import model_vocabulary, with_class_counts
+from ..saved import SavedModel, find_model, read_model
+from ..saved.checkpoint_file import TAG, checkpoints_in, last_checkpoint_in
+from ..saved.timm import is_timm_name
+from ..utils.errors import InputError
+from ..vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +32,19 @@ class Plan:
         eval_only: test without training.
         resumes: MODEL.WEIGHTS is a checkpoint of this run, and training continues from it.
         rewinds: that checkpoint is an earlier one, which the user chose.
-        named: the weights file that the user named with --resume, if it exists and is not the last
-            checkpoint.
+        named_weights: the weights that the user named with --resume, if they exist and are not
+            the last checkpoint.
         overwrite: do not archive the files that the run replaces.
+        vocabulary: the model's.
     """
 
     cfg: CfgNode
     eval_only: bool = False
     resumes: bool = False
     rewinds: bool = False
-    named: str = ""
+    named_weights: str = ""
     overwrite: bool = False
+    vocabulary: Vocabulary | None = None
 
 
 def plan_run(
@@ -63,6 +67,10 @@ def plan_run(
     weights = cfg.MODEL.WEIGHTS
     # ImageNet weights are where training started, not something to test.
     is_model_file = bool(weights) and not is_timm_name(weights)
+    if is_model_file:
+        # Weights that cannot be found are reported only if the run needs them.
+        with suppress(InputError):
+            cfg.MODEL.WEIGHTS = weights = find_model(weights)
     named = weights if weights_given and is_model_file else ""
     if eval_only:
         last = last_checkpoint_in(Path(cfg.OUTPUT_DIR))
@@ -75,7 +83,8 @@ def plan_run(
         last = last_whole_checkpoint(cfg)
         if last:
             _plan_resuming(plan, last, named)
-    plan.cfg = with_class_counts(cfg, model_vocabulary(cfg, testing=eval_only))
+    plan.vocabulary = model_vocabulary(cfg, testing=eval_only)
+    plan.cfg = with_class_counts(cfg, plan.vocabulary)
     return plan
 
 
@@ -89,8 +98,8 @@ def _plan_resuming(plan: Plan, last: Path, named: str) -> None:
     if named and not os.path.exists(named):
         logger.warning(f"{named} is not a local file, so the run continues from {last}.")
     elif named and not os.path.samefile(named, last):
-        plan.named = named
-        checkpoint = read_checkpoint(str(last))
+        plan.named_weights = named
+        checkpoint = read_model(last)
         in_output_dir = any(os.path.samefile(named, path) for path in checkpoints_in(last.parent))
         is_origin = _started_from(checkpoint, named, in_output_dir)
         if is_origin is False and in_output_dir:
@@ -109,16 +118,16 @@ def _plan_resuming(plan: Plan, last: Path, named: str) -> None:
     plan.resumes = True
 
 
-def _started_from(checkpoint: dict[str, Any], weights: str, in_output_dir: bool) -> bool | None:
+def _started_from(checkpoint: SavedModel, weights: str, in_output_dir: bool) -> bool | None:
     """Return whether the checkpoint's run started from the file `weights`, or None if unknown.
 
     A checkpoint without digests of its starting weights is judged by its stored MODEL.WEIGHTS. That
     cannot tell if resuming has overwritten the value, or if only the file names agree.
     """
-    origins = stored_origins(checkpoint)
+    origins = checkpoint.started_from
     if origins is not None:
-        return weights_digest(weights) in origins
-    config = stored_config(checkpoint)
+        return read_model(weights).digest in origins
+    config = checkpoint.config
     stored = Path(config.get("MODEL", {}).get("WEIGHTS", ""))
     if in_output_dir or stored == Path(weights):
         return not in_output_dir
@@ -134,7 +143,7 @@ def _learns_relations(cfg: CfgNode) -> bool:
     return cfg.MODEL.RELATION_ON and predictor_class(cfg).build_loss(cfg) is not None
 
 
-def learns(cfg: CfgNode) -> bool:
+def has_trainable_parts(cfg: CfgNode) -> bool:
     """Return whether the model has anything to train: a relation loss or an unfrozen detector."""
     layout = model_layout(cfg)
     return _learns_relations(cfg) or (layout.backbone and not layout.frozen_detector)

@@ -93,7 +93,9 @@ def card_of(cfg: CfgNode, as_tested: bool) -> str:
         warning = "**Settings were changed on export; this card describes the model before.**\n\n"
         return card if as_tested or card.startswith(warning) else warning + card
     tested = as_tested and weights.name == FINAL
-    return trained_card(cfg, dataset_file_names(cfg.DATASETS.TRAIN), [*_results(weights)] if tested else [])
+    return trained_card(
+        cfg, dataset_file_names(cfg.DATASETS.TRAIN), [*_results(weights)] if tested else []
+    )
 
 
 def dataset_file_names(sources: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from ..dataset import SceneGraphDataset, in_one_vocabulary
+from ..dataset import SceneGraphDataset, unify_vocabulary
 from ..graph import MODES, SceneGraph
 from ..utils.arrays import check_range, indices
 from ..utils.errors import (
@@ -26,7 +26,7 @@ from ..utils.errors import (
     located,
     skippable,
 )
-from ..utils.files import StrPath, atomic_write, parse_json, path_from
+from ..utils.files import StrPath, atomic_write, parse_json, portable_path
 from ..utils.images import image_size
 from ..vocabulary import KINDS, Vocabulary
 from .objects import ObjectSchema, format_objects, parse_objects
@@ -282,7 +282,7 @@ def graph_line(graph: SceneGraph, folder: Path) -> bytes:
     """
     record: dict[str, Any] = {"id": graph.image_id}
     if graph.image_path is not None:
-        record["image"] = path_from(folder, graph.image_path)
+        record["image"] = portable_path(folder, graph.image_path)
     if graph.width is not None:
         record.update(width=graph.width, height=graph.height)
     if graph.normalized:
@@ -322,7 +322,7 @@ def write_jsonl(
     mode = mode or getattr(graphs, "mode", None)
     if mode is not None:
         check_choice("the mode", mode, MODES)
-    vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
+    vocabulary, graphs = unify_vocabulary(graphs, vocabulary)
     header = header_line(
         vocabulary,
         mode=mode,

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ..graph import SceneGraph
-from ..utils.arrays import packed
+from ..utils.arrays import pack_numbers
 from ..utils.errors import InputError
 from ..vocabulary import Vocabulary
 from .text.json import Vector, set_column, stack_vectors, to_columns
@@ -99,14 +99,14 @@ def parse_objects(
     count = len(objects)
     columns = to_columns(objects, type(objects[0]) if objects else schema.record_type)
     fields: dict[str, Any] = {
-        "boxes": packed("d", [*chain.from_iterable(columns["box"])]).reshape(count, 4),
+        "boxes": pack_numbers("d", [*chain.from_iterable(columns["box"])]).reshape(count, 4),
         "labels": vocabulary.ids("objects", columns["label"]),
     }
     unscored = columns["score"].count(None)
     if 0 < unscored < count:
-        fields["scores"] = packed("d", [1 if x is None else x for x in columns["score"]])
+        fields["scores"] = pack_numbers("d", [1 if x is None else x for x in columns["score"]])
     elif unscored < count:
-        fields["scores"] = packed("d", columns["score"])
+        fields["scores"] = pack_numbers("d", columns["score"])
     if "feature" not in columns:  # These are records of `detection_type`.
         return fields
 
@@ -146,7 +146,7 @@ def _parse_attributes(
     has_scores = any(obj.attribute_scores for obj in objects)
     return {
         "attributes": np.column_stack([np.array(object_indices, dtype=np.int64), ids]),
-        "attribute_scores": packed("d", scores) if has_scores else None,
+        "attribute_scores": pack_numbers("d", scores) if has_scores else None,
     }
 
 

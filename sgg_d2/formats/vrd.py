@@ -14,7 +14,7 @@ from ..utils.errors import InputError, located, skippable
 from ..utils.files import read_json
 from ..vocabulary import Vocabulary
 from .builder import PackedDataset, find_image_folder
-from .text.json import as_dict, get_box_column, get_column, listing
+from .text.json import as_dict, as_list, get_box_column, get_column
 
 
 def is_vrd(content: Any) -> bool:
@@ -52,7 +52,7 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
                     width=size.get("width"),
                     height=size.get("height"),
                     vocabulary=vocabulary,
-                    **_parse_triplets(listing("its triplets", triplets), vocabulary),
+                    **_parse_triplets(as_list("its triplets", triplets), vocabulary),
                 )
             )
     return PackedDataset(path, vocabulary, graphs)

@@ -10,7 +10,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..checkpoint.load import load_model, pretrained_config
-from ..data.transforms import View, build_augmentations
+from ..data.transforms import AugmentedImage, build_augmentations
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..modeling.precision import PRECISIONS, in_precision
@@ -97,8 +97,8 @@ class FeatureExtractor(ImageModel):
 
     def _available_fields(self) -> list[str]:
         """Find out by a trial on two boxes, since any registered predictor may give vectors."""
-        view = View(np.zeros((32, 32, 3), np.uint8), [], legacy=False)
-        given = view.given(np.array([[0.0, 0, 20, 20], [8, 8, 30, 30]]))
+        view = AugmentedImage(np.zeros((32, 32, 3), np.uint8), [], legacy=False)
+        given = view.given_instances(np.array([[0.0, 0, 20, 20], [8, 8, 30, 30]]))
         given.pred_classes = torch.zeros(2, dtype=torch.int64)
         (output,) = self._run_model([{"image": view.tensor(), "given_instances": given}], True)
         relations = output.get("relations")
@@ -168,11 +168,11 @@ class FeatureExtractor(ImageModel):
         if not self.has_detector and (given is None or given.vocabulary is None):
             raise InputError("this model has no detector, so it needs boxes and their labels")
         channels = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
-        view = View(channels, self._augmentations, self.legacy_boxes)
+        view = AugmentedImage(channels, self._augmentations, self.legacy_boxes)
         prepared = {"image": view.tensor(), "height": pixels.shape[0], "width": pixels.shape[1]}
         if given is None:
             return prepared
-        instances = view.given(given.boxes)
+        instances = view.given_instances(given.boxes)
         if given.vocabulary is not None:
             names = [given.vocabulary.objects[label] for label in given.labels]
             instances.pred_classes = torch.from_numpy(self.vocabulary.ids("objects", names))

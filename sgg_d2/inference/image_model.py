@@ -17,7 +17,12 @@ from ..saved import SavedModel
 from ..utils.arrays import floats
 from ..utils.errors import InputError
 from ..utils.files import StrPath, digest
-from ..utils.images import decode_photo, decoding, photo_pixels, read_file
+from ..utils.images import (
+    decode_with_orientation,
+    pixels_and_orientation,
+    read_image_bytes,
+    reporting_decode_errors,
+)
 from ..utils.orientation import AS_STORED, stored_boxes, stored_size, upright_boxes, upright_pixels
 from ..vocabulary import Vocabulary
 
@@ -59,11 +64,11 @@ class ImageInput:
     def read(cls, image: ImageLike, given: SceneGraph | None = None) -> "ImageInput":
         """Make an input of a file, a PIL image or an array. A file's stem becomes its id."""
         if isinstance(image, (str, os.PathLike)):
-            pixels, orientation = decode_photo(read_file(image), str(image))
+            pixels, orientation = decode_with_orientation(read_image_bytes(image), str(image))
             return cls(pixels, Path(image).stem, orientation, given)
         if isinstance(image, Image.Image):
-            with decoding(getattr(image, "filename", "") or "the PIL image"):
-                pixels, orientation = photo_pixels(image)
+            with reporting_decode_errors(getattr(image, "filename", "") or "the PIL image"):
+                pixels, orientation = pixels_and_orientation(image)
             return cls(pixels, "", orientation, given)
         return cls(image, given=given)
 

@@ -12,17 +12,17 @@ from detectron2.utils import comm
 from tqdm import tqdm
 
 from ..datasets.detections import GivenBoxes
-from ..datasets.images import Photo, Photos
+from ..datasets.images import InputImage, InputImages
 from ..distributed import check_shared_folder, gather_without_timeout
 from ..graph import SceneGraph
 from ..utils.errors import InputError, StaleIndexError, located
 from ..utils.files import digest, name_file_if_disk_full
-from ..utils.images import check_size, decode_photo
+from ..utils.images import check_image_size, decode_with_orientation
 from ..utils.orientation import AS_STORED, stored_boxes
 from ..utils.system import run_in_threads
 from ..vocabulary import Vocabulary
 from .image_model import ImageInput, ImageModel
-from .journal import JobWriter, Shards, share_of
+from .journal import JobWriter, Shards, ranges_for_process
 
 
 @dataclass
@@ -64,7 +64,7 @@ class ImageJob:
     """
 
     model: ImageModel
-    photos: Photos
+    photos: InputImages
     boxes: GivenBoxes | None = None
     keep_labels: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class ImageJob:
             resumed = count - sum(map(len, missing))
             start = time.perf_counter()
             with _progress_bar(resumed, count) as bar:
-                for images in share_of(missing, comm.get_rank(), comm.get_world_size()):
+                for images in ranges_for_process(missing, comm.get_rank(), comm.get_world_size()):
                     with ExitStack() as files:
                         # Images that follow the finished ones go straight into the output.
                         is_next = tables is not None and images.start == tables.done
@@ -129,14 +129,16 @@ class ImageJob:
         given = None if self.boxes is None else self.boxes.get(image_id)
         return partial(self._prepare, image_id, self.photos[index], given)
 
-    def _prepare(self, image_id: str, photo: Photo, given: SceneGraph | None) -> dict | str:
+    def _prepare(self, image_id: str, photo: InputImage, given: SceneGraph | None) -> dict | str:
         """Return the model's input, or what is wrong with the image."""
         try:
-            pixels, orientation = decode_photo(photo.read(), photo.place)
+            pixels, orientation = decode_with_orientation(photo.read(), photo.place)
             size = pixels.shape[1], pixels.shape[0]
-            check_size(photo.place, size, photo.size or size)
+            check_image_size(photo.place, size, photo.size or size)
             if given is not None:
-                check_size(photo.place, size, (given.width or size[0], given.height or size[1]))
+                check_image_size(
+                    photo.place, size, (given.width or size[0], given.height or size[1])
+                )
                 given = self._on_stored_pixels(given, size, orientation)
             if not photo.standalone:  # a dataset's pictures are used as stored, like its labels
                 orientation = AS_STORED

@@ -169,7 +169,7 @@ class JobWriter(ABC):
         """
 
 
-def share_of(ranges: Sequence[range], rank: int, world_size: int) -> Iterator[range]:
+def ranges_for_process(ranges: Sequence[range], rank: int, world_size: int) -> Iterator[range]:
     """Yield the images in `ranges` that the process `rank` handles.
 
     The images are divided evenly and in order, so that process 0 gets the earliest.

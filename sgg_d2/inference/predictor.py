@@ -15,7 +15,7 @@ from ..checkpoint.load import pretrained_config
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..transforms.renaming import ClassMapper
-from ..transforms.selection import best_triplets, distinct_boxes
+from ..transforms.selection import best_triplets, nms_by_iou_and_containment
 from ..utils.errors import InputError
 from ..utils.files import StrPath
 from ..utils.system import run_in_threads
@@ -223,7 +223,9 @@ class SceneGraphPredictor(ImageModel):
         scores = detections.scores
         if scores is not None:
             threshold = self._limits.box_threshold
-            rows = distinct_boxes(detections.boxes, detections.labels, scores, threshold)
+            rows = nms_by_iou_and_containment(
+                detections.boxes, detections.labels, scores, threshold
+            )
             rows = rows[: self._cfg.TEST.DETECTIONS_PER_IMAGE]
             scores = scores[rows]
         names = [detections.names.objects[label] for label in detections.labels[rows]]

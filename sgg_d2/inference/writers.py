@@ -154,7 +154,7 @@ class FeatureWriter(JobWriter):
         self._image_ids = image_ids
         self._vocabulary = vocabulary
         self._overwrite = overwrite
-        self._tsv_paths = files.tables(formats)
+        self._tsv_paths = files.tsv_paths(formats)
         self._journal_path = files.path("extract.journal")
         self.paths = list(self._tsv_paths.values())
         self.job = {"formats": list(formats), **job}
@@ -245,7 +245,7 @@ class FeatureWriter(JobWriter):
 
     def _delete_earlier_job(self, manifest: dict[str, Any]) -> None:
         """Delete the files that the job of `manifest` wrote, and no others."""
-        tsv_paths = self._files.tables(manifest["formats"])
+        tsv_paths = self._files.tsv_paths(manifest["formats"])
         old_files: list[Path] = []
         # The .npz files are deleted first, because hw.tsv is the only list of them.
         if "npz" in manifest["formats"]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..dataset import InMemoryDataset, SceneGraphDataset, in_one_vocabulary
+from ..dataset import InMemoryDataset, SceneGraphDataset, unify_vocabulary
 from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
 from .parallel import add_predictions
@@ -59,7 +59,7 @@ def evaluate(
         mode = mode or predictions.mode
     else:
         source = "the predictions"
-        vocabulary, predictions = in_one_vocabulary(predictions, None, fallback=truth.vocabulary)
+        vocabulary, predictions = unify_vocabulary(predictions, None, fallback=truth.vocabulary)
     options: dict = {"k": k, "per_predicate": per_predicate, "train": train, "zero_shot": zero_shot}
     scorer = Scorer(truth, vocabulary, protocol, mode or "sgdet", **options)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dataset import SceneGraphDataset, in_one_vocabulary
+from ..dataset import SceneGraphDataset, unify_vocabulary
 from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
 from .parallel import add_predictions
@@ -36,12 +36,12 @@ class MetricSet:
         self.k = k
         self.keys = list(keys or (key.format(k=k) for key in PROTOCOLS[self.protocol].headline))
 
-    def figures(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
+    def metrics(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
         """Score the predictions, and return each chosen metric as a function of image weights."""
         if isinstance(predictions, SceneGraphDataset):
             vocabulary = predictions.vocabulary
         else:
-            vocabulary, predictions = in_one_vocabulary(predictions, None, self.truth.vocabulary)
+            vocabulary, predictions = unify_vocabulary(predictions, None, self.truth.vocabulary)
         cutoffs = [self.k, *PROTOCOLS[self.protocol].cutoffs]
         scorer = Scorer(self.truth, vocabulary, self.protocol, mode, k=cutoffs)
         add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
@@ -53,7 +53,7 @@ class MetricSet:
 
     def value(self, predictions: Iterable[SceneGraph], mode: str) -> float | None:
         """Score the predictions, and return the value of the first chosen metric."""
-        metric = self.figures(predictions, mode)[self.keys[0]]
+        metric = self.metrics(predictions, mode)[self.keys[0]]
         return metric(unit_weights(len(self.truth.positions)))
 
 
@@ -65,7 +65,7 @@ class Difference(NamedTuple):
     high: float
 
 
-def paired_lead(
+def paired_difference(
     model: Sequence[Metric], baseline: Sequence[Metric], num_images: int, seed: int = 0
 ) -> Difference:
     """Return the mean metric of the model's runs minus that of the baseline's runs.

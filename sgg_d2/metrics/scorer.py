@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dataset import SceneGraphDataset
 from ..graph import MODES, SceneGraph
-from ..transforms.attribute_triplets import vocabulary_with_is, with_is_rows
+from ..transforms.attribute_triplets import attributes_to_triplets, vocabulary_with_is
 from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
 from .batch import FlatGraphs, ScoringBatch
@@ -114,11 +114,11 @@ class Scorer:
                     _check_not_inverted(truth)
             if prediction is not None:
                 prediction = prediction.in_units_of(truth)
-            truth = with_is_rows(truth, self._vocabulary) if self._with_is else truth
+            truth = attributes_to_triplets(truth, self._vocabulary) if self._with_is else truth
         if prediction is not None:
             if self._protocol.refuses_inverted_boxes:
                 _check_not_inverted(prediction)
-            renumber = with_is_rows if self._with_is else SceneGraph.with_vocabulary
+            renumber = attributes_to_triplets if self._with_is else SceneGraph.with_vocabulary
             prediction = renumber(prediction, self._vocabulary)
         prediction = prediction or _EMPTY
         queue = self._queues[prediction.predicate_probs is not None]

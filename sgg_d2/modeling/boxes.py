@@ -27,7 +27,7 @@ def image_extent(objects: Instances) -> Tensor:
     return size.flip(0).to(boxes) if isinstance(size, Tensor) else boxes.new_tensor(size[::-1])
 
 
-def clipped(boxes: Tensor, image_size: tuple[int, int], legacy: bool) -> Tensor:
+def clip_boxes(boxes: Tensor, image_size: tuple[int, int], legacy: bool) -> Tensor:
     """Return (..., 4) boxes clipped to an image whose `image_size` is (height, width)."""
     height, width = image_size
     return boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2) - int(legacy))

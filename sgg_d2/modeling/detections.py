@@ -8,7 +8,7 @@ they also have `features` (N, D).
 import torch
 from detectron2.structures import Boxes, Instances, ROIMasks
 
-from .boxes import clipped
+from .boxes import clip_boxes
 
 
 def copy_instances(instances: Instances) -> Instances:
@@ -65,7 +65,7 @@ def to_original_size(detections: Instances, height: int, width: int, legacy: boo
         result.remove("original_boxes")
     else:
         boxes = boxes * scale  # Boxes.clip would wait for a GPU
-        result.pred_boxes = Boxes(boxes if legacy else clipped(boxes, (height, width), legacy))
+        result.pred_boxes = Boxes(boxes if legacy else clip_boxes(boxes, (height, width), legacy))
     if result.has("pred_masks"):
         masks = ROIMasks(result.pred_masks[:, 0].float())
         result.pred_masks = masks.to_bitmasks(result.pred_boxes, height, width).tensor

@@ -86,7 +86,9 @@ class NamedModel(nn.Module):
         self._loaded_vocabulary = Vocabulary.from_dict(metadata["vocabulary"])
         if self.vocabulary is not None:
             for kind in differing_kinds(self.vocabulary, self._loaded_vocabulary):
-                logger.warning(f"The loaded weights were trained with other {kind} than the model's.")
+                logger.warning(
+                    f"The loaded weights were trained with other {kind} than the model's."
+                )
 
 
 def differing_kinds(a: Vocabulary, b: Vocabulary) -> list[str]:

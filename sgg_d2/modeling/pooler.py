@@ -70,7 +70,7 @@ class BoxPooler(ROIPooler):
         return self.level_poolers[level](feature_map, rois)
 
 
-def pooled_maps(features: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+def maps_to_pool(features: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
     """Return the named feature maps in float32, ready to be pooled from.
 
     ROIAlign casts the boxes to the dtype of the maps, and bfloat16 would move them by whole pixels.

@@ -16,9 +16,9 @@ from .images import batch_images
 from .layout import model_layout
 from .named_model import NamedModel
 from .registries import lookup
+from .relation.head import RelationHead
 from .types import Features, Inputs, Shapes
 from .vocabulary import with_missing_counts
-from .relation.head import RelationHead
 
 
 class PixelNormalizer(nn.Module):

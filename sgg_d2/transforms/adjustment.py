@@ -62,7 +62,7 @@ def adjustment_factors(counts: Sequence[int] | np.ndarray, strength: float) -> n
     return np.append(factors / factors.max(), 0)
 
 
-def adjusted(probs: Any, factors: Any) -> Any:
+def adjust_probs(probs: Any, factors: Any) -> Any:
     """Reweight each pair's predicate probabilities by `factors`.
 
     The probability of "no relation" and the sum over the predicates stay the same. So the
@@ -87,7 +87,7 @@ def adjusted_graph(graph: SceneGraph, factors: np.ndarray) -> SceneGraph:
         raise InputError(
             "logit adjustment needs each pair's probabilities, but this prediction has none"
         )
-    probs = adjusted(graph.predicate_probs, factors.astype(np.float32))
+    probs = adjust_probs(graph.predicate_probs, factors.astype(np.float32))
     return replace(
         graph,
         predicate_probs=probs,

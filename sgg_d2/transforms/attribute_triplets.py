@@ -18,7 +18,7 @@ def vocabulary_with_is(vocabulary: Vocabulary) -> Vocabulary:
     return vocabulary.union(Vocabulary(vocabulary.attributes, [IS]))
 
 
-def with_is_rows(graph: SceneGraph, vocabulary: Vocabulary) -> SceneGraph:
+def attributes_to_triplets(graph: SceneGraph, vocabulary: Vocabulary) -> SceneGraph:
     """Return `graph` with each attribute replaced by a copy of its box and an "is" triplet.
 
     An "is" triplet's score is the box's score times the attribute's score. The result keeps boxes,

@@ -36,7 +36,7 @@ def read_aliases(path: Path) -> list[list[str]]:
     return groups
 
 
-def renamed(
+def remap_ids(
     graph: SceneGraph, vocabulary: Vocabulary, new_ids: Mapping[str, np.ndarray]
 ) -> SceneGraph:
     """Return `graph` with its ids mapped to `vocabulary`, without whatever has no new id.

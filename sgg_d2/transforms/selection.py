@@ -17,7 +17,7 @@ ANY_CLASS_IOU = 0.8
 RARITY_EXPONENT = 0.4
 
 
-def distinct_boxes(
+def nms_by_iou_and_containment(
     boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, threshold: float
 ) -> np.ndarray:
     """Suppress duplicate boxes greedily, by IoU and by containment, with the thresholds above.

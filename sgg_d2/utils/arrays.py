@@ -69,7 +69,7 @@ def indices(what: str, value: Any, shape: Shape, count: int | None = None) -> np
     return array
 
 
-def packed(code: str, values: Sequence[Any]) -> np.ndarray:
+def pack_numbers(code: str, values: Sequence[Any]) -> np.ndarray:
     """Return Python numbers as a 1-D array, in half the time that `np.array` takes.
 
     Args:

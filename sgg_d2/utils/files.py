@@ -40,7 +40,7 @@ def separate_split(path: Path) -> tuple[Path, str | None]:
     return (path.with_name(name), split) if name and not path.exists() else (path, None)
 
 
-def path_from(folder: Path, file: StrPath) -> str:
+def portable_path(folder: Path, file: StrPath) -> str:
     """Return the path by which a file stored in `folder` should refer to `file`.
 
     The path is relative if `file` is inside `folder`, so that the folder can be moved as a whole.
@@ -226,17 +226,6 @@ def check_output(
     for path in outputs:
         if not overwrite and path.exists():
             raise InputError(f"{path} exists; choose another name, or add --overwrite")
-
-
-def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    read = {path.resolve() for path in inputs}
-    if found := next((path for path in outputs if path.resolve() in read), None):
-        raise InputError(f"{found} is part of the input; choose another name for the output")
-
-
-def refuse_existing(outputs: Iterable[Path], overwrite: bool) -> None:
-    if not overwrite and (found := next((path for path in outputs if path.exists()), None)):
-        raise InputError(f"{found} exists; choose another name, or add --overwrite")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -28,7 +28,7 @@ IMAGE_SUFFIXES = {
 _ORIENTATION_TAG = 0x0112
 
 
-def read_file(path: str | PathLike[str]) -> bytes:
+def read_image_bytes(path: str | PathLike[str]) -> bytes:
     """Return the bytes of an image file, or raise an InputError that names it."""
     try:
         return Path(path).read_bytes()
@@ -56,7 +56,7 @@ def _rgb_pixels(image: Image.Image) -> np.ndarray:
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
-def photo_pixels(image: Image.Image) -> tuple[np.ndarray, int]:
+def pixels_and_orientation(image: Image.Image) -> tuple[np.ndarray, int]:
     """Return a PIL image's stored pixels, as (H, W, 3) uint8 RGB, and its EXIF orientation."""
     if image.format != "TIFF":
         return _rgb_pixels(image), _exif_orientation(image)
@@ -66,7 +66,7 @@ def photo_pixels(image: Image.Image) -> tuple[np.ndarray, int]:
 
 
 @contextmanager
-def decoding(place: str) -> Iterator[None]:
+def reporting_decode_errors(place: str) -> Iterator[None]:
     """Turn any error in the block into an InputError that says the image cannot be decoded."""
     try:
         yield
@@ -76,15 +76,15 @@ def decoding(place: str) -> Iterator[None]:
         raise InputError(f"{place}: cannot decode the image: {cause}") from None
 
 
-def decode_photo(data: bytes, place: str) -> tuple[np.ndarray, int]:
+def decode_with_orientation(data: bytes, place: str) -> tuple[np.ndarray, int]:
     """Decode an image file's bytes to (H, W, 3) uint8 RGB pixels and the EXIF orientation."""
-    with decoding(place), Image.open(BytesIO(data), formats=_FORMATS) as image:
-        return photo_pixels(image)
+    with reporting_decode_errors(place), Image.open(BytesIO(data), formats=_FORMATS) as image:
+        return pixels_and_orientation(image)
 
 
 def decode_image(data: bytes, place: str) -> np.ndarray:
     """Decode an image file's bytes to (H, W, 3) uint8 RGB pixels."""
-    return decode_photo(data, place)[0]
+    return decode_with_orientation(data, place)[0]
 
 
 def read_header(source: str | bytes) -> tuple[tuple[int, int], int] | None:
@@ -114,7 +114,7 @@ def image_size(source: str | bytes) -> tuple[int, int] | None:
     return header[0] if header else None
 
 
-def check_size(place: str, actual: tuple[int, int] | None, stated: tuple[int, int]) -> None:
+def check_image_size(place: str, actual: tuple[int, int] | None, stated: tuple[int, int]) -> None:
     """Raise an InputError if an image's (width, height) is known and differs from its labels'."""
     if actual is not None and actual != stated:
         raise InputError(

@@ -20,7 +20,7 @@ from PIL import Image
 from ..graph import SceneGraph, Triplet
 from ..utils.errors import check_choice, printable
 from ..utils.files import atomic_write
-from ..utils.images import decode_photo
+from ..utils.images import decode_with_orientation
 from ..utils.orientation import upright_boxes, upright_pixels
 from .fonts import families_for
 from .layout import COLUMN_GAP, boxes_on_canvas, canvas_size, lay_out_graph, place_tags, unfold
@@ -177,7 +177,9 @@ def _read_photo(
     if not graph.has_picture:
         size = canvas_size(graph)
         return None, boxes_on_canvas(graph, size), size
-    pixels, orientation = decode_photo(graph.image_bytes(), graph.image_path or graph.image_id)
+    pixels, orientation = decode_with_orientation(
+        graph.image_bytes(), graph.image_path or graph.image_id
+    )
     size = np.array(pixels.shape[1::-1], float)
     boxes = boxes_on_canvas(graph, size)
     if upright:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..analysis.misses import judge
+from ..analysis.misses import diagnose_image
 from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run
@@ -25,7 +25,7 @@ _MAX_NAMES_LISTED = 200
 
 def hit_ranks(truth: SceneGraph, runs: Sequence[Run]) -> list[np.ndarray]:
     """Return, for each run, the rank that first hits each of an image's triplets, or NEVER."""
-    return [judge(truth, run.of(truth), run.limit).ranks for run in runs]
+    return [diagnose_image(truth, run.prediction_for(truth), run.limit).ranks for run in runs]
 
 
 class DatasetIndex:

@@ -11,7 +11,7 @@ from ..analysis.comparison import compare
 from ..analysis.error_sources import analyze
 from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
-from ..datasets.runs import Run, one_mode
+from ..datasets.runs import Run, runs_in_common_mode
 from ..metrics.comparison import MetricSet
 
 _TEMPLATES = jinja2.Environment(
@@ -49,7 +49,7 @@ class ViewerData:
     @property
     def runs(self) -> list[Run]:
         """One prediction file for each model, all of the same mode if that is possible."""
-        return one_mode(self.models)
+        return runs_in_common_mode(self.models)
 
     def analyses(self) -> list[Section]:
         """Return the tables of `compare`, and then those of `analyze` for each model."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ..analysis.misses import CAUSES, HIT, TOO_LOW, judge
+from ..analysis.misses import CAUSES, HIT, TOO_LOW, diagnose_image
 from ..datasets.runs import Run
 from ..graph import SceneGraph
 from ..utils.errors import printable
@@ -141,17 +141,19 @@ class Panel:
 
 def make_panels(truth: SceneGraph, runs: Sequence[Run], k: int, min_score: float) -> list[Panel]:
     """Return the ground truth's panel, then each run's with its top `k` that reach `min_score`."""
-    predictions = [run.of(truth) for run in runs]
+    predictions = [run.prediction_for(truth) for run in runs]
     size = canvas_size(truth, *predictions)
     gt_lines = [
         TripletLine(x.subject_index, x.predicate, x.object_index, x.score) for x in truth.triplets()
     ]
     model_panels = []
     for run, prediction in zip(runs, predictions):
-        diagnosis = judge(truth, prediction, run.limit)
+        diagnosis = diagnose_image(truth, prediction, run.limit)
         rows = diagnosis.rows[np.flatnonzero(diagnosis.rows.scores >= min_score)[:k]]
         causes = diagnosis.causes(len(rows))
-        for line, cause, rank, predicate in zip(gt_lines, causes, diagnosis.ranks, diagnosis.said):
+        for line, cause, rank, predicate in zip(
+            gt_lines, causes, diagnosis.ranks, diagnosis.pred_predicates
+        ):
             line.marks.append(_outcome(run, cause, rank, predicate))
         is_hit = diagnosis.hits.any(axis=0)
         lines = [

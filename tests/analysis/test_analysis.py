@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.analysis.error_sources import frequency_groups
-from sgg_d2.analysis.misses import CAUSES, HIT, judge
+from sgg_d2.analysis.misses import CAUSES, HIT, diagnose_image
 from sgg_d2.analysis.tables import INTERVAL_COLUMNS, SUFFIXES, ResultTable, format_tables
 from sgg_d2.cli import main
 from sgg_d2.datasets.runs import short_names
@@ -43,13 +43,13 @@ def tables(capsys, *command):
 
 
 def test_each_cause():
-    assert [CAUSES[x] for x in judge(TRUTH, PREDICTION, limit=0).causes(2)] == [
+    assert [CAUSES[x] for x in diagnose_image(TRUTH, PREDICTION, limit=0).causes(2)] == [
         *("hit", "ranked too low", "wrong predicate", "pair not proposed"),
         *("wrong class", "subject or object not found"),
     ]
-    assert CAUSES[judge(TRUTH, PREDICTION, limit=3).causes(2)[3]] == "pair not in the file"
+    assert CAUSES[diagnose_image(TRUTH, PREDICTION, limit=3).causes(2)[3]] == "pair not in the file"
     nothing = SceneGraph.empty(vocabulary=NAMES)
-    assert {CAUSES[x] for x in judge(TRUTH, nothing, 0).causes(9)} == {CAUSES[1]}
+    assert {CAUSES[x] for x in diagnose_image(TRUTH, nothing, 0).causes(9)} == {CAUSES[1]}
 
 
 @given(st.integers(0, 10_000), st.integers(1, 12))
@@ -67,7 +67,7 @@ def test_hits_are_those_of_the_protocols(seed, k):
         predicate_probs=rng.dirichlet(np.ones(4), len(pairs)),
     )
     wanted = evaluate([true], [found], k=[k], mode="sgdet")["metrics"][f"motifs/R@{k}"]
-    assert (judge(true, found, 0).causes(k) == HIT).mean() == pytest.approx(wanted)
+    assert (diagnose_image(true, found, 0).causes(k) == HIT).mean() == pytest.approx(wanted)
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from tiny_models import DECOUPLED, FREQ, GIVEN, HEAD, on_data, tiny_config, tiny_model
 
 from sgg_d2 import InputError
-from sgg_d2.checkpoint.initialize import start_from
-from sgg_d2.checkpoint.reading import read_checkpoint
+from sgg_d2.checkpoint.initialize import initialize
+from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.synthetic import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
-from sgg_d2.model_zoo import config_path
+from sgg_d2.saved.checkpoint_file import read_checkpoint
 
 BIAS = "roi_heads.relation_head.predictor.semantic.bias"
 
@@ -33,7 +33,7 @@ def saved(state, path):
 def started(*settings):
     cfg = tiny_config(*settings)
     model = SceneGraphTrainer.build_model(cfg)
-    start_from(model, cfg.MODEL.WEIGHTS, cfg)
+    initialize(model, cfg)
     return model
 
 
@@ -163,7 +163,7 @@ def test_a_timm_resnet_gives_timms_features(data, tmp_path, monkeypatch, depth):
         pairs = [part for item in settings.items() for part in item]
         cfg = load_config(config_path("VCOCO/reldn_R18_FPN.yaml"), [*pairs, "MODEL.DEVICE", "cpu"])
         model = SceneGraphTrainer.build_model(cfg)
-        start_from(model, "", cfg)
+        initialize(model, cfg)
         return model.relation_backbone.bottom_up
 
     image = torch.randn(1, 3, 64, 96)

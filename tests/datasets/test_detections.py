@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from PIL import Image
 
 from sgg_d2 import ClassMapper, InputError, SceneGraph, Vocabulary, open_dataset, write_jsonl
 from sgg_d2.datasets.convert import convert
-from sgg_d2.datasets.detections import join_detections, open_detections
+from sgg_d2.datasets.detections import join_detections
 from sgg_d2.datasets.joining import ImageName, match_images
+from sgg_d2.datasets.open import open_predictions
 
+open_detections = partial(open_predictions, any_names=True)
 NAMES = Vocabulary(["horse", "Traffic light", "man"])
 DETECTIONS = [
     ("person", [64, 64, 192, 128], 0.5),

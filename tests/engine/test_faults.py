@@ -24,9 +24,9 @@ from processes import (
 from tiny_models import BLIND, CONFIG, on_data, overrides, tiny_config, tiny_model
 
 from sgg_d2 import InputError, open_dataset, write_jsonl
-from sgg_d2.checkpoint.reading import read_checkpoint
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.run import run_quietly
+from sgg_d2.saved.checkpoint_file import read_checkpoint
 
 STEADY = {
     "MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.DROPOUT": 0.0,

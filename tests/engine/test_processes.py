@@ -17,7 +17,7 @@ from tiny_models import CONFIG, FREQ, GIVEN, HEAD, VARIANTS, on_data, overrides,
 
 from sgg_d2 import SceneGraph, open_dataset, write_jsonl
 from sgg_d2.engine.run import run_quietly
-from sgg_d2.inference.journal import share_of
+from sgg_d2.inference.journal import ranges_for_process
 from sgg_d2.modeling.relation import predictors
 
 BUNDLE = ROOT / "tests/stored/bundle_v1"
@@ -113,7 +113,7 @@ def test_a_killed_job_goes_on_with_another_number_of_processes(shapes, tmp_path)
 @given(st.lists(st.integers(0, 40), unique=True), st.integers(1, 5))
 def test_shares_are_even_and_have_each_image_once(edges, size):
     runs = list(map(range, sorted(edges)[::2], sorted(edges)[1::2]))
-    shares = [list(chain(*share_of(runs, rank, size))) for rank in range(size)]
+    shares = [list(chain(*ranges_for_process(runs, rank, size))) for rank in range(size)]
     assert list(chain(*shares)) == list(chain(*runs))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 

@@ -21,11 +21,11 @@ from tiny_models import (
 )
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
-from sgg_d2.data.catalog import load_dataset
+from sgg_d2.catalog.datasets import load_dataset
+from sgg_d2.config.loading import config_path
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.metrics.protocols import PROTOCOLS
-from sgg_d2.model_zoo import config_path
 from sgg_d2.utils.files import read_json
 
 

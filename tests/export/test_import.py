@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 from tiny_models import HEAD, on_data
 
 from sgg_d2 import FeatureExtractor, InputError, open_dataset
-from sgg_d2.checkpoint.bundle import read_bundle_names
 from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.export.reference.importing import import_checkpoint
+from sgg_d2.saved.bundle import read_bundle_names
 
 LOCAL_FIXTURES = ROOT / "tests/fixtures"
 DETECTORS = {

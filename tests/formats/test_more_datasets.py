@@ -16,7 +16,7 @@ from sample_datasets import EXPECTED, WRITERS, csv_rows, described, triplet_csv,
 from sgg_d2 import InputError, SceneGraph, open_dataset
 from sgg_d2.datasets import builtin
 from sgg_d2.formats.text import lines
-from sgg_d2.utils.images import decode_photo, read_header
+from sgg_d2.utils.images import decode_with_orientation, read_header
 
 each_format = pytest.mark.parametrize("name", WRITERS)
 
@@ -101,7 +101,7 @@ def test_vg150s_standard_splits(tmp_path, monkeypatch, caplog):
     assert (len(train), len(val), len(test), caplog.text) == (57_723, 5000, 26_446, "")
     assert (val[0].image_id, train[0].image_id) == ("10100", "15100")
     vg150(tmp_path / "vg")
-    builtin.warn_of_other_size.cache_clear()
+    builtin.warn_if_nonstandard_size.cache_clear()
     assert [graph.image_id for graph in open_dataset("vg150_test")] == ["9"]
     assert "vg150_test has 1 images, and the standard split has 26,446" in caplog.text
 
@@ -359,7 +359,7 @@ def test_pixels_are_read_as_stored(suffix, orientation, tmp_path):
     pixels, exif = np.arange(18, dtype=np.uint8).reshape(2, 3, 3), Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(pixels).save(path := tmp_path / f"a.{suffix}", exif=exif)
-    found = decode_photo(path.read_bytes(), "a")
+    found = decode_with_orientation(path.read_bytes(), "a")
     assert (found[0].tolist(), found[1]) == (pixels.tolist(), orientation)
     assert read_header(str(path)) == ((3, 2), orientation)
 

@@ -18,11 +18,12 @@ from tiny_models import HEAD, on_data, tiny_config, tiny_model
 
 from sgg_d2 import FeatureExtractor, InputError, Vocabulary, open_dataset, write_jsonl
 from sgg_d2.checkpoint.checkpointer import SceneGraphCheckpointer
-from sgg_d2.checkpoint.initialize import start_from
+from sgg_d2.checkpoint.initialize import initialize
 from sgg_d2.cli import main
 from sgg_d2.datasets.synthetic import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
-from sgg_d2.inference.detectors import ZOO, DetectorOptions, OwnDetector, load_detector
+from sgg_d2.inference.detectors import DetectorOptions, SceneGraphDetector, load_detector
+from sgg_d2.inference.detectors.stock import ZOO
 from sgg_d2.utils.files import read_json
 
 BUNDLE = ROOT / "tests/stored/bundle_v1"
@@ -200,7 +201,7 @@ def test_an_interrupted_job_goes_on_and_an_earlier_file_stays_until_then(
         return self._extractor._graph(inputs, image_id)
 
     with monkeypatch.context() as patch:
-        patch.setattr(OwnDetector, "_graph", interrupted)
+        patch.setattr(SceneGraphDetector, "_graph", interrupted)
         assert run(*command, out, "--overwrite") == 130
     assert out.read_text() == "mine"
     assert (
@@ -285,7 +286,7 @@ def test_fine_tuning_keeps_the_weights_of_shared_names(name, shapes, tmp_path):
     write_jsonl(tmp_path / "train.jsonl", [], vocabulary=OTHER)
     cfg = tiny_config(settings, on_data(tmp_path, tmp_path), {"DATASETS.TEST": ()})
     new = SceneGraphTrainer.build_model(cfg)
-    start_from(new, str(tmp_path / "old.pth"), cfg)
+    initialize(new, cfg)
     before, after = (x.roi_heads.state_dict() for x in (old, new))
     assert new.vocabulary == OTHER != VOCABULARY
 

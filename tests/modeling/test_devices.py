@@ -25,11 +25,11 @@ from tiny_models import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sgg_d2 import open_dataset, write_jsonl
-from sgg_d2.checkpoint.reading import read_checkpoint
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.engine.step import TrainingStep
 from sgg_d2.modeling.relation import predictors
+from sgg_d2.saved.checkpoint_file import read_checkpoint
 
 HEADS = {name: {**GIVEN, f"{HEAD}.NAME": name} for name in predictors.__all__}
 HEADS["Motifs LSTM"] = {**HEADS["Motifs"], f"{HEAD}.MOTIFS.OBJECT_LAYERS": 1}

@@ -24,7 +24,7 @@ from tiny_models import (
 
 from sgg_d2 import InputError
 from sgg_d2.checkpoint.checkpointer import SceneGraphCheckpointer
-from sgg_d2.checkpoint.initialize import start_from
+from sgg_d2.checkpoint.initialize import initialize
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.modeling import RELATION_PREDICTOR_REGISTRY, PairBatch
 from sgg_d2.modeling.detections import truth_as_detections
@@ -278,7 +278,7 @@ def motifs_from(path, shapes):
         GIVEN, words, {f"{HEAD}.MOTIFS.OBJECT_LAYERS": 1}, on_data(shapes, path.parent)
     )
     model = SceneGraphTrainer.build_model(cfg)
-    start_from(model, "", cfg)
+    initialize(model, cfg)
     return model.roi_heads.relation_head.predictor
 
 

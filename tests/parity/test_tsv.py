@@ -8,8 +8,8 @@ from helpers import FIXTURES
 
 from sgg_d2 import open_dataset, write_tsv
 from sgg_d2.analysis.prior import count_prior, read_prior, write_prior
+from sgg_d2.catalog.dicts import DatasetDicts
 from sgg_d2.data import SceneGraphMapper
-from sgg_d2.data.dicts import DatasetDicts
 
 pytestmark = pytest.mark.parametrize(
     "folder", [p.parent for p in sorted(FIXTURES.glob("tsv*/train.yaml"))], ids=lambda p: p.name

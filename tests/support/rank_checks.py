@@ -7,8 +7,9 @@ import torch
 from detectron2.utils import comm
 from tiny_models import tiny_config
 
+from sgg_d2.distributed import check_shared_folder
 from sgg_d2.engine import SceneGraphTrainer
-from sgg_d2.engine.launch import launch, require_shared
+from sgg_d2.engine.launch import launch
 
 
 def on_two_ranks(function, *arguments):
@@ -33,4 +34,4 @@ def train_in_step(settings):
 
 
 def look_apart(folder):
-    require_shared(folder / str(comm.get_rank()))
+    check_shared_folder(folder / str(comm.get_rank()))

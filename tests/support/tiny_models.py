@@ -3,9 +3,9 @@
 import torch
 from detectron2.structures import Boxes, Instances
 
+from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.synthetic import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
-from sgg_d2.model_zoo import config_path
 from sgg_d2.structures import Relations
 
 HEAD = "MODEL.ROI_RELATION_HEAD"

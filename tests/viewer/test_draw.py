@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary
-from sgg_d2.transforms.selection import best_triplets, distinct_boxes
+from sgg_d2.transforms.selection import best_triplets, nms_by_iou_and_containment
 from sgg_d2.viewer.draw import make_figure, select_for_drawing
 from sgg_d2.viewer.fonts import families_for
 from sgg_d2.viewer.layout import lay_out_graph, unfold
@@ -126,7 +126,11 @@ def test_repeated_and_doubtful_boxes_go():
             [60, 0, 60, 9, 0, 0.9],
         ]
     )
-    assert distinct_boxes(rows[:, :4], rows[:, 4], rows[:, 5], 0.5).tolist() == [5, 0, 4]
+    assert nms_by_iou_and_containment(rows[:, :4], rows[:, 4], rows[:, 5], 0.5).tolist() == [
+        5,
+        0,
+        4,
+    ]
 
 
 def test_triplets_that_repeat_a_better_one_go():

@@ -26,7 +26,7 @@ from ...utils.files import StrPath
 from ...vocabulary import Vocabulary
 from ..card import imported_card
 from .structure import Structure
-from .tensors import Conversion, convert_reference_tensors, plain_keys
+from .tensors import Conversion, convert_reference_tensors, normalize_reference_keys
 
 _ANCHORS = "rpn.anchor_generator.cell_anchors."
 
@@ -75,7 +75,9 @@ def import_checkpoint(
     with located(file):
         if METADATA_KEY in checkpoint:
             raise InputError("this is one of sgg_d2's own, and needs no import")
-        structure = Structure(plain_keys(tensors), requested.get("MODEL.RELATION_ON") != "False")
+        structure = Structure(
+            normalize_reference_keys(tensors), requested.get("MODEL.RELATION_ON") != "False"
+        )
     settings = chain(*structure.settings.items())
     cfg = load_config(config_path(structure.config_name), [*settings, *overrides])
     check_model_config(cfg)

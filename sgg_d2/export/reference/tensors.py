@@ -31,7 +31,7 @@ class Conversion:
     unused: list[str] = field(default_factory=list)
 
 
-def plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def normalize_reference_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return `tensors` with a relation model's "attribute_head." keys named as in a detector."""
     return {re.sub(r"^attribute_head\.", "attribute.", key): x for key, x in tensors.items()}
 
@@ -46,7 +46,7 @@ def convert_reference_tensors(
         wanted: all or part of a SceneGraphRCNN's state dict. Only keys, shapes and dtypes are read.
         predictor: the registered name of the model's relation predictor, or "" if it has none.
     """
-    reference = plain_keys(tensors)
+    reference = normalize_reference_keys(tensors)
     rules = ReferenceKeys(predictor)
     result = Conversion()
     used = _duplicate_box_head_keys(reference)

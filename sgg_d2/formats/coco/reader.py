@@ -19,7 +19,7 @@ from ...vocabulary import Vocabulary
 from ..builder import GraphBuilder, PackedDataset, find_image_folder
 from ..label_map import read_label_map
 from ..options import ReadOptions
-from ..text.json import as_dict, as_id, get_column, listing, read_typed
+from ..text.json import as_dict, as_id, as_list, get_column, read_typed
 
 # The section of the file that lists each kind of name.
 _CATEGORY_SECTIONS = {
@@ -53,11 +53,11 @@ def read_coco(path: Path, content: dict, image_root: Path | None) -> PackedDatas
             sections[section] = _parse_categories(content, section)
             names[kind] = list(dict.fromkeys(sections[section].values()))
         vocabulary = Vocabulary.from_dict(names)
-        image_records = listing('"images"', content["images"])
+        image_records = as_list('"images"', content["images"])
         image_ids = _unique_ids("images", image_records)
         files = [as_id("a file_name", record.get("file_name") or "") for record in image_records]
-        annotations = listing('"annotations"', content.get("annotations"))
-        relations = listing('"rel_annotations"', content.get("rel_annotations"))
+        annotations = as_list('"annotations"', content.get("annotations"))
+        relations = as_list('"rel_annotations"', content.get("rel_annotations"))
     image_root = image_root or _find_images(path.absolute(), files)
     for image_id, record, file in zip(image_ids, image_records, files):
         sections["images"][image_id] = GraphBuilder(
@@ -119,7 +119,7 @@ def _unique_ids(section: str, records: list) -> list[str]:
 
 def _parse_categories(content: dict, section: str) -> dict[str, str]:
     """Return a section's category names by id, in numerical order of id."""
-    records = listing(f'"{section}"', content.get(section))
+    records = as_list(f'"{section}"', content.get(section))
     names = dict(zip(_unique_ids(section, records), _text_column(section, records, "name")))
     return {key: names[key] for key in sorted(names, key=lambda key: (len(key), key))}
 
@@ -147,7 +147,7 @@ def _add_annotation(record: dict, sections: _Sections) -> tuple[GraphBuilder, in
     if sections["attribute_categories"]:
         attributes = [
             _look_up(sections, "attribute_categories", "attribute_ids", str(attribute_id))
-            for attribute_id in listing('"attribute_ids"', record.get("attribute_ids"))
+            for attribute_id in as_list('"attribute_ids"', record.get("attribute_ids"))
         ]
     index = image.add_object(len(image.boxes), (x, y, x + width, y + height), label)
     image.attributes += [(index, name) for name in attributes]

@@ -12,7 +12,7 @@ from PIL import Image
 from ...dataset import SceneGraphDataset
 from ...graph import SceneGraph
 from ...utils.errors import InputError
-from ...utils.files import atomic_write, path_from
+from ...utils.files import atomic_write, portable_path
 
 
 def photo_folder(path: Path) -> Path:
@@ -52,7 +52,7 @@ def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> N
         if graph.image_loader is not None and images:
             image["file_name"] = _save_image(graph.image_bytes(), photo_folder(path), index)
         elif graph.image_path is not None:
-            image["file_name"] = path_from(path.parent, graph.image_path)
+            image["file_name"] = portable_path(path.parent, graph.image_path)
         if graph.width:
             image.update(width=graph.width, height=graph.height)
         content["images"].append(image)

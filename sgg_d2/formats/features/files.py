@@ -10,7 +10,7 @@ from ...graph import SceneGraph
 from ...utils.errors import InputError, check_version, located
 from ...utils.files import read_json
 from ...vocabulary import Vocabulary
-from ..text.json import as_dict, listing
+from ..text.json import as_dict, as_list
 from ..tsv.labels import parse_size
 from ..tsv.reader import TsvRows
 from ..tsv.table import TsvFile, check_same_length
@@ -56,7 +56,7 @@ class FeatureFiles:
             return self.out / name
         return self.out if name == "predictions.tsv" else self.out.with_suffix(f".{name}")
 
-    def tables(self, formats: Container[str]) -> dict[str, Path]:
+    def tsv_paths(self, formats: Container[str]) -> dict[str, Path]:
         """Return the TSV files that a job with these `formats` writes, by names such as "hw"."""
         names = ["hw", "unreadable"]
         names += ["predictions"] if "tsv" in formats else []
@@ -72,7 +72,7 @@ class FeatureFiles:
             if as_dict("the file", content).get("format") != FORMAT:
                 raise InputError(f'its "format" is not {FORMAT!r}')
             check_version("format", content.get("version"), VERSION)
-            if not any(x in FORMATS for x in listing('"formats"', content.get("formats"))):
+            if not any(x in FORMATS for x in as_list('"formats"', content.get("formats"))):
                 raise InputError(f'its "formats" has none of {", ".join(FORMATS)}')
         return content
 
@@ -96,7 +96,7 @@ def open_extracted(path: Path) -> SceneGraphDataset | None:
     return None
 
 
-def names_beside(path: Path) -> Vocabulary | None:
+def vocabulary_beside(path: Path) -> Vocabulary | None:
     """Return the vocabulary in the extract.json beside a file, or None if there is none."""
     files = FeatureFiles(path.parent)
     manifest = files.read_manifest()

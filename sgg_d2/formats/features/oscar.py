@@ -14,7 +14,7 @@ from ...graph import SceneGraph
 from ...utils.errors import InputError, brief, located
 from ...vocabulary import Vocabulary
 from ..text.json import Decoder, Index, decode_base64, encode_vector
-from ..tsv.labels import format_label, names_in_use
+from ..tsv.labels import format_label, vocabulary_in_use
 from ..tsv.reader import TsvRows
 from ..tsv.table import TsvFile, check_same_length
 
@@ -68,7 +68,7 @@ class OscarRows(TsvRows):
     def __init__(self, features: TsvFile, vocabulary: Vocabulary | None) -> None:
         labels = TsvFile(_find_label_file(features.path))
         check_same_length(labels, features)
-        super().__init__(labels, vocabulary or names_in_use(labels))
+        super().__init__(labels, vocabulary or vocabulary_in_use(labels))
         self.path = features.path
         self.declares_vocabulary = vocabulary is not None
         self._features = features

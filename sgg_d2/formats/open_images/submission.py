@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...dataset import SceneGraphDataset, in_one_vocabulary
+from ...dataset import SceneGraphDataset, unify_vocabulary
 from ...graph import SceneGraph
-from ...transforms.attribute_triplets import IS, vocabulary_with_is, with_is_rows
+from ...transforms.attribute_triplets import IS, attributes_to_triplets, vocabulary_with_is
 from ...utils.errors import InputError, located
 from ...utils.files import StrPath, atomic_write, decode_text
 from ...vocabulary import Vocabulary
@@ -132,7 +132,7 @@ def write_submission(
         graphs: The predictions. Boxes must be normalised, or the images' sizes must be known.
         vocabulary: Its `codes` are written in place of names. Defaults to that of the graphs.
     """
-    vocabulary, graphs = in_one_vocabulary(graphs, vocabulary)
+    vocabulary, graphs = unify_vocabulary(graphs, vocabulary)
     names = vocabulary_with_is(vocabulary)
     class_codes = [names.codes.get(name, name) for name in names.objects]
     with atomic_write(Path(path)) as raw:
@@ -142,7 +142,7 @@ def write_submission(
             writer.writerow(_HEADER)
             for graph in graphs:
                 with located(f"image {graph.image_id!r}"):
-                    string = _prediction_string(with_is_rows(graph, names), class_codes)
+                    string = _prediction_string(attributes_to_triplets(graph, names), class_codes)
                     writer.writerow([_checked_word(graph.image_id), string])
         finally:
             text.detach()

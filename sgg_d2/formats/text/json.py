@@ -32,7 +32,7 @@ def as_dict(what: str, value: Any) -> dict:
     return value
 
 
-def listing(what: str, value: Any) -> list:
+def as_list(what: str, value: Any) -> list:
     """Return `value`, or raise an InputError if it is not a list. Null is an empty list."""
     if value is not None and not isinstance(value, list):
         raise InputError(f"{what} must be a list, not {brief(value)}")

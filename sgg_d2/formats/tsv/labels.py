@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from ...graph import SceneGraph
-from ...utils.arrays import check_range, packed, pixel_count
+from ...utils.arrays import check_range, pack_numbers, pixel_count
 from ...utils.errors import DanglingRelation, InputError, brief, located
 from ...utils.files import parse_json
 from ...vocabulary import Vocabulary
@@ -91,7 +91,7 @@ def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -
     return fields
 
 
-def names_in_use(tsv: TsvFile, boxes_only: bool = False) -> Vocabulary:
+def vocabulary_in_use(tsv: TsvFile, boxes_only: bool = False) -> Vocabulary:
     """Return the sorted classes and attributes that a TSV uses, for lack of a label map.
 
     Predicates are never collected, and with `boxes_only` neither are attributes.
@@ -114,7 +114,7 @@ def _parse_relations(relations: list, object_count: int, vocabulary: Vocabulary)
     """Return the SceneGraph fields for pairs and triplets. The file has a record per triplet."""
     columns = to_columns(relations, _Relation)
     object_indices = columns["subj_id"] + columns["obj_id"]
-    pairs = packed("q", object_indices).reshape(2, -1).T
+    pairs = pack_numbers("q", object_indices).reshape(2, -1).T
     if max(object_indices) >= object_count:
         what = '"subj_id" and "obj_id" of the relations'
         check_range(what, pairs, object_count, DanglingRelation)
@@ -128,7 +128,9 @@ def _parse_relations(relations: list, object_count: int, vocabulary: Vocabulary)
         vector_bytes = [map(np.ndarray.tobytes, x) for x in (probs, features) if x is not None]
         keys = zip(columns["subj_id"], columns["obj_id"], *vector_bytes)
         pair_rows: dict[tuple, int] = {}
-        triplet_pairs = packed("q", [pair_rows.setdefault(key, len(pair_rows)) for key in keys])
+        triplet_pairs = pack_numbers(
+            "q", [pair_rows.setdefault(key, len(pair_rows)) for key in keys]
+        )
         # Pairs are numbered as they appear, so a pair's first record raises the running maximum.
         first = np.maximum.accumulate(triplet_pairs).searchsorted(np.arange(len(pair_rows)))
         pairs = pairs[first]
@@ -150,7 +152,7 @@ def _parse_relations(relations: list, object_count: int, vocabulary: Vocabulary)
         **fields,
         "triplet_pairs": triplet_pairs,
         "predicates": vocabulary.ids("predicates", names),
-        "triplet_scores": None if scores is None else packed("d", scores),
+        "triplet_scores": None if scores is None else pack_numbers("d", scores),
     }
 
 

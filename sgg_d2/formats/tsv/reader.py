@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...dataset import SceneGraphDataset
-from ...graph import SceneGraph
+from ...graph import SceneGraph, graph_from_parsed
 from ...utils.errors import InputError, brief, located
 from ...utils.files import read_yaml
 from ...utils.images import image_size
@@ -16,7 +16,7 @@ from ...vocabulary import Vocabulary
 from ..label_map import read_label_map
 from ..text.json import decode_base64
 from ..text.lines import LineFile
-from .labels import names_in_use, parse_label, parse_size
+from .labels import parse_label, parse_size, vocabulary_in_use
 from .table import CompositeTsvFile, TsvFile, parse_index
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class TsvRows(SceneGraphDataset):
         fields = {"image_id": self.tsv.key(index), "vocabulary": self.vocabulary}
         with located(self.place(index)):
             fields.update(parse_label(text, self.vocabulary, self._boxes_only))
-            return SceneGraph._from_parsed(fields)
+            return graph_from_parsed(fields)
 
 
 class TsvDataset(SceneGraphDataset):
@@ -134,7 +134,7 @@ class TsvDataset(SceneGraphDataset):
         tsv = self._open_tsv("predictedbbox")
         if tsv is None:
             return None
-        vocabulary = self.vocabulary.union(names_in_use(tsv, boxes_only=True))
+        vocabulary = self.vocabulary.union(vocabulary_in_use(tsv, boxes_only=True))
         return TsvRows(tsv, vocabulary, boxes_only=True)
 
     def source_files(self) -> list[Path]:
@@ -171,4 +171,4 @@ class TsvDataset(SceneGraphDataset):
         label_row = tsv.row_matching(self._primary, row)
         text = b"[]" if self._labels is None else tsv.columns(label_row)[0]
         with located(tsv.place(label_row)):
-            return SceneGraph._from_parsed(fields | parse_label(text, self.vocabulary))
+            return graph_from_parsed(fields | parse_label(text, self.vocabulary))

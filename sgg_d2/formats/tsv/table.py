@@ -88,9 +88,6 @@ class TsvFile:
         return {}
 
 
-Table = TsvFile
-
-
 class CompositeTsvFile(TsvFile):
     """Rows picked from several TSV files. A row's key is prefixed with the name of its file.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import orjson
 import yaml
 
-from ...dataset import in_one_vocabulary
+from ...dataset import unify_vocabulary
 from ...graph import SceneGraph
 from ...utils.errors import InputError
 from ...utils.files import StrPath, atomic_write, digest
@@ -68,7 +68,7 @@ def write_tsv(
         raise InputError(f"{path}: name a .tsv file for predictions or a .yaml file for a dataset")
     detections = getattr(graphs, "detections", None)
     whole_dataset = path.suffix.lower() != ".tsv"
-    vocabulary, graphs = in_one_vocabulary(graphs, vocabulary, repeats=whole_dataset)
+    vocabulary, graphs = unify_vocabulary(graphs, vocabulary, repeats=whole_dataset)
     with ExitStack() as stack:
         if not whole_dataset:
             _write_rows(stack, path, graphs)

@@ -47,7 +47,7 @@ class _Record(msgspec.Struct, gc=False):
     relationships: list[_Relationship] | None = None
 
 
-def raw_vg_file(folder: Path, file: Path | None = None) -> Path | None:
+def find_raw_vg_file(folder: Path, file: Path | None = None) -> Path | None:
     """Return the file through which to open `folder` as Visual Genome, or None if it is not that.
 
     Args:

@@ -14,7 +14,7 @@ from detectron2.data import transforms as T
 from ...checkpoint.build import build_any_model
 from ...checkpoint.weights import load_stock_model
 from ...config.loading import load_config
-from ...data.transforms import View
+from ...data.transforms import AugmentedImage
 from ...formats.label_map import read_label_map
 from ...graph import SceneGraph
 from ...modeling import SceneGraphRCNN
@@ -59,7 +59,7 @@ class StockDetector(Detector):
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
         channels = pixels[:, :, ::-1] if self._cfg.INPUT.FORMAT == "BGR" else pixels
-        image = View(channels, [self._resize], legacy=False).tensor().float()
+        image = AugmentedImage(channels, [self._resize], legacy=False).tensor().float()
         return {"image": image, "height": pixels.shape[0], "width": pixels.shape[1]}
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ triplet of each pair, and truncates coordinates to integers.
 
 import numpy as np
 
-from ...vocabulary import not_discarded
+from ...vocabulary import kept_predicate_mask
 from ..batch import ScoringBatch
 from ..matching import argmin_per_group, first_hit_ranks, join, ranks_in_image, triplet_overlaps
 from ..statistics import Metric, Recall, by_name, mean
@@ -19,7 +19,7 @@ from .base import MIN_IOU, Protocol, Settings
 def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
     gt = batch.gt
     pred = batch.pred
-    gt_rows = gt.triplets[not_discarded(gt.triplets.predicates, batch.vocabulary)]
+    gt_rows = gt.triplets[kept_predicate_mask(gt.triplets.predicates, batch.vocabulary)]
     pred_rows = pred.best_per_pair
     candidates = join(batch.triplet_keys(gt, gt_rows), batch.triplet_keys(pred, pred_rows))
     ranks = ranks_in_image(pred_rows.image, pred_rows.scores)

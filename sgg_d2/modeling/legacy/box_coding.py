@@ -20,7 +20,7 @@ class LegacyBox2BoxTransform(Box2BoxTransform):
         return grow_boxes(decoded.view(-1, 4), -1).view(decoded.shape)
 
 
-def with_moved_ends(instances: Instances, by: int) -> Instances:
+def grow_instances(instances: Instances, by: int) -> Instances:
     """Return a copy with `by` added to x2 and y2 of all boxes, and to the size of the image."""
     fields = {
         name: Boxes(grow_boxes(value.tensor, by)) if isinstance(value, Boxes) else value

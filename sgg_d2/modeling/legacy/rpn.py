@@ -11,8 +11,8 @@ from detectron2.modeling.proposal_generator.proposal_utils import find_top_rpn_p
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from ..boxes import clipped, grow_boxes
-from .box_coding import LegacyBox2BoxTransform, with_moved_ends
+from ..boxes import clip_boxes, grow_boxes
+from .box_coding import LegacyBox2BoxTransform, grow_instances
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
@@ -48,7 +48,7 @@ class LegacyRPN(RPN):
         """Label the anchors as Detectron2 does, with IoUs that count each box's last pixel."""
         labels, matched_boxes = super().label_and_sample_anchors(
             [Boxes(grow_boxes(x.tensor, 1)) for x in anchors],
-            [with_moved_ends(x, 1) for x in gt_instances],
+            [grow_instances(x, 1) for x in gt_instances],
         )
         return labels, [grow_boxes(boxes, -1) for boxes in matched_boxes]
 
@@ -76,7 +76,9 @@ class LegacyRPN(RPN):
         extra_pixel = int(self.legacy_nms)
         levels = []
         for level in self._decode_proposals(anchors, deltas):
-            images = [clipped(boxes, size, legacy=True) for boxes, size in zip(level, image_sizes)]
+            images = [
+                clip_boxes(boxes, size, legacy=True) for boxes, size in zip(level, image_sizes)
+            ]
             levels.append(grow_boxes(torch.stack(images), extra_pixel))
         # Detectron2 tests x2 - x1 > minimum, and the paper's code tests x2 - x1 + 1 >= minimum.
         min_size = self.min_box_size - 1.001 + extra_pixel

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from ...catalog import TrainingStatistics
 from ...structures import Relations
-from ...transforms.adjustment import adjusted, adjustment_factors, check_strength
+from ...transforms.adjustment import adjust_probs, adjustment_factors, check_strength
 from ...utils.errors import InputError, check_choice
 from ...vocabulary import Vocabulary
 from ..detections import copy_instances
-from ..pooler import pooled_maps
+from ..pooler import maps_to_pool
 from ..types import Features, Losses, Shapes
 from .features import PairBatch
 from .losses import Loss
@@ -157,7 +157,7 @@ class RelationHead(nn.Module):
             labels of `objects`.
         """
         refines = self.refine_labels and mode in ("sgdet", "sgcls")
-        maps = pooled_maps(features, self.in_features)
+        maps = maps_to_pool(features, self.in_features)
         if isinstance(self.pooler, RelationPooler):
             maps = self.pooler.prepare(maps, sum(map(len, pairs)))
         batch = PairBatch(
@@ -228,7 +228,7 @@ class RelationHead(nn.Module):
         if self.predicate_counts is None:
             raise InputError("TEST.LOGIT_ADJUSTMENT needs the relation head's predicate_counts")
         counts = tuple(self.predicate_counts)
-        return adjusted(probs, _adjustment_factors(counts, self.logit_adjustment, probs.device))
+        return adjust_probs(probs, _adjustment_factors(counts, self.logit_adjustment, probs.device))
 
     def losses(
         self,

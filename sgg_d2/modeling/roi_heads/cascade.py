@@ -9,7 +9,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from ..detections import copy_instances
-from ..pooler import pooled_maps
+from ..pooler import maps_to_pool
 from ..types import Features, Losses
 from .detecting import SceneGraphROIHeads
 
@@ -32,7 +32,7 @@ class SceneGraphCascadeROIHeads(SceneGraphROIHeads, CascadeROIHeads):
         return self.box_predictor[-1]
 
     def box_features(self, features: Features, boxes: list[Boxes], stage: int = -1) -> Tensor:
-        pooled = self.box_pooler(pooled_maps(features, self.box_in_features), boxes)
+        pooled = self.box_pooler(maps_to_pool(features, self.box_in_features), boxes)
         return self.box_head[stage](pooled).flatten(start_dim=1)
 
     def _box_and_attribute_losses(

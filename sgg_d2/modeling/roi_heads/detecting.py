@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ...utils.errors import InputError
 from ..attribute_head import AttributeHead
-from ..boxes import clipped
+from ..boxes import clip_boxes
 from ..chunks import in_chunks
 from ..detections import copy_instances
 from ..filters import DetectionFilter
-from ..legacy.box_coding import LegacyBox2BoxTransform, with_moved_ends
-from ..pooler import legacy_box_pooler, pooled_maps
+from ..legacy.box_coding import LegacyBox2BoxTransform, grow_instances
+from ..pooler import legacy_box_pooler, maps_to_pool
 from ..registries import meta_architecture
 from ..relation import RelationHead
 from ..types import Features, Losses, Shapes
@@ -121,10 +121,10 @@ class DetectingROIHeads(SceneGraphROIHeadsBase):
         """Run the stock `label_and_sample_proposals` in this model's box arithmetic."""
         extra_pixel = int(self.legacy)
         sampled = self.label_and_sample_proposals(
-            [with_moved_ends(x, extra_pixel) for x in proposals],
-            [with_moved_ends(x, extra_pixel) for x in targets],
+            [grow_instances(x, extra_pixel) for x in proposals],
+            [grow_instances(x, extra_pixel) for x in targets],
         )
-        return [with_moved_ends(x, -extra_pixel) for x in sampled]
+        return [grow_instances(x, -extra_pixel) for x in sampled]
 
     def _box_and_attribute_losses(
         self, features: Features, proposals: list[Instances], targets: list[Instances]
@@ -156,7 +156,7 @@ class DetectingROIHeads(SceneGraphROIHeadsBase):
             deltas = self._final_predictor.bbox_pred(vectors)
             boxes = self._final_predictor.box2box_transform.apply_deltas(deltas, proposal_boxes)
         finite = probs.isfinite().all(dim=1) & boxes.isfinite().all(dim=1)
-        boxes = clipped(boxes.unflatten(1, (-1, 4)), proposals.image_size, self.legacy)
+        boxes = clip_boxes(boxes.unflatten(1, (-1, 4)), proposals.image_size, self.legacy)
         class_boxes = boxes.expand(-1, self.num_classes, -1)
         rows, classes = self.detection_filter(probs[finite, :-1], class_boxes[finite]).T
         rows = torch.nonzero(finite)[rows, 0]
@@ -191,7 +191,7 @@ class DetectingROIHeads(SceneGraphROIHeadsBase):
 def _clip_to_last_pixel(given: Instances) -> None:
     """Clip in place. A box at the edge of an image that was shrunk can end past the last pixel."""
     before = given.pred_boxes.tensor
-    after = clipped(before, given.image_size, legacy=True)
+    after = clip_boxes(before, given.image_size, legacy=True)
     given.pred_boxes = Boxes(after)
     if given.has("original_boxes"):
         ratio = torch.where(after == before, 1.0, after / before)
@@ -205,7 +205,7 @@ class SceneGraphROIHeads(DetectingROIHeads, StandardROIHeads):
     _pooler_argument = "box_pooler"
 
     def box_features(self: Any, features: Features, boxes: list[Boxes]) -> Tensor:
-        pooled = self.box_pooler(pooled_maps(features, self.box_in_features), boxes)
+        pooled = self.box_pooler(maps_to_pool(features, self.box_in_features), boxes)
         return self.box_head(pooled).flatten(start_dim=1)
 
     def _mask_and_keypoint_losses(
@@ -225,7 +225,7 @@ class SceneGraphRes5ROIHeads(DetectingROIHeads, Res5ROIHeads):
     _pooler_argument = "pooler"
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        pooled = self.pooler(pooled_maps(features, self.in_features), boxes)
+        pooled = self.pooler(maps_to_pool(features, self.in_features), boxes)
         return in_chunks(lambda x: self.res5(x).mean(dim=[2, 3]), pooled, size=64)
 
     def _mask_and_keypoint_losses(self, features: Features, proposals: list[Instances]) -> Losses:
@@ -233,5 +233,5 @@ class SceneGraphRes5ROIHeads(DetectingROIHeads, Res5ROIHeads):
             return {}
         foreground, _ = select_foreground_proposals(proposals, self.num_classes)
         boxes = [x.proposal_boxes for x in foreground]
-        pooled = self.pooler(pooled_maps(features, self.in_features), boxes)
+        pooled = self.pooler(maps_to_pool(features, self.in_features), boxes)
         return self.mask_head(self.res5(pooled), foreground)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...utils.errors import InputError
 from ...vocabulary import Vocabulary
 from ..attribute_head import AttributeHead
-from ..pooler import legacy_box_pooler, pooled_maps
+from ..pooler import legacy_box_pooler, maps_to_pool
 from ..registries import meta_architecture
 from ..relation import RelationHead
 from ..types import Features, Losses, Shapes
@@ -69,7 +69,7 @@ class GivenBoxesROIHeads(SceneGraphROIHeadsBase):
         self.num_classes = len(vocabulary.objects)
 
     def box_features(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        pooled = self.box_pooler(pooled_maps(features, self.box_in_features), boxes)
+        pooled = self.box_pooler(maps_to_pool(features, self.box_in_features), boxes)
         return self.box_head(pooled).flatten(start_dim=1)
 
     def classify(self, features: Features, instances: list[Instances]) -> list[Instances]:
