@@ -25,10 +25,10 @@ from sgg_d2 import FeatureExtractor, Vocabulary, open_dataset
 from sgg_d2.datasets.images import InputImages
 from sgg_d2.formats.features.files import FORMATS, FeatureFiles
 from sgg_d2.formats.label_map import format_label_map
+from sgg_d2.inference.image_model import ImageInput
 from sgg_d2.inference.job import ImageJob
 from sgg_d2.inference.writers import FeatureWriter
 from sgg_d2.utils.files import write_json
-from sgg_d2.utils.images import decode_image
 
 KEYS = Path(__file__).resolve().parent.parent / "tests/fixtures/keys/detector"
 COMMAND = [sys.executable, "-m", "sgg_d2"]
@@ -73,13 +73,13 @@ def folder_of(photos: list[Path], count: int, folder: Path) -> Path:
 def rates(bundle: Path, folder: Path, out: Path) -> list[str]:
     """Neither side counts loading the model. They take turns, and each keeps its best of three."""
     extractor = FeatureExtractor.from_pretrained(bundle)
-    inputs = [extractor._input(decode_image(x.read_bytes(), x.name)) for x in folder.iterdir()]
+    inputs = [extractor.prepare(ImageInput.read(path)) for path in folder.iterdir()]
     bare, whole = [], []
     for _ in range(3):
         start = time.perf_counter()
         with torch.no_grad():
             for x in inputs:
-                extractor._model([x])
+                extractor.model([x])
         middle = time.perf_counter()
         writer = partial(FeatureWriter, files=FeatureFiles(out), formats=FORMATS, overwrite=True)
         ImageJob(extractor, InputImages([folder])).run(writer)

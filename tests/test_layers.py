@@ -1,23 +1,23 @@
-"""The core must work where torch and Detectron2 are not installed."""
+"""Imports point one way, classes keep to their own members, and the core needs no torch."""
 
+import ast
 import os
 import subprocess
 import sys
 
 from helpers import ROOT, TSV_SAMPLE
 
-MODEL_LAYER = {
-    "config",
-    "structures",
-    "data",
-    "modeling",
-    "evaluation",
-    "engine",
-    "model_zoo",
-    "checkpoint",
-    "inference",
-    "export",
-}
+PACKAGE = ROOT / "sgg_d2"
+# Each imports only from those before it. docs/architecture.md has the same order.
+CORE = [
+    *("utils", "vocabulary", "graph", "dataset", "transforms", "formats", "datasets"),
+    *("metrics", "analysis", "viewer"),
+]
+MODEL_LAYER = [
+    *("structures", "distributed", "catalog", "saved", "modeling", "data", "config"),
+    *("checkpoint", "evaluation", "engine", "inference", "export", "model_zoo"),
+]
+ORDER = [*CORE, *MODEL_LAYER, "cli"]
 COMMANDS = [
     "demo",
     "train",
@@ -37,9 +37,52 @@ def python(code):
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
 
 
+def modules():
+    """Yield the parts of each module's name, such as ("formats", "jsonl"), and its syntax tree."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield path.relative_to(PACKAGE).with_suffix("").parts, ast.parse(path.read_text())
+
+
+def imported_packages(parts, tree):
+    """Yield the top-level names of the package that a module imports, inside functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("sgg_d2") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == len(parts):
+            yield from [node.module.split(".")[0]] if node.module else (x.name for x in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            assert not node.module.startswith("sgg_d2")
+
+
+def test_imports_point_one_way():
+    imports = {
+        (parts[0], target)
+        for parts, tree in modules()
+        for target in imported_packages(parts, tree)
+        if not parts[0].startswith("__") and not target.startswith("__")
+    }
+    assert ("engine", "checkpoint") in imports
+    backwards = {(a, b) for a, b in imports if ORDER.index(a) < ORDER.index(b)}
+    assert backwards == {("graph", "viewer")}  # when SceneGraph.draw is called
+
+
+def test_no_code_uses_the_private_members_of_another_object():
+    of_libraries = {"_metadata", "_LOCAL_PROCESS_GROUP", "_asdict", "_replace", "_fields", "_exit"}
+    uses = []
+    for parts, tree in modules():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute):
+                is_own = ast.unparse(node.value) in ("self", "cls", "super()")
+                names = [] if is_own else [node.attr]
+            else:
+                names = [x.name for x in node.names] if isinstance(node, ast.ImportFrom) else []
+            private = [x for x in names if x.startswith("_") and not x.startswith("__")]
+            uses += [(*parts, node.lineno, x) for x in private if x not in of_libraries]
+    assert not uses
+
+
 def test_every_core_module_imports_without_torch():
-    package = ROOT / "sgg_d2"
-    names = [".".join(p.relative_to(package).with_suffix("").parts) for p in package.rglob("*.py")]
+    names = [".".join(parts) for parts, _ in modules()]
     core = [n for n in names if n.split(".")[0] not in MODEL_LAYER and n not in MODEL_COMMANDS]
     assert "metrics.scorer" in core
     result = python("\n".join(f"import sgg_d2.{name.removesuffix('.__init__')}" for name in core))

@@ -38,7 +38,7 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         self._started_from: list[str] | None = []
 
     def record_starting_weights(self, weights: str) -> None:
-        """Save the digest of `weights` with each checkpoint, so that --resume can recognise them."""
+        """Save the digest of `weights` with each checkpoint, so that --resume recognises them."""
         if os.path.exists(weights) and not is_timm_name(weights):
             digests = [*(self._started_from or ()), read_model(weights).digest]
             self._started_from = list(dict.fromkeys(digests))

@@ -57,7 +57,9 @@ def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
 
 
 def config_from_flags(args: argparse.Namespace, defaults: CfgNode | None = None) -> CfgNode:
-    """Return the config that the flags ask for. KEY VALUE pairs win over flags, and those over files.
+    """Return the config that the flags ask for.
+
+    KEY VALUE pairs win over flags, and flags win over the config file.
 
     Args:
         args: What `argument_parser` has parsed.

@@ -1,4 +1,4 @@
-"""Refusing settings that would fail deep inside Detectron2, and warning of those that are unused."""
+"""Refusing settings that would fail deep inside Detectron2, and warning of unused ones."""
 
 import logging
 from functools import reduce

@@ -1,6 +1,6 @@
 """Plug-ins: users' modules that register parts, and may define `add_config(cfg)`.
 
-Only the user names a plug-in, with a flag or by installing it. A stored file never causes an import.
+Only the user names a plug-in, with a flag or by installing it. No stored file causes an import.
 """
 
 import importlib
@@ -107,7 +107,7 @@ def default_config() -> CfgNode:
 def named_parts(settings: dict[str, Any]) -> Iterator[Any]:
     """Yield the registered parts that a config, or some of one, names. Raise at an unknown one."""
     for key, registry in _PART_KEYS.items():
-        name = reduce(_child, key.split("."), settings)
+        name: Any = reduce(_child, key.split("."), settings)
         if name and name != "PrecomputedProposals":
             yield lookup(registry, name, key)
 

@@ -253,7 +253,7 @@ class SceneGraphMapper:
             truth.set(field, stock.get(field))
 
     def _detections(self, view: AugmentedImage, record: dict[str, Any]) -> Instances:
-        """Choose among outside detections as the paper does: the best that pass, and at least two."""
+        """Keep the best outside detections, and at least two of them, as the paper does."""
         graph = record["detections"] or _NO_BOXES
         image = replace(
             _NO_BOXES,

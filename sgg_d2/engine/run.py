@@ -139,7 +139,7 @@ def _test(trainer_class: TrainerClass, cfg: CfgNode, model: Any) -> None:
 
 @contextmanager
 def _claim_output_dir(plan: Plan) -> Iterator[None]:
-    """Set earlier results aside and write the config. A run refused before this has touched none."""
+    """Set earlier results aside and write the config. Until here, no file has changed."""
     cfg = plan.cfg
     folder = Path(cfg.OUTPUT_DIR)
     comm.synchronize()  # every process has read its weights

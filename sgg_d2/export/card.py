@@ -45,7 +45,8 @@ def _describe_detector(cfg: CfgNode) -> list[str]:
     return [
         f"Detector: {family}-{resnet.DEPTH}-{neck}, {model.ROI_HEADS.NUM_CLASSES} classes",
         f"Input: short side {cfg.INPUT.MIN_SIZE_TEST}, long side up to {cfg.INPUT.MAX_SIZE_TEST}",
-        f"Detections: {node.MIN_DETECTIONS} to {cfg.TEST.DETECTIONS_PER_IMAGE}, filter {node.NAME}, "
+        f"Detections: {node.MIN_DETECTIONS} to {cfg.TEST.DETECTIONS_PER_IMAGE}, "
+        f"filter {node.NAME}, "
         f"threshold {model.ROI_HEADS.SCORE_THRESH_TEST}, "
         f"box regression {'ignored' if node.IGNORE_REGRESSION else 'applied'}",
     ]

@@ -153,7 +153,7 @@ class ImageJob:
     def _on_stored_pixels(
         self, given: SceneGraph, size: tuple[int, int], orientation: int
     ) -> SceneGraph:
-        """Return a file's boxes in the stored image's pixels, with their labels if those are kept."""
+        """Return a file's boxes in the stored image's pixels, with any labels that are kept."""
         boxes = given.boxes
         if self.boxes is not None and self.boxes.upright:  # such boxes are always normalised
             boxes = stored_boxes(boxes, 1, orientation)

@@ -317,7 +317,7 @@ def _build_rpn(cfg: CfgNode, shape: Shapes) -> nn.Module | None:
 
 
 def _mode(x: dict[str, Any]) -> str:
-    """Tell the mode from what an input gives. Labels with scores are a detector's, not true ones."""
+    """Tell the mode from what an input gives. Labels with scores are a detector's."""
     given = x.get("given_instances")
     if given is not None and not given.has("pred_classes"):
         return "sgcls"

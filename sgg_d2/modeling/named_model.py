@@ -92,6 +92,6 @@ class NamedModel(nn.Module):
 
 
 def differing_kinds(a: Vocabulary, b: Vocabulary) -> list[str]:
-    """Return the kinds of names that both vocabularies have, but differently or in another order."""
+    """Return the kinds for which both vocabularies have names, but not the same list of them."""
     both = [kind for kind in KINDS if getattr(a, kind) and getattr(b, kind)]
     return [kind for kind in both if getattr(a, kind) != getattr(b, kind)]

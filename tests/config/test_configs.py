@@ -47,10 +47,12 @@ def load(path, *settings):
 @each_config
 def test_it_builds(path):
     cfg = load(path, {"MODEL.DEVICE": "meta"})
-    states_its_counts = path.parent.name in ("VG150", "VinVL", "Ablations") or "X152" in path.name
+    stated_classes = {"VG150": 150, "Ablations": 150, "VinVL": 1594}.get(path.parent.name)
+    if path.parent.name == "OpenImagesVRD" and "X152" in path.name:
+        stated_classes = 57
     with torch.device("meta"):
-        if states_its_counts:
-            assert build_model(cfg).roi_heads.num_classes in (150, 57, 1594)
+        if stated_classes:
+            assert build_model(cfg).roi_heads.num_classes == stated_classes
         else:
             assert SceneGraphTrainer.build_model(cfg, VOCABULARY).roi_heads.num_classes == 3
 

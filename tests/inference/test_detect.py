@@ -195,13 +195,15 @@ def test_an_interrupted_job_goes_on_and_an_earlier_file_stays_until_then(
     (out := tmp_path / "a.jsonl").write_text("mine")
     assert run(*command, out) == 1 and "exists; choose another" in capsys.readouterr().err
 
-    def interrupted(self, inputs, image_id):
-        if image_id == "0002":
+    predict = SceneGraphDetector.predict
+
+    def interrupted(self, inputs):
+        if inputs[0]["image_id"] == "0002":
             raise KeyboardInterrupt
-        return self._extractor._graph(inputs, image_id)
+        return predict(self, inputs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SceneGraphDetector, "_graph", interrupted)
+        patch.setattr(SceneGraphDetector, "predict", interrupted)
         assert run(*command, out, "--overwrite") == 130
     assert out.read_text() == "mine"
     assert (

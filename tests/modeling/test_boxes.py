@@ -87,7 +87,7 @@ def test_training_matches_boxes_with_their_last_pixel():
     assert labels.tolist() == [1, -1, 0] and matched[0].tolist() == [8, 8, 9, 9]
     proposals = Instances((10, 10), proposal_boxes=boxes[:1], objectness_logits=torch.zeros(1))
     with EventStorage():
-        (sampled,) = model.roi_heads._sample([proposals], [truth])
+        (sampled,) = model.roi_heads.sample_proposals([proposals], [truth])
     assert sampled.gt_classes.tolist() == [1, 1] and sampled.image_size == (10, 10)
     assert sorted(sampled.proposal_boxes.tensor.tolist()) == [[8, 8, 9, 8], [8, 8, 9, 9]]
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from sgg_d2 import FeatureExtractor, open_dataset
 from sgg_d2.cli import main
+from sgg_d2.inference.image_model import ImageInput, given_graph
 
 ALL = cases("detector", lambda config: True)
 RUNS = [
@@ -46,12 +47,13 @@ def test_there_are_cases():
 def test_input_backbone_and_rpn(imported, folder):
     _, arrays, bundle = imported(folder)
     extractor, seen = FeatureExtractor.from_pretrained(bundle), {}
-    model = extractor._model
+    model = extractor.model
     resnet = getattr(model.backbone, "bottom_up", model.backbone)
     parts = {"stem": resnet.stem, "resnet": resnet, "backbone": model.backbone}
     for name, module in {**parts, "rpn": model.proposal_generator.rpn_head}.items():
         first_output(module, seen, name)
-    assert extractor._input(arrays["image"].numpy())["image"].shape[1:] == (*arrays["resized_hw"],)
+    prepared = extractor.prepare(ImageInput(arrays["image"].numpy()))
+    assert prepared["image"].shape[1:] == (*arrays["resized_hw"],)
     extractor(arrays["image"].numpy())
 
     (image,), stem = seen["stem"]
@@ -73,7 +75,7 @@ def test_run(imported, folder, run):
     config = {**manifest["config"], **manifest["runs"][run]}
     theirs = {k.removeprefix(f"{run}."): v for k, v in arrays.items() if k.startswith(f"{run}.")}
     extractor = FeatureExtractor.from_pretrained(bundle, overrides(manifest["runs"][run]))
-    model, seen = extractor._model, {}
+    model, seen = extractor.model, {}
     heads = model.roi_heads
     pooler = getattr(heads, "box_pooler", None) or heads.pooler
     parts = {"pooler": pooler, "rpn": model.proposal_generator, "attributes": heads.attribute_head}
@@ -81,8 +83,9 @@ def test_run(imported, folder, run):
     for name, module in parts.items():
         if module is not None:
             first_output(module, seen, name)
-    image, boxes = arrays["image"].numpy(), arrays["given_boxes"] if config["given_boxes"] else None
-    inputs = extractor._input(image, boxes)
+    image = arrays["image"].numpy()
+    given = given_graph(arrays["given_boxes"]) if config["given_boxes"] else None
+    inputs = extractor.prepare(ImageInput(image, given=given))
     with torch.no_grad():
         found = model.inference([inputs], do_postprocess=False)[0]["instances"]
 
@@ -162,6 +165,6 @@ def test_res5_runs_again_only_for_boxes_that_moved(imported, folder, run, passes
     manifest, arrays, bundle = imported(folder)
     extractor = FeatureExtractor.from_pretrained(bundle, overrides(manifest["runs"][run]))
     calls = []
-    extractor._model.roi_heads.res5.register_forward_hook(lambda *_: calls.append(1))
+    extractor.model.roi_heads.res5.register_forward_hook(lambda *_: calls.append(1))
     extractor(arrays["image"].numpy())
     assert len(calls) == passes

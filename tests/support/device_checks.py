@@ -42,7 +42,7 @@ def detector_parity(device, folder):
         settings = [*run_overrides(changes), "MODEL.DEVICE", device]
         extractor = FeatureExtractor.from_pretrained(import_case(manifest, own), settings)
         graph = extractor(arrays["image"].numpy())
-        assert extractor._model.device.type == device
+        assert extractor.model.device.type == device
         assert graph.labels.tolist() == (arrays[f"{run}.labels"] - 1).tolist()
         assert_close(torch.tensor(graph.boxes), arrays[f"{run}.boxes"], 0.01)
         assert_close(torch.tensor(graph.features), arrays[f"{run}.features"], 5e-4)
