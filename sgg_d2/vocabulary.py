@@ -82,7 +82,7 @@ class Vocabulary:
 
     def positions_in(self, other: "Vocabulary", kind: str) -> np.ndarray:
         """Return the id in `other` of each of this vocabulary's names of `kind`, or -1 if none."""
-        id_in_other = other._ids[kind]
+        id_in_other = {name: i for i, name in enumerate(getattr(other, kind))}
         return np.array([id_in_other.get(name, -1) for name in getattr(self, kind)], dtype=np.int64)
 
     def union(self, other: "Vocabulary") -> "Vocabulary":

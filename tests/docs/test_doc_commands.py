@@ -6,16 +6,17 @@ import shlex
 import shutil
 
 import pytest
-from helpers import ROOT
-from processes import command
+from helpers import ROOT, save_example_files
+from processes import command, script
 from tiny_models import BLIND, on_data, tiny_config
 
 from sgg_d2 import open_dataset, write_jsonl, write_tsv
+from sgg_d2.datasets.builtin import BUILTIN_DATASETS
 from sgg_d2.datasets.convert import convert
 from sgg_d2.engine.run import run_quietly
 
-# These need real datasets, published weights or other machines.
-ONLY_PARSED = re.compile("configs/|vrd_test|import-checkpoint|train-default|torchrun")
+# These need published weights, other machines or minutes. Other tests run what they do.
+ONLY_PARSED = re.compile("configs/VG150|import-checkpoint|train-default|torchrun")
 STAND_INS = {
     **dict.fromkeys(["GT", "DATASET"], "val.json"),
     **dict.fromkeys(["RUN", "RUN_A", "RUN_B", "PREDICTIONS", "[PREDICTIONS…]"], "output/run"),
@@ -25,7 +26,10 @@ STAND_INS = {
 }
 # What keeps a command short, or ends it.
 ADDED = {
-    "train": ["SOLVER.MAX_ITER", 2, "INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64],
+    "train": [
+        *("SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 2),
+        *("INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64),
+    ],
     "predict": ["--detector", "detr"],
     "view": ["--out", "report.html", "--overwrite"],
 }
@@ -57,6 +61,9 @@ def files(shapes, tiny_detr, tmp_path_factory):
         write_jsonl(folder / f"{name}.jsonl", part)
         write_csv(folder / f"{name}.csv", part)
         convert(open_dataset(folder / f"{name}.jsonl"), folder / f"{name}.json")
+    for name in ("vcoco_train", "vcoco_val", "vcoco_test", "vrd_train", "vrd_test"):
+        source = folder / ("train.jsonl" if name.endswith("train") else "val.jsonl")
+        convert(open_dataset(source), folder / "datasets" / BUILTIN_DATASETS[name].files[0])
     write_tsv(folder / "test.yaml", graphs[:3])
     data = {**on_data(folder, folder / "output/run"), "DATASETS.TEST": str(folder / "val.json")}
     run_quietly(tiny_config(BLIND, data))
@@ -79,6 +86,8 @@ def files(shapes, tiny_detr, tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
+    monkeypatch.setenv("DETECTRON2_DATASETS", "datasets")
+    save_example_files(page, tmp_path / "files")
     for line in commands(page):
         start = r"sgg-d2|torchrun .* -m sgg_d2"
         text = re.sub(start, "", line.replace("python train_net.py", "train"), count=1)
@@ -88,5 +97,7 @@ def test_commands(page, files, tmp_path, monkeypatch):
             assert all(f"{flag} " in usage for flag in re.findall(r"--[\w-]+", text)), line
             assert all((ROOT / x).is_file() for x in words if x.startswith("configs/")), line
         else:
-            run = command(name, *words, *ADDED.get(name, ()))
+            words += ADDED.get(name, ())
+            is_script = line.startswith("python")
+            run = script(ROOT / "train_net.py", *words) if is_script else command(name, *words)
             assert run.status == 0, f"{line}\n{run.stderr}"

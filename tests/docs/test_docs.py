@@ -22,7 +22,8 @@ def blocks(language):
 def test_examples(monkeypatch, shapes, tmp_path):
     monkeypatch.chdir(ROOT)
     for code in blocks("python"):
-        exec(code, {})
+        if not re.match(r"# \w+\.py\n", code):  # a whole file, which a test of its page runs
+            exec(code, {})
     run_quietly(tiny_config(GIVEN, on_data(shapes, tmp_path), {f"{HEAD}.NAME": "GatedUnion"}))
     assert len(open_dataset(tmp_path / "inference/test/predcls/predictions.jsonl")[0].pairs)
 

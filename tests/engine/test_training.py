@@ -180,7 +180,7 @@ def test_the_test_set_may_number_its_names_differently(shapes, tmp_path):
         ({**GIVEN, "TEST.RELATION_MODES": "sgdet"}, "DATASETS.DETECTION_FILES_TEST"),
         ({**GIVEN, f"{HEAD}.TRAIN_BOXES": "detector"}, "this model has no detector"),
         ({"TEST.RELATION_MODES": "predcl"}, "the mode is 'predcl'"),
-        ({"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth: there is no such file"),
+        ({"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth: there is no such model"),
         ({"SOLVER.MAXITER": 1}, "cannot set SOLVER.MAXITER"),
         ({"SOLVER.MAX_ITER": "many"}, "cannot set SOLVER.MAX_ITER"),
         ({"SOLVER.MAX_ITER": 0}, "must be positive"),

@@ -288,6 +288,7 @@ def test_fine_tuning_keeps_the_weights_of_shared_names(name, shapes, tmp_path):
     write_jsonl(tmp_path / "train.jsonl", [], vocabulary=OTHER)
     cfg = tiny_config(settings, on_data(tmp_path, tmp_path), {"DATASETS.TEST": ()})
     new = SceneGraphTrainer.build_model(cfg)
+    cfg.MODEL.WEIGHTS = str(tmp_path / "old.pth")
     initialize(new, cfg)
     before, after = (x.roi_heads.state_dict() for x in (old, new))
     assert new.vocabulary == OTHER != VOCABULARY

@@ -212,7 +212,10 @@ def test_what_the_model_lacks_is_refused_before_any_work(
     [
         ((np.zeros((9, 9, 3)),), "uint8 RGB"),
         ((np.zeros((9, 9, 3), np.uint8), [[5, 5, 2, 2]]), "box 0 ends before it starts"),
-        ((np.zeros((9, 9, 3), np.uint8), [[1, 1, 2, 2]], []), "1 boxes and 0 labels"),
+        (
+            (np.zeros((9, 9, 3), np.uint8), [[1, 1, 2, 2]], []),
+            "1 boxes need a list of as many labels",
+        ),
         (("nowhere.jpg",), "nowhere.jpg: No such file"),
     ],
 )

@@ -18,6 +18,7 @@ from tiny_models import BLIND, HEAD, on_data, tiny_config
 from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
 from sgg_d2.cli import main, predict
 from sgg_d2.engine.run import run_quietly
+from sgg_d2.saved.model import SHIPPED_FOLDER
 from sgg_d2.transforms.renaming import read_merges
 from sgg_d2.utils.orientation import stored_boxes, stored_pixels
 
@@ -60,7 +61,7 @@ def test_the_default_model_on_a_real_photo(tmp_path, monkeypatch, capsys):
 
 
 def test_the_default_model_on_boxes(default):
-    assert sum(x.stat().st_size for x in model_zoo.bundled_path("default").iterdir()) < 5e6
+    assert sum(x.stat().st_size for x in SHIPPED_FOLDER.joinpath("default").iterdir()) < 5e6
     graph = default(FIELD, *RIDER)
     assert [x[:3] for x in graph.triplets()] == [("person", "riding", "horse")]
     assert graph.boxes.tolist() == RIDER[0] and default._detector is None
@@ -224,7 +225,7 @@ def test_a_bundle_outlives_its_run_and_its_data(shapes, tmp_path):
     ],
 )
 def test_a_damaged_or_newer_bundle(file, change, message, tmp_path):
-    folder = shutil.copytree(model_zoo.bundled_path("default"), tmp_path / "bundle")
+    folder = shutil.copytree(SHIPPED_FOLDER.joinpath("default"), tmp_path / "bundle")
     content = (folder / file).read_bytes()
     (folder / file).unlink()
     if change:
@@ -238,7 +239,7 @@ def test_a_bundle_by_its_repo_id(default, monkeypatch):
         if repo_id != "lab/relations":
             raise ConnectionError
         asked.append(name)
-        return str(model_zoo.bundled_path("default") / name)
+        return str(SHIPPED_FOLDER.joinpath("default") / name)
 
     asked = []
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

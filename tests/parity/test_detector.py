@@ -84,7 +84,8 @@ def test_run(imported, folder, run):
         if module is not None:
             first_output(module, seen, name)
     image = arrays["image"].numpy()
-    given = given_graph(arrays["given_boxes"]) if config["given_boxes"] else None
+    boxes = arrays["given_boxes"] if config["given_boxes"] else None
+    given = None if boxes is None else given_graph(boxes)
     inputs = extractor.prepare(ImageInput(image, given=given))
     with torch.no_grad():
         found = model.inference([inputs], do_postprocess=False)[0]["instances"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -20,6 +21,13 @@ def real_data(name):
     if not path.exists():
         pytest.skip(f"needs the real data {name} under $DETECTRON2_DATASETS")
     return path
+
+
+def save_example_files(page, folder):
+    """Save each Python block of a page of docs/ that starts with "# NAME.py" under that name."""
+    text = (ROOT / "docs" / page).read_text()
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", text, re.S):
+        (folder / name).write_text(code)
 
 
 def write_lines(path, *records):

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import resource
+import runpy
 import signal
 import sys
 import tempfile
@@ -73,6 +74,16 @@ def start(*arguments, before=None):
 
 def command(*arguments, before=None):
     return start(*arguments, before=before).wait()
+
+
+def _run_script(arguments):
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def script(*arguments):
+    """Run `python SCRIPT ARGUMENTS...` to its end."""
+    return Child(_run_script, list(map(str, arguments))).wait()
 
 
 def succeeded(child):
