@@ -26,8 +26,15 @@ def compare(metric_set: MetricSet, models: list[list[Run]], seed: int = 0) -> li
     if not any(len(graph.predicates) for graph in metric_set.truth):
         raise InputError(f"{metric_set.truth.path} has no relation to recall")
     runs = runs_in_common_mode(models)
-    scored = [(run, metric_set.metrics(run.predictions, run.mode)) for run in runs]
+    scored = []
+    warnings = []
+    for run in runs:
+        metrics, run_warnings = metric_set.score(run.predictions, run.mode)
+        scored.append((run, metrics))
+        warnings += [f"{run.name}: {warning}" for warning in run_warnings]
     tables = [_scores(metric_set, scored, seed)]
+    if metric_set.protocol == "ap":
+        tables[0].notes += warnings
     if len(runs) > 1:
         tables.append(_differences(metric_set, scored, seed))
     for table in tables:
@@ -46,7 +53,7 @@ def _scores(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int) -> R
         for key, metric in metrics.items():
             value = metric(unit_weights(num_images))
             rows.append([run.name, run.mode, key, value, *intervals.get(key, (None, None))])
-    title = f"Scores under {metric_set.protocol}, on {num_images:,} images"
+    title = f"Scores under {metric_set.description}, on {num_images:,} images"
     columns = ["Model", "Mode", "Metric", "Value", *INTERVAL_COLUMNS]
     return ResultTable("scores", title, columns, rows)
 
@@ -54,8 +61,13 @@ def _scores(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int) -> R
 def _differences(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int) -> ResultTable:
     num_images = len(metric_set.truth.positions)
     rows = []
+    undefined_keys = []
     for key, run_pair in product(metric_set.keys, combinations(scored, 2)):
         (baseline, baseline_metrics), (model, model_metrics) = run_pair
+        weights = unit_weights(num_images)
+        if model_metrics[key](weights) is None or baseline_metrics[key](weights) is None:
+            undefined_keys.append(key)
+            continue
         difference = paired_difference(
             [model_metrics[key]], [baseline_metrics[key]], num_images, seed
         )
@@ -65,6 +77,8 @@ def _differences(metric_set: MetricSet, scored: Sequence[_ScoredRun], seed: int)
         "a difference is significant if its interval excludes 0",
         "the interval reflects the choice of test images, but not the choice of training seeds",
     ]
+    for key in dict.fromkeys(undefined_keys):
+        notes.append(f"a model whose {key} is undefined is not compared on it")
     if len({run.mode for run, _ in scored}) > 1:
         notes.append("the files are of different modes, so the models were given different inputs")
     columns = ["Model", "Compared with", "Metric", "Difference", *INTERVAL_COLUMNS, "Significant"]

@@ -10,6 +10,7 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, missing_prediction_notes
 from ..metrics.comparison import MetricSet
+from ..metrics.statistics import unit_weights
 from ..transforms.adjustment import count_predicates
 from ..utils.errors import InputError
 from .baseline import freq_overlap
@@ -67,11 +68,24 @@ def _sources(
     metric_set: MetricSet, runs: Sequence[Run], train: Sequence[SceneGraphDataset]
 ) -> ResultTable:
     """Return the paper's Table 4: the score in each mode, and the steps between the scores."""
-    model_scores = {run.mode: metric_set.value(run.predictions, run.mode) for run in runs}
+    key = metric_set.keys[0]
+    is_ap = metric_set.protocol == "ap"
+    model_scores = {}
+    warnings = []
+    for run in runs:
+        metrics, run_warnings = metric_set.score(run.predictions, run.mode)
+        model_scores[run.mode] = metrics[key](unit_weights(len(metric_set.truth.positions)))
+        warnings += [f"{run.mode}: {warning}" for warning in run_warnings]
     scores = {runs[0].name: model_scores}
     notes = [f"there are no {x} predictions" for x in _MODE_HEADINGS if x not in model_scores]
-    if train:
+    if is_ap:
+        notes += warnings
+    if is_ap and key.startswith("attributes/"):
+        notes.append("Freq+Overlap predicts no attributes, so it has no row")
+    elif train:
         scores["Freq+Overlap"] = _baseline_scores(metric_set, runs[0], train)
+        if is_ap:
+            notes.append("Freq+Overlap predicts only one predicate per pair, which limits its AP")
     else:
         notes.append("add --train for a row with the Freq+Overlap baseline")
     rows: list[list[Any]] = []
@@ -79,7 +93,7 @@ def _sources(
         values = [by_mode.get(mode) for mode in _MODE_HEADINGS]
         losses = [None if a is None or b is None else b - a for a, b in pairwise([*values, 1.0])]
         rows.append([name, *values, *losses])
-    title = f"Error sources: {metric_set.keys[0]} under {metric_set.protocol}"
+    title = f"Error sources: {key} under {metric_set.description}"
     columns = ["Model", *_MODE_HEADINGS.values(), *_LOSS_HEADINGS]
     return ResultTable("sources", title, columns, rows, notes)
 

@@ -92,6 +92,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         per_predicate=args.per_predicate,
         train=args.train and chain(*map(open_dataset, args.train)),
         zero_shot=zero_shot,
+        threshold=args.threshold,
+        labelled_subjects=args.labelled_subjects,
         ci=args.ci,
         seed=args.seed,
         workers=args.workers or min(usable_cores(), 8),

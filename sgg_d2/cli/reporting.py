@@ -9,16 +9,30 @@ from ..dataset import SceneGraphDataset
 from ..graph import MODES
 from ..metrics.comparison import MetricSet
 from ..metrics.protocols import PROTOCOLS
+from ..metrics.protocols.base import DEFAULT_THRESHOLD
 from ..utils.files import atomic_write, check_output
 from .options import positive
 
 
 def add_protocol_flags(parser: argparse.ArgumentParser) -> None:
-    """Add --protocol and --mode."""
+    """Add --protocol, the options of the protocol ap, and --mode."""
     parser.add_argument(
         "--protocol",
         choices=PROTOCOLS,
         help="how to score; default: sg-benchmark-oi on Open Images, and otherwise sg-benchmark-vg",
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="SCORE",
+        help="for the protocol ap: the lowest score that counts for precision, recall and F1; "
+        f"default: {DEFAULT_THRESHOLD}",
+    )
+    parser.add_argument(
+        "--labelled-subjects",
+        action="store_true",
+        help="for the protocol ap: count only the predictions whose subject has a true triplet, "
+        "and only the attributes of boxes that have a true attribute",
     )
     add_mode_flag(parser)
 
@@ -52,8 +66,15 @@ def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace) -> MetricSet:
-    """Return the metrics that --protocol, --k and --figure select."""
-    return MetricSet(truth, args.protocol, args.k, args.figure)
+    """Return the metrics that the flags of `add_scoring_flags` select."""
+    return MetricSet(
+        truth,
+        args.protocol,
+        args.k,
+        args.figure,
+        threshold=args.threshold,
+        labelled_subjects=args.labelled_subjects,
+    )
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:

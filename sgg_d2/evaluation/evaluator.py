@@ -48,6 +48,8 @@ class SceneGraphEvaluator(DatasetEvaluator):
         ranking: str | None = None,
         triplets_per_image: int | None = None,
         logit_adjustment: float | None = None,
+        threshold: float | None = None,
+        labelled_subjects: bool = False,
     ) -> None:
         """
         Args:
@@ -61,6 +63,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
                 All processes must see it.
             ranking, triplets_per_image, logit_adjustment: The model's settings, which are recorded
                 in predictions.jsonl.
+            threshold, labelled_subjects: The options of the protocol "ap", as in `evaluate`.
         """
         self._truth = load_dataset(dataset_name)
         self._mode = mode
@@ -73,6 +76,11 @@ class SceneGraphEvaluator(DatasetEvaluator):
             "triplets_per_image": triplets_per_image,
             "logit_adjustment": logit_adjustment,
         }
+        self._scorer_options: dict[str, Any] = {
+            "threshold": threshold,
+            "labelled_subjects": labelled_subjects,
+            "triplets_per_image": triplets_per_image,
+        }
         self._files = ExitStack()
         self._shard: IO[bytes] | None = None  # this process's lines of predictions.jsonl
         self._start_scorer(vocabulary or self._truth.vocabulary)
@@ -80,7 +88,9 @@ class SceneGraphEvaluator(DatasetEvaluator):
     def _start_scorer(self, vocabulary: Vocabulary) -> None:
         train = chain(*map(load_dataset, self._train)) if self._train else None
         self._vocabulary = vocabulary
-        self._scorer = Scorer(self._truth, vocabulary, self._protocol, self._mode, train=train)
+        self._scorer = Scorer(
+            self._truth, vocabulary, self._protocol, self._mode, train=train, **self._scorer_options
+        )
 
     def reset(self) -> None:
         """Forget all images, to begin a test."""

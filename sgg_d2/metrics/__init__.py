@@ -1,4 +1,4 @@
-"""Score predictions from any codebase under a published protocol."""
+"""Score predictions from any codebase under a named protocol."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,6 +22,8 @@ def evaluate(
     per_predicate: bool = False,
     train: Iterable[SceneGraph] | None = None,
     zero_shot: Iterable[Sequence[str]] | None = None,
+    threshold: float | None = None,
+    labelled_subjects: bool = False,
     ci: bool = False,
     seed: int = 0,
     workers: int = 1,
@@ -37,10 +39,15 @@ def evaluate(
         protocol: One of docs/protocols.md. By default the ground truth's format picks it.
         mode: What the model was given. The default is what the file states, or else "sgdet".
         k: The recall cut-offs, in place of the protocol's.
-        per_predicate: Add each predicate's recall in the protocols that do not define one.
+        per_predicate: Add each predicate's recall in the protocols that do not define one. In
+            "ap", add its precision, recall and F1.
         train: For "tang", the training set. Triplets that it lacks count as zero-shot.
         zero_shot: In place of `train`, the zero-shot triplets as (subject, predicate, object)
             names.
+        threshold: For "ap", the lowest score that counts for precision, recall and F1. The default
+            is 0.5.
+        labelled_subjects: For "ap", count only the predictions whose subject has a true triplet,
+            and only the attributes of boxes that have a true attribute.
         ci: Add a 95% confidence interval to each headline metric, by a bootstrap over images.
         seed: The seed of that bootstrap.
         workers: The number of processes that share the reading of a large file. It changes no
@@ -57,11 +64,24 @@ def evaluate(
         if mode and predictions.mode and mode != predictions.mode:
             raise InputError(f"{source}: these are {predictions.mode} predictions, not {mode}")
         mode = mode or predictions.mode
+        triplets_per_image = (predictions.made_with or {}).get("triplets_per_image")
     else:
         source = "the predictions"
+        triplets_per_image = None
         vocabulary, predictions = unify_vocabulary(predictions, None, fallback=truth.vocabulary)
-    options: dict = {"k": k, "per_predicate": per_predicate, "train": train, "zero_shot": zero_shot}
-    scorer = Scorer(truth, vocabulary, protocol, mode or "sgdet", **options)
+    scorer = Scorer(
+        truth,
+        vocabulary,
+        protocol,
+        mode or "sgdet",
+        k=k,
+        per_predicate=per_predicate,
+        train=train,
+        zero_shot=zero_shot,
+        threshold=threshold,
+        labelled_subjects=labelled_subjects,
+        triplets_per_image=triplets_per_image,
+    )
 
     add_predictions(scorer, truth, predictions, workers, progress)
     if scorer.image_ids and truth.positions.keys().isdisjoint(scorer.image_ids):

@@ -199,6 +199,25 @@ class ScoringBatch:
         same_count = self.gt.box_counts == self.pred.box_counts
         return same_count[self.gt.box_image], same_count[self.pred.box_image]
 
+    def differs_from_given(self, labels_given: bool) -> np.ndarray:
+        """Return a mask of the images whose predicted objects are not the given ones."""
+        gt = self.gt
+        pred = self.pred
+        gt_mask, pred_mask = self.aligned_boxes()
+        image = gt.box_image[gt_mask]
+        # Other codebases store boxes rounded, clipped, or scaled there and back.
+        tolerance = np.array([0.005 if graph.normalized else 2.0 for graph in gt.graphs])[
+            image, None
+        ]
+        error = np.minimum(
+            np.abs(pred.boxes[pred_mask] - gt.boxes[gt_mask]),
+            np.abs(pred.boxes[pred_mask] - gt.clipped_boxes[gt_mask]),
+        )
+        relabelled = (pred.labels[pred_mask] != gt.labels[gt_mask]) & labels_given
+        changed = (error > tolerance).any(axis=1) | relabelled
+        differs = (gt.box_counts != pred.box_counts) | (self.count_per_image(image[changed]) > 0)
+        return differs & (pred.box_counts > 0) & (self.image_numbers >= 0)
+
     def pair_keys(self, graphs: FlatGraphs, rows: TripletRows) -> np.ndarray:
         """Return an integer per row that encodes its image, subject class and object class."""
         num_classes = len(self.vocabulary.objects)

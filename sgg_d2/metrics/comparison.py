@@ -10,7 +10,8 @@ from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
 from .parallel import add_predictions
 from .protocols import PROTOCOLS
-from .scorer import Scorer
+from .report import describe_protocol
+from .scorer import Scorer, protocol_options
 from .statistics import Metric, bootstrap, unit_weights
 
 
@@ -22,6 +23,10 @@ class MetricSet:
         protocol: One of docs/protocols.md. By default the ground truth's format picks it.
         k: The recall cut-off.
         keys: The metrics' keys. The default is the protocol's headline metrics at `k`.
+        threshold, labelled_subjects: As in `evaluate`.
+
+    Attributes:
+        description: The protocol's name and its options, for titles.
     """
 
     def __init__(
@@ -30,26 +35,41 @@ class MetricSet:
         protocol: str | None = None,
         k: int = 50,
         keys: Sequence[str] | None = None,
+        *,
+        threshold: float | None = None,
+        labelled_subjects: bool = False,
     ) -> None:
         self.truth = truth
         self.protocol = protocol or truth.default_protocol
+        self._options = protocol_options(self.protocol, threshold, labelled_subjects)
+        self.description = describe_protocol(self.protocol, self._options)
         self.k = k
         self.keys = list(keys or (key.format(k=k) for key in PROTOCOLS[self.protocol].headline))
 
     def metrics(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
         """Score the predictions, and return each chosen metric as a function of image weights."""
+        return self.score(predictions, mode)[0]
+
+    def score(
+        self, predictions: Iterable[SceneGraph], mode: str
+    ) -> tuple[dict[str, Metric], list[str]]:
+        """Return the result of `metrics`, and the warnings that `evaluate` would give."""
         if isinstance(predictions, SceneGraphDataset):
             vocabulary = predictions.vocabulary
+            limit = (predictions.made_with or {}).get("triplets_per_image")
         else:
+            limit = None
             vocabulary, predictions = unify_vocabulary(predictions, None, self.truth.vocabulary)
-        cutoffs = [self.k, *PROTOCOLS[self.protocol].cutoffs]
-        scorer = Scorer(self.truth, vocabulary, self.protocol, mode, k=cutoffs)
+        default_cutoffs = PROTOCOLS[self.protocol].cutoffs
+        cutoffs = [self.k, *default_cutoffs] if default_cutoffs else None
+        options = {"k": cutoffs, "triplets_per_image": limit, **self._options}
+        scorer = Scorer(self.truth, vocabulary, self.protocol, mode, **options)
         add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
-        metrics = scorer.metrics()
+        metrics, warnings = scorer.metrics()
         if unknown := [key for key in self.keys if key not in metrics]:
             known = abbreviate([key for key in metrics if key.count("/") < 2], 12)
             raise InputError(f"{self.protocol} has no metric {unknown[0]!r}; choose from {known}")
-        return {key: metrics[key] for key in self.keys}
+        return {key: metrics[key] for key in self.keys}, warnings
 
     def value(self, predictions: Iterable[SceneGraph], mode: str) -> float | None:
         """Score the predictions, and return the value of the first chosen metric."""
@@ -70,13 +90,18 @@ def paired_difference(
 ) -> Difference:
     """Return the mean metric of the model's runs minus that of the baseline's runs.
 
-    Both sides use the same bootstrap samples, so the difficulty of each image cancels out.
+    Both sides use the same bootstrap samples, so the difficulty of each image cancels out. Every
+    metric must be defined on the whole dataset. A sample in which one is undefined is left out.
     """
 
-    def difference(weights: np.ndarray) -> float:
-        model_mean = np.mean([metric(weights) or 0 for metric in model])
-        baseline_mean = np.mean([metric(weights) or 0 for metric in baseline])
-        return float(model_mean - baseline_mean)
+    def difference(weights: np.ndarray) -> float | None:
+        # An undefined value becomes NaN, and so does the difference.
+        model_values = np.array([metric(weights) for metric in model], dtype=float)
+        baseline_values = np.array([metric(weights) for metric in baseline], dtype=float)
+        result = float(model_values.mean() - baseline_values.mean())
+        return None if np.isnan(result) else result
 
+    value = difference(unit_weights(num_images))
+    assert value is not None, "a metric is undefined"
     low, high = bootstrap({"difference": difference}, num_images, seed)["difference"]
-    return Difference(difference(unit_weights(num_images)), low, high)
+    return Difference(value, low, high)

@@ -1,7 +1,7 @@
 """Format the result of `evaluate` as text, in per cent."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tabulate import tabulate
@@ -9,7 +9,7 @@ from tabulate import tabulate
 Cell = tuple[str, str, str]  # A table cell's row heading, column heading and text.
 
 # Splits the key of one class's metric, such as "mR@50/on", into the metric and the class.
-_PER_CLASS = re.compile(r"(.*?(?:/AP|R@\d+))/(.*)", re.DOTALL)
+_PER_CLASS = re.compile(r"(.*?(?:/AP|/precision|/recall|/F1|R@\d+))/(.*)", re.DOTALL)
 _IMAGE_COUNTS = {
     "images_skipped": "skipped",
     "images_without_prediction": "without a prediction",
@@ -27,11 +27,20 @@ def summary(result: dict[str, Any]) -> dict[str, float | None]:
     return {key: value for key, value in result["metrics"].items() if not _PER_CLASS.match(key)}
 
 
+def describe_protocol(protocol: str, options: Mapping[str, Any]) -> str:
+    """Return the protocol's name, with any "threshold" and "labelled_subjects" in `options`."""
+    if "threshold" not in options:
+        return protocol
+    subjects = "labelled subjects only" if options["labelled_subjects"] else "all subjects"
+    return f"{protocol} (threshold {options['threshold']:g}, {subjects})"
+
+
 def format_result(result: dict[str, Any], per_predicate: bool = False) -> str:
     """Return a result as text: a line that says what was scored, then tables and notes."""
     counts = [f"{result['images']} images"]
     counts += [f"{result[key]} {text}" for key, text in _IMAGE_COUNTS.items() if result[key]]
-    parts = [f"{result['protocol']}, {result['mode']}: {', '.join(counts)}"]
+    protocol = describe_protocol(result["protocol"], result)
+    parts = [f"{protocol}, {result['mode']}: {', '.join(counts)}"]
 
     recalls: list[Cell] = []
     precisions: list[Cell] = []

@@ -1,6 +1,7 @@
 """Score a stream of images under a named protocol, one batch at a time."""
 
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
 from .batch import FlatGraphs, ScoringBatch
 from .protocols import PROTOCOLS
-from .protocols.base import Settings
+from .protocols.base import DEFAULT_THRESHOLD, Settings
 from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap, unit_weights
 from .tally import Tally
 from .warnings import count_suspect_images, warning_messages
@@ -32,7 +33,10 @@ class Scorer:
     Args:
         truth: The ground truth. Images are matched to it by id, and classes by name.
         vocabulary: The vocabulary of the predictions.
-        protocol, mode, k, per_predicate, train, zero_shot: As in `evaluate`.
+        protocol, mode, k, per_predicate, train, zero_shot, threshold, labelled_subjects: As in
+            `evaluate`.
+        triplets_per_image: The most triplets that the model keeps for an image, if it is known.
+            The protocol ap warns about the images that reach it.
     """
 
     def __init__(
@@ -46,6 +50,9 @@ class Scorer:
         per_predicate: bool = False,
         train: Iterable[SceneGraph] | None = None,
         zero_shot: Iterable[Sequence[str]] | None = None,
+        threshold: float | None = None,
+        labelled_subjects: bool = False,
+        triplets_per_image: int | None = None,
     ) -> None:
         self.name = protocol or truth.default_protocol
         check_choice("the protocol", self.name, PROTOCOLS)
@@ -54,9 +61,9 @@ class Scorer:
             raise InputError(f"cut-offs must be positive whole numbers, not {brief(k)}")
         if self.name != "tang" and (train is not None or zero_shot is not None):
             raise InputError(f"{self.name} has no zero-shot recall; use the protocol tang")
+        self._options = protocol_options(self.name, threshold, labelled_subjects)
         self._protocol = PROTOCOLS[self.name]
         self._truth = truth
-        self._pred_vocabulary = vocabulary
 
         gt_vocabulary = truth.vocabulary
         self._with_is = self._protocol.attributes_as_relations and bool(gt_vocabulary.attributes)
@@ -65,12 +72,18 @@ class Scorer:
             vocabulary = vocabulary_with_is(vocabulary)
         # The ground truth's ids come first and do not change, so only predictions are renumbered.
         self._vocabulary = gt_vocabulary.union(vocabulary)
+        # In forced mode a model keeps every pair. A file's header may hold any value.
+        if mode == "forced" or not isinstance(triplets_per_image, int):
+            triplets_per_image = 0
         self.settings = Settings(
             mode=mode,
             cutoffs=sorted({int(x) for x in k or self._protocol.cutoffs}),
             vocabulary=gt_vocabulary,
+            pred_vocabulary=vocabulary,
             per_predicate=per_predicate,
             is_zero_shot=zero_shot_test(gt_vocabulary, train, zero_shot),
+            triplets_per_image=max(triplets_per_image, 0),
+            **self._options,
         )
         # Images are numbered by id, so that ties do not depend on the order of either file.
         ordered = sorted(truth.positions, key=lambda image_id: (len(image_id), image_id))
@@ -159,10 +172,12 @@ class Scorer:
             self._enqueue(self._truth.get(image_id), None)
         return len(missing)
 
-    def metrics(self) -> dict[str, Metric]:
-        """Finish scoring, and return each metric as a function of the image weights."""
+    def metrics(self) -> tuple[dict[str, Metric], list[str]]:
+        """Finish scoring. Return each metric as a function of image weights, and the warnings."""
         self._add_missing_images()
-        return self._protocol.metrics(self.take_tally(), self.settings)
+        tally = self.take_tally()
+        warnings = warning_messages(tally, self.settings, self._protocol)
+        return self._protocol.metrics(tally, self.settings), warnings
 
     def result(self, ci: bool = False, seed: int = 0) -> dict[str, Any]:
         """Finish scoring, and return the content of metrics.json. See `evaluate` for arguments."""
@@ -177,21 +192,42 @@ class Scorer:
         result = {
             "protocol": self.name,
             "mode": self.settings.mode,
+            **self._options,
             "metrics": values,
             "images": num_images,
             "images_skipped": tally.counts["skipped"],
             "images_without_prediction": num_missing,
             "images_not_in_truth": len(tally.image_ids) - (num_images - num_missing),
-            "warnings": warning_messages(tally, self.settings, self._pred_vocabulary),
+            "warnings": warning_messages(tally, self.settings, self._protocol),
         }
         if ci:
-            keys = [
-                key.format(k=k) for key in self._protocol.headline for k in self.settings.cutoffs
-            ]
+            cutoffs = self.settings.cutoffs or [0]  # Without cut-offs, no key has a {k} to fill.
+            keys = [key.format(k=k) for key in self._protocol.headline for k in cutoffs]
+            keys += [key for key in self._protocol.optional_headline if key in metrics]
             headline = {key: metrics[key] for key in keys if values[key] is not None}
             result["intervals"] = bootstrap(headline, num_images, seed)
             result["bootstrap"] = {"level": 0.95, "samples": BOOTSTRAP_SAMPLES, "seed": seed}
         return result
+
+
+def protocol_options(
+    protocol: str, threshold: float | None, labelled_subjects: bool
+) -> dict[str, Any]:
+    """Check the options that only the protocol ap takes, and return them as a result records them.
+
+    For any other protocol the dictionary is empty. The arguments are as in `evaluate`.
+    """
+    if protocol != "ap":
+        if threshold is not None:
+            raise InputError(f"{protocol} has no score threshold; use the protocol ap")
+        if labelled_subjects:
+            raise InputError(f"{protocol} cannot count only labelled subjects; use the protocol ap")
+        return {}
+    if threshold is None:
+        threshold = DEFAULT_THRESHOLD
+    if not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
+        raise InputError(f"the threshold must be a number from 0 to 1, not {brief(threshold)}")
+    return {"threshold": float(threshold), "labelled_subjects": bool(labelled_subjects)}
 
 
 def _check_not_inverted(graph: SceneGraph) -> None:

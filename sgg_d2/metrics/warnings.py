@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..utils.errors import abbreviate
-from ..vocabulary import DISCARDED_PREDICATES, KINDS, Vocabulary
+from ..vocabulary import DISCARDED_PREDICATES, KINDS
 from .batch import FlatGraphs, ScoringBatch
-from .protocols.base import Settings
+from .protocols.base import Protocol, Settings
 from .tally import Tally
 
 # A message is shown if the tally's count of the same name, {n}, is not 0.
@@ -23,6 +23,12 @@ _MESSAGES = {
     "classes of their true relations count",
     "rows without probabilities": "the predictions have triplets but no probabilities, so the "
     "metrics without the graph constraint are undefined",
+    "cut": "{n} images were cut to their best {limit} triplets, so AP and recall are probably too "
+    "low; test with TEST.TRIPLETS_PER_IMAGE 0",
+    "unpredicted pairs": "{n} true triplets are on pairs that have no prediction, so they count as "
+    "missed at every threshold",
+    "unscored predicates": "the predictions have no predicate probabilities, so only their stored "
+    "triplets compete, which may lower AP and recall",
 }
 
 
@@ -41,7 +47,7 @@ def count_suspect_images(
     ]
     tally.counts["inverted"] += len(np.unique(np.concatenate(inverted)))
     if settings.mode != "sgdet":
-        tally.counts["other boxes"] += int(_differs_from_given(batch, settings.labels_given).sum())
+        tally.counts["other boxes"] += int(batch.differs_from_given(settings.labels_given).sum())
 
 
 def _looks_normalised(batch: ScoringBatch, graphs: FlatGraphs) -> np.ndarray:
@@ -52,41 +58,34 @@ def _looks_normalised(batch: ScoringBatch, graphs: FlatGraphs) -> np.ndarray:
     return (graphs.box_counts > 0) & (num_large == 0) & ~declared
 
 
-def _differs_from_given(batch: ScoringBatch, labels_given: bool) -> np.ndarray:
-    """Return a mask of the images whose predicted objects are not those the model was given."""
-    gt = batch.gt
-    pred = batch.pred
-    gt_mask, pred_mask = batch.aligned_boxes()
-    image = gt.box_image[gt_mask]
-    # Other codebases store boxes rounded, clipped, or scaled there and back.
-    tolerance = np.array([0.005 if graph.normalized else 2.0 for graph in gt.graphs])[image, None]
-    error = np.minimum(
-        np.abs(pred.boxes[pred_mask] - gt.boxes[gt_mask]),
-        np.abs(pred.boxes[pred_mask] - gt.clipped_boxes[gt_mask]),
-    )
-    relabelled = (pred.labels[pred_mask] != gt.labels[gt_mask]) & labels_given
-    changed = (error > tolerance).any(axis=1) | relabelled
-    differs = (gt.box_counts != pred.box_counts) | (batch.count_per_image(image[changed]) > 0)
-    return differs & (pred.box_counts > 0) & (batch.image_numbers >= 0)
-
-
-def warning_messages(tally: Tally, settings: Settings, pred_vocabulary: Vocabulary) -> list[str]:
+def warning_messages(tally: Tally, settings: Settings, protocol: Protocol) -> list[str]:
     """Return the warnings for the tally's counts, and for names that the ground truth lacks."""
-    given = "boxes and labels" if settings.labels_given else "boxes"
-    discarded = " and ".join(map(repr, DISCARDED_PREDICATES))
+    fields = {
+        "mode": settings.mode,
+        "given": "boxes and labels" if settings.labels_given else "boxes",
+        "discarded": " and ".join(map(repr, DISCARDED_PREDICATES)),
+        "limit": settings.triplets_per_image,
+    }
     messages = [
-        text.format(n=tally.counts[key], mode=settings.mode, given=given, discarded=discarded)
+        text.format(n=tally.counts[key], **fields)
         for key, text in _MESSAGES.items()
         if tally.counts[key]
     ]
+    if settings.cutoffs and not protocol.cutoffs:
+        messages.append("this protocol has no recall at K, so the values of K are ignored")
     # A model that is given the labels predicts no class, so the classes it knows do not matter.
-    kinds = ("predicates",) if settings.labels_given else ("objects", "predicates")
+    kinds = ["predicates"] if settings.labels_given else ["objects", "predicates"]
+    if protocol.skips_unknown_names and tally.counts["pred attributes"]:
+        kinds.append("attributes")
     for kind in kinds:
         known = set(getattr(settings.vocabulary, kind))
-        unknown = [repr(name) for name in getattr(pred_vocabulary, kind) if name not in known]
+        predicted = getattr(settings.pred_vocabulary, kind)
+        unknown = [repr(name) for name in predicted if name not in known]
         if unknown:
+            skipped = protocol.skips_unknown_names and kind != "objects"
+            outcome = "are left out" if skipped else "count as wrong"
             messages.append(
                 f"the ground truth has no {KINDS[kind]} named {abbreviate(unknown)}; such "
-                "predictions count as wrong"
+                f"predictions {outcome}"
             )
     return messages

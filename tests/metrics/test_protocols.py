@@ -18,6 +18,9 @@ from sgg_d2.metrics.scorer import Scorer
 
 NAMES = Vocabulary(["a", "b"], ["p", "q", "r"], ["x", "y"])
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_protocol_with_recall_at_k = pytest.mark.parametrize(
+    "protocol", [name for name, protocol in PROTOCOLS.items() if protocol.cutoffs]
+)
 seeds = given(st.integers(0, 2**32))
 few = settings(max_examples=12)
 
@@ -105,7 +108,7 @@ def test_shards_merged_equal_the_whole(protocol, seed, owners):
     assert scorers[0].result() == evaluate(truth, predictions, protocol=protocol, mode="sgcls")
 
 
-@each_protocol
+@each_protocol_with_recall_at_k
 @few
 @seeds
 def test_recall_grows_with_k(protocol, seed):
@@ -134,7 +137,7 @@ def test_unconstrained_ranks_equal_those_of_a_full_sort(seed):
     assert all(metrics[f"ngR@{k}"] == sorted_in_full[f"R@{k}"] for k in range(1, 20))
 
 
-@each_protocol
+@each_protocol_with_recall_at_k
 def test_a_model_that_detects_nothing_scores_zero(protocol):
     truth, _ = random_images(1)
     nothing = [SceneGraph(boxes=[], labels=[], image_id=graph.image_id) for graph in truth]
@@ -239,7 +242,7 @@ def test_warnings(mode, change, warning):
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
-@each_protocol
+@each_protocol_with_recall_at_k
 def test_the_commands_flags(protocol, tmp_path, capsys):
     truth, predictions = random_images(3)
     paths = [str(tmp_path / name) for name in ("gt.jsonl", "p.jsonl")]

@@ -1,5 +1,6 @@
-"""The published protocols, each with its quirks. docs/protocols.md defines them."""
+"""The published protocols with their quirks, and ap. docs/protocols.md defines them."""
 
+from .ap import AP
 from .open_images import OI_OFFICIAL, SG_BENCHMARK_OI
 from .tang import TANG
 from .visual_genome import SG_BENCHMARK_VG
@@ -11,4 +12,5 @@ PROTOCOLS = {
     "tang": TANG,
     "oi-official": OI_OFFICIAL,
     "vrd": VRD,
+    "ap": AP,
 }

@@ -11,6 +11,7 @@ from ..statistics import Metric
 from ..tally import Tally
 
 MIN_IOU = 0.5
+DEFAULT_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,23 @@ class Settings:
         mode: What the model was given; one of `graph.MODES`.
         cutoffs: The values of K for recall at K, in ascending order.
         vocabulary: The ground truth's. Ids beyond its end are names that only predictions have.
+        pred_vocabulary: The names that the predictions can use.
         per_predicate: Whether to add each predicate's recall where the protocol defines none.
         is_zero_shot: Maps (n, 3) ids of subject class, predicate and object class to (n,) bool.
             It is None if the zero-shot triplets are unknown.
+        threshold, labelled_subjects: The options of the protocol ap, as in `evaluate`.
+        triplets_per_image: The most triplets that were kept for an image, or 0 for no known limit.
     """
 
     mode: str
     cutoffs: Sequence[int]
     vocabulary: Vocabulary
+    pred_vocabulary: Vocabulary
     per_predicate: bool = False
     is_zero_shot: Callable[[np.ndarray], np.ndarray] | None = None
+    threshold: float = DEFAULT_THRESHOLD
+    labelled_subjects: bool = False
+    triplets_per_image: int = 0
 
     @property
     def labels_given(self) -> bool:
@@ -40,7 +48,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Protocol:
-    """One published way to match predictions and to compute metrics from the matches.
+    """One way to match predictions and to compute metrics from the matches.
 
     Attributes:
         count: Matches one batch, and adds the matches and the number of "skipped" images to a
@@ -48,12 +56,15 @@ class Protocol:
         metrics: Returns every metric by its key, from the tally of all batches.
         headline: The keys of the metrics that get a confidence interval. {k} stands for each
             cut-off.
-        cutoffs: The default values of K for recall at K.
+        optional_headline: More keys that get a confidence interval, in a result that has them.
+        cutoffs: The default values of K for recall at K. It is empty if there is no such recall.
         needs_pixels: Whether normalised boxes are an error, as they are where a box's width is
             x2 - x1 + 1.
         counts_unknown_images: Whether predictions count on images that the ground truth lacks.
         attributes_as_relations: Whether attributes count, as triplets with the predicate "is".
         refuses_inverted_boxes: Whether a box that ends before it starts is an error.
+        skips_unknown_names: Whether predicates and attributes that the ground truth lacks are left
+            out. Otherwise they count as wrong.
     """
 
     count: Callable[[ScoringBatch, Settings, Tally], None]
@@ -64,3 +75,5 @@ class Protocol:
     counts_unknown_images: bool = False
     attributes_as_relations: bool = False
     refuses_inverted_boxes: bool = False
+    skips_unknown_names: bool = False
+    optional_headline: tuple[str, ...] = ()
