@@ -26,6 +26,8 @@ class Relations:
         scores: (R,) triplet scores, best first, which include both boxes' scores.
         probs: (P, K + 1) over the predicates, with "no relation" last.
         features: (P, any).
+        labelled_predicates: (K,) in training, which predicates the image's dataset has. None
+            means all.
     """
 
     pairs: Tensor
@@ -34,6 +36,7 @@ class Relations:
     scores: Tensor | None = None
     probs: Tensor | None = None
     features: Tensor | None = None
+    labelled_predicates: Tensor | None = None
 
     @classmethod
     def from_triplets(cls, triplets: Tensor) -> "Relations":

@@ -112,7 +112,11 @@ def _check_relation_stage_is_whole(model: SceneGraphRCNN, state: dict[str, Any])
     if stage is None or stage.head.loss is None:
         return
     keys = model.state_dict()
+    optional = set(stage.head.predictor.optional_parts)
+    if stage.head.predictor.works_without_pixels and stage.head.pooler is None:
+        optional.add("relation_backbone")
     surplus = [key for key in state if key.startswith(RELATION_PARTS) and key not in keys]
+    surplus = [key for key in surplus if optional.isdisjoint(key.split("."))]
     if surplus:
         raise InputError(f"the configured model has no place for {name_parts(surplus, state)}")
 

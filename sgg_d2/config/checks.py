@@ -68,7 +68,7 @@ def check_config(cfg: CfgNode, eval_only: bool) -> None:
     """Check the config of a run that trains and tests, or with `eval_only` only tests."""
     check_model_config(cfg)
     backbone = cfg.MODEL.RELATION_BACKBONE
-    added_keys = backbone.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT", "CACHE_MB"}
+    added_keys = backbone.keys() - {"NAME", "FREEZE_AT", "WEIGHTS", "FORMAT", "CACHE_MB", "VIT"}
     if not backbone.NAME and (backbone.WEIGHTS or added_keys):
         logger.warning("MODEL.RELATION_BACKBONE's settings are unused: it has no NAME.")
     if cfg.DATASETS.DETECTION_FILES_TEST and "sgdet" not in cfg.TEST.RELATION_MODES:

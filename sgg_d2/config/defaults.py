@@ -50,6 +50,8 @@ def _add_predict(cfg: CfgNode) -> None:
     node.BOX_THRESHOLD = 0.5
     node.THRESHOLD = 0.1
     node.TOP_K = 10
+    # The lowest score of an attribute.
+    node.ATTRIBUTE_THRESHOLD = 0.0
     # Relate only boxes that overlap, whatever the head was trained and tested on.
     node.OVERLAP_FILTER = False
     # Leave out triplets within one class, and those that relate two classes once more.
@@ -80,8 +82,19 @@ def _add_relation_backbone(cfg: CfgNode) -> None:
     node.WEIGHTS = ""
     # "RGB" or "BGR", if not INPUT.FORMAT.
     node.FORMAT = ""
-    # The memory that the build_cached_* backbones may fill in training.
+    # The memory that a frozen ViT, or a build_cached_* backbone, may fill in training.
     node.CACHE_MB = 4096
+
+    # For build_hf_vit_backbone.
+    node.VIT = CfgNode()
+    # A Hugging Face model, by name or as a folder.
+    node.VIT.NAME = "facebook/dinov2-small"
+    # A commit of its repository. With "", training takes the latest and records it here.
+    node.VIT.REVISION = ""
+    # Each image is squeezed to a square of this side.
+    node.VIT.SIZE = 224
+    # The ViT learns at this share of SOLVER.BASE_LR. With 0 it is frozen.
+    node.VIT.LR_FACTOR = 0.0
 
 
 def _add_attribute_head(cfg: CfgNode) -> None:

@@ -48,14 +48,16 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
         detections = None
         if train_boxes == "file":
             detections = _load_detections(cfg, "TRAIN", name, dataset, mapper.vocabulary)
-        graphs = _checked_pictures(cfg, dataset, _checked_classes(dataset, mapper.vocabulary))
+        photos = not lacks_photos(cfg, dataset)
+        graphs = _checked_classes(dataset, mapper.vocabulary)
+        graphs = _checked_pictures(cfg, dataset, graphs, photos)
         counts = np.array([(len(g.boxes), len(g.predicates)) for g in graphs]).reshape(-1, 2)
         rows = np.flatnonzero((counts[:, 0] > 0) | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS))
         if not len(rows):
             raise InputError(f"{dataset.path}: there is no image to train on")
         boxes, triplets = counts.sum(axis=0)
         logger.info(f"Training on {name}: {len(rows)} images, {boxes} boxes, {triplets} triplets.")
-        parts.append(DatasetDicts(dataset, rows.tolist(), detections))
+        parts.append(DatasetDicts(dataset, rows.tolist(), detections, photos))
     return build_detection_train_loader(
         cfg, dataset=ConcatDataset(parts), mapper=mapper, num_workers=_workers(cfg)
     )
@@ -75,11 +77,31 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
         detections = _load_detections(cfg, "TEST", name, dataset, vocabulary)
     gives_labels = mode in ("predcls", "forced")
     graphs = _checked_classes(dataset, vocabulary) if gives_labels else iter(dataset)
-    for _ in _checked_pictures(cfg, dataset, graphs):
+    photos = not lacks_photos(cfg, dataset)
+    for _ in _checked_pictures(cfg, dataset, graphs, photos):
         pass
-    records = DatasetDicts(dataset, list(dataset.positions.values()), detections)
+    records = DatasetDicts(dataset, list(dataset.positions.values()), detections, photos)
     workers = _workers(cfg) if layout.reads_pixels else 0
     return build_detection_test_loader(records, mapper=mapper, num_workers=workers)
+
+
+def lacks_photos(cfg: CfgNode, dataset: SceneGraphDataset) -> bool:
+    """Return whether the model would read photos, but will do without since the dataset has none.
+
+    A dataset that has only some of its photos is damaged, and is refused as it is for any model.
+    """
+    if not model_layout(cfg).optional_pixels or any(map(_has_photo, dataset)):
+        return False
+    if named := next((graph.image_path for graph in dataset if graph.image_path), None):
+        logger.warning(
+            f"No photo of {dataset.path} is there (such as {named}), so the model sees only its "
+            "names and boxes."
+        )
+    return True
+
+
+def _has_photo(graph: SceneGraph) -> bool:
+    return graph.has_picture or "://" in (graph.image_path or "")  # PathManager opens URLs
 
 
 def _workers(cfg: CfgNode) -> int:
@@ -131,10 +153,10 @@ def _checked_classes(dataset: SceneGraphDataset, vocabulary: Vocabulary) -> Iter
 
 
 def _checked_pictures(
-    cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph]
+    cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph], photos: bool
 ) -> Iterator[SceneGraph]:
     """Yield `graphs`, and raise at one without the picture or the size that the model needs."""
-    reads_pixels = model_layout(cfg).reads_pixels
+    reads_pixels = photos and model_layout(cfg).reads_pixels
     adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
     inverted = []
     rotated = []
@@ -165,7 +187,7 @@ def _checked_pictures(
 def _check_picture(graph: SceneGraph, place: str) -> int:
     """Raise unless the graph has a picture of the stated size. Return its EXIF orientation."""
     path = graph.image_path
-    if not (graph.has_picture or "://" in (path or "")):  # PathManager opens URLs
+    if not _has_photo(graph):
         lack = f"{path} is missing" if path else "there is none"
         raise InputError(f"{place}: the model needs the picture, and {lack}")
     if graph.normalized and graph.width is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from ..utils.errors import InputError, check_choice, located
 from ..utils.images import check_image_size, decode_image
 from ..vocabulary import KINDS, Vocabulary, kept_predicate_mask
 from .labels import Labels
-from .transforms import AugmentedImage, build_augmentations, mirrored_ids
+from .transforms import RESIZES, AugmentedImage, build_augmentations, mirrored_ids
 
 _NO_BOXES = SceneGraph.empty()
 
@@ -50,6 +51,7 @@ class SceneGraphMapper:
         instance_mask_format: str | None = None,
         keypoint_hflip_indices: Sequence[int] | None = None,
         dataset_vocabularies: Sequence[Vocabulary] = (),
+        optional_pixels: bool = False,
     ) -> None:
         """
         Args:
@@ -62,6 +64,7 @@ class SceneGraphMapper:
             keypoint_hflip_indices: Each keypoint's mirror image, to give `gt_keypoints`.
             dataset_vocabularies: The names behind the ids of dicts that the user has registered.
                 By default their ids are taken to be the model's.
+            optional_pixels: A dict may lack its "file_name". The result then has no "image".
         """
         check_choice("the mode", mode, MODES)
         if image_format is not None:
@@ -70,6 +73,7 @@ class SceneGraphMapper:
         self.vocabulary = vocabulary
         self.augmentations = T.AugmentationList(list(augmentations))
         self.image_format = image_format
+        self.optional_pixels = optional_pixels
         self.mode = mode
         self.legacy = legacy
         self.score_thresh = score_thresh
@@ -105,6 +109,7 @@ class SceneGraphMapper:
             "vocabulary": vocabulary,
             "augmentations": build_augmentations(cfg, vocabulary, is_train, layout.reads_pixels),
             "image_format": cfg.INPUT.FORMAT if layout.reads_pixels else None,
+            "optional_pixels": layout.optional_pixels,
             "mode": mode,
             "legacy": cfg.MODEL.LEGACY_BOX_ARITHMETIC,
             "score_thresh": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
@@ -114,16 +119,23 @@ class SceneGraphMapper:
 
     def __call__(self, record: dict[str, Any]) -> dict[str, Any]:
         """Return the model's input for one dataset dict, which is left unchanged."""
-        image = self._read_image(record)
+        lacks_photo = self.optional_pixels and "file_name" not in record
+        has_pixels = self.image_format is not None and not lacks_photo
+        image = self._read_image(record) if has_pixels else _blank_image(record)
+        augmentations = self.augmentations.augs
+        if lacks_photo:
+            augmentations = [x for x in augmentations if not isinstance(x, RESIZES)]
         legacy = self.legacy and not record.get("normalized", False)
-        view = AugmentedImage(image, self.augmentations.augs, legacy)
+        view = AugmentedImage(image, augmentations, legacy)
         result = {key: record[key] for key in ("image_id", "file_name") if key in record}
         result["height"], result["width"] = image.shape[:2]
-        if self.image_format is not None:
+        if has_pixels:
             result["image"] = view.tensor()
 
         if self.is_train:
             result.update(self._ground_truth(view, self._labels(record).without_crowds()))
+            labelled = _shared_predicates(self.vocabulary, self._vocabulary_of(record))
+            result["relations"].labelled_predicates = labelled
         elif self.mode != "sgdet":
             result.update(self._given_truth(view, record))
         if "detections" in record and (self.is_train or self.mode == "sgdet"):
@@ -149,9 +161,7 @@ class SceneGraphMapper:
         return next(iter(self._dataset_vocabularies), self.vocabulary)
 
     def _read_image(self, record: dict[str, Any]) -> np.ndarray:
-        """Return (H, W, 3) pixels, or a blank that takes no memory if the model reads none."""
-        if self.image_format is None:
-            return np.broadcast_to(np.uint8(0), (*_size_without_pixels(record), 3))
+        """Return (H, W, 3) pixels, in the model's order of channels."""
         if record.get("normalized"):
             raise InputError(f"image {record.get('image_id')!r}: normalised boxes need its size")
         if "file_name" not in record:
@@ -210,8 +220,7 @@ class SceneGraphMapper:
         if self.legacy:  # there a box without width is still a pixel wide, unless a crop made it
             keep |= ~view.given_instances(boxes).original_boxes.nonempty()
         triplets = self._kept_triplets(labels.triplets)
-        if not self.vocabulary.predicates:
-            triplets = triplets[:0]
+        triplets = triplets[triplets[:, 2] < len(self.vocabulary.predicates)]
         if not self.legacy:
             # Samplers learn one predicate a pair, the first or last listed. In a fixed order the
             # others would never be learned.
@@ -274,6 +283,18 @@ class SceneGraphMapper:
         while threshold > second_best:
             threshold /= 2
         return given[torch.from_numpy(order[scores[order] >= threshold][: self.max_detections])]
+
+
+@lru_cache(maxsize=16)
+def _shared_predicates(model: Vocabulary, dataset: Vocabulary) -> torch.Tensor | None:
+    """Return a (K,) mask of the model's predicates that the dataset has, or None if it has all."""
+    is_shared = model.positions_in(dataset, "predicates") >= 0
+    return None if is_shared.all() else torch.from_numpy(is_shared)
+
+
+def _blank_image(record: dict[str, Any]) -> np.ndarray:
+    """Return an (H, W, 3) stand-in for the dict's image, which takes no memory."""
+    return np.broadcast_to(np.uint8(0), (*_size_without_pixels(record), 3))
 
 
 def _size_without_pixels(record: dict[str, Any]) -> tuple[int, int]:

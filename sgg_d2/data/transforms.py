@@ -44,6 +44,9 @@ class LegacyResize(T.Augmentation):
         return T.ResizeTransform(height, width, *new_size)
 
 
+RESIZES = (T.ResizeShortestEdge, LegacyResize)
+
+
 class LegacyFlip(T.RandomFlip):
     """A random horizontal flip that maps x to W - 1 - x, as the paper's code does."""
 

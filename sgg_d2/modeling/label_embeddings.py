@@ -67,7 +67,7 @@ class NameEmbedding(nn.Module):
             )
         return F.normalize(vector)[0]
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor | slice) -> Tensor:
         """Map (n,) ids to (n, dim) vectors, whose values are of about size 1."""
         if not self._is_filled:  # looking waits for a GPU, so it is done once
             check_filled(self.vectors, f"the embedding of the {self.kind}' names")

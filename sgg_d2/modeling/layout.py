@@ -6,8 +6,9 @@ from detectron2.config import CfgNode
 from detectron2.modeling import ROI_HEADS_REGISTRY
 
 from ..utils.errors import InputError
+from .backbones.vit import VIT_BACKBONE
 from .registries import lookup, meta_architecture
-from .relation.predictor import predictor_class
+from .relation.predictor import RelationPredictor, predictor_class
 
 TRAIN_BOXES = ("detector", "file", "truth")
 
@@ -22,6 +23,10 @@ class Layout:
         backbone: It has MODEL.BACKBONE.
         relation_backbone: Its relation head has a backbone of its own.
         any_classes: It takes any list of object classes, since no learned tensor depends on it.
+        any_predicates: The same holds for predicates.
+        box_attributes: Its ROI heads give attributes. They do not if its relation method does.
+        optional_pixels: It reads photos, and also takes images that have none.
+        vit: Its relation backbone is a ViT from Hugging Face.
     """
 
     detector: bool
@@ -29,6 +34,10 @@ class Layout:
     backbone: bool
     relation_backbone: bool
     any_classes: bool
+    any_predicates: bool
+    box_attributes: bool
+    optional_pixels: bool
+    vit: bool
 
     @property
     def reads_pixels(self) -> bool:
@@ -39,6 +48,12 @@ class Layout:
         return self.detector and not self.frozen_detector
 
 
+def has_box_attributes(cfg: CfgNode) -> bool:
+    """Return whether the model has attributes that its relation method does not give."""
+    from_relation_method = cfg.MODEL.RELATION_ON and predictor_class(cfg).predicts_attributes
+    return cfg.MODEL.ATTRIBUTE_ON and not from_relation_method
+
+
 def model_layout(cfg: CfgNode) -> Layout:
     """Work out which parts the configured model has, without building it."""
     model = cfg.MODEL
@@ -47,13 +62,22 @@ def model_layout(cfg: CfgNode) -> Layout:
     detector = getattr(roi_heads, "has_box_branch", True)  # all stock ROI heads have one
     if not (detector or model.ATTRIBUTE_ON or model.RELATION_ON):
         raise InputError("the model has no detector, attribute head or relation head")
-    relation_pixels = model.RELATION_ON and predictor_class(cfg).reads_pixels(cfg)
+    if model.BACKBONE.NAME == VIT_BACKBONE:
+        raise InputError(f"{VIT_BACKBONE} can only be the MODEL.RELATION_BACKBONE.NAME")
+    method = predictor_class(cfg) if model.RELATION_ON else RelationPredictor
+    relation_pixels = model.RELATION_ON and method.reads_pixels(cfg)
     decoupled = relation_pixels and bool(model.RELATION_BACKBONE.NAME)
-    learns_each_class = detector or model.ATTRIBUTE_ON or model.ROI_RELATION_HEAD.USE_BIAS
+    box_attributes = has_box_attributes(cfg)
+    backbone = detector or box_attributes or (relation_pixels and not decoupled)
+    learns_each_class = detector or box_attributes or model.ROI_RELATION_HEAD.USE_BIAS
     return Layout(
         detector=detector,
         frozen_detector=detector and model.RELATION_ON and model.ROI_RELATION_HEAD.FREEZE_DETECTOR,
-        backbone=detector or model.ATTRIBUTE_ON or (relation_pixels and not decoupled),
+        backbone=backbone,
         relation_backbone=decoupled,
-        any_classes=not learns_each_class and predictor_class(cfg).reads_names(cfg),
+        any_classes=not learns_each_class and method.reads_names(cfg),
+        any_predicates=method.reads_predicate_names,
+        box_attributes=box_attributes,
+        optional_pixels=decoupled and not backbone and method.works_without_pixels,
+        vit=decoupled and model.RELATION_BACKBONE.NAME == VIT_BACKBONE,
     )

@@ -109,7 +109,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
         cfg = with_missing_counts(cfg)
         backbone = build_backbone(cfg) if layout.backbone else None
         shape = {} if backbone is None else backbone.output_shape()
-        if layout.detector or cfg.MODEL.ATTRIBUTE_ON:
+        if layout.detector or layout.box_attributes:
             for name in cfg.MODEL.ROI_HEADS.IN_FEATURES:
                 check_choice("MODEL.ROI_HEADS.IN_FEATURES", name, shape)
         relation_parts: dict[str, Any] = {}
@@ -266,7 +266,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
     def _batch_key(self, x: dict[str, Any]) -> tuple:
         """Inputs run together if they are given the same, and are padded as they would be alone."""
         backbones = [b for b in (self.backbone, self.relation_backbone) if b is not None]
-        sizes = [padded_size(x["image"].shape[1], x["image"].shape[2], b) for b in backbones]
+        sizes = [padded_size(x["image"], b) for b in backbones if "image" in x]
         return _mode(x), "given_instances" in x, *sizes
 
     def _infer(self, inputs: Inputs, with_features: bool) -> list[dict[str, Any]]:

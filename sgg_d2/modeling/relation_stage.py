@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..structures import ModelOutput
 from ..utils.errors import InputError, check_choice
+from .backbones.vit import VIT_BACKBONE
 from .detections import complete_detections
 from .images import batch_images
 from .layout import model_layout
@@ -104,12 +105,27 @@ class RelationStage(NamedModel):
         return self.head.predictor.shares_box_features
 
     def feature_maps(self, batched_inputs: Inputs, detector_maps: Features) -> Features:
-        """Return the maps that the head pools from: its own backbone's, or else the detector's."""
+        """Return the maps that the head pools from: its own backbone's, or else the detector's.
+
+        If the predictor `works_without_pixels`, an input may lack its "image". Its maps are zeros.
+        """
         if self.backbone is None:
             return detector_maps
+        images = [x["image"] for x in batched_inputs if "image" in x]
+        if len(images) == len(batched_inputs):
+            return self._run_backbone(images)
+        if not self.head.predictor.works_without_pixels:
+            raise InputError('an input has no "image", and this model needs one')
+        # The backbone runs even if there is no photo, since distributed training needs that.
+        maps = self._run_backbone(images or [torch.zeros(3, 32, 32)])
+        rows = [row for row, x in enumerate(batched_inputs) if "image" in x]
+        return {name: _spread(x, rows, len(batched_inputs)) for name, x in maps.items()}
+
+    def _run_backbone(self, images: list[Tensor]) -> Features:
+        assert self.backbone is not None
         assert self.normalizer is not None, "a backbone needs a normalizer"
-        images = [self.normalizer(x["image"]) for x in batched_inputs]
-        return self.backbone(batch_images(images, self.backbone).tensor)
+        normalized = [self.normalizer(image) for image in images]
+        return self.backbone(batch_images(normalized, self.backbone).tensor)
 
     def forward(
         self,
@@ -151,6 +167,13 @@ class RelationStage(NamedModel):
         return outputs
 
 
+def _spread(maps: Tensor, rows: list[int], count: int) -> Tensor:
+    """Return `count` maps of zeros, with the first of `maps` placed in the given `rows`."""
+    result = maps.new_zeros(count, *maps.shape[2:], maps.shape[1]).permute(0, 3, 1, 2)
+    result[rows] = maps[: len(rows)]
+    return result
+
+
 def relation_backbone_config(cfg: CfgNode) -> CfgNode:
     """Return `cfg` as the relation backbone sees it: MODEL.RELATION_BACKBONE laid over MODEL."""
     cfg = cfg.clone()
@@ -159,8 +182,11 @@ def relation_backbone_config(cfg: CfgNode) -> CfgNode:
     lookup(BACKBONE_REGISTRY, settings.NAME, "MODEL.RELATION_BACKBONE.NAME")
     cfg.MODEL.BACKBONE.NAME = settings.pop("NAME")
     cfg.MODEL.BACKBONE.FREEZE_AT = settings.pop("FREEZE_AT")
-    del settings["CACHE_MB"]
+    del settings["CACHE_MB"], settings["VIT"]
     image_format = settings.pop("FORMAT")
+    if cfg.MODEL.BACKBONE.NAME == VIT_BACKBONE:  # it takes RGB from 0 to 1, and normalises that
+        image_format = "RGB"
+        settings.update(PIXEL_MEAN=[0.0] * 3, PIXEL_STD=[255.0] * 3)
     if image_format:
         check_choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB", "BGR"))
         check_choice("MODEL.RELATION_BACKBONE.FORMAT", image_format, ("RGB", "BGR"))

@@ -70,7 +70,9 @@ def _training_names(
     cfg: CfgNode, kind: str, data_names: Sequence[str], saved_names: Sequence[str]
 ) -> Sequence[str]:
     """Choose between the data's names of one kind and those of the starting weights."""
-    is_frozen = kind != "predicates" and model_layout(cfg).frozen_detector
+    layout = model_layout(cfg)
+    in_detector = kind == "objects" or (kind == "attributes" and layout.box_attributes)
+    is_frozen = in_detector and layout.frozen_detector
     if not (saved_names and is_frozen):
         return saved_names if set(saved_names) == set(data_names) else data_names
     unknown = [repr(name) for name in data_names if name not in saved_names]

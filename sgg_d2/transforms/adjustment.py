@@ -76,7 +76,8 @@ def adjust_probs(probs: Any, factors: Any) -> Any:
     total = weighted.sum(1)[:, None]
     # Adding (total == 0) avoids a division by zero, for arrays and tensors alike.
     rescaled = weighted / (total + (total == 0)) * probs[:, :-1].sum(1)[:, None]
-    return rescaled + probs * (factors == 0)
+    # A model with a sigmoid for each predicate can have a sum above 1.
+    return (rescaled + probs * (factors == 0)).clip(max=1)
 
 
 def adjusted_graph(graph: SceneGraph, factors: np.ndarray) -> SceneGraph:

@@ -21,7 +21,7 @@ from tiny_models import (
     tiny_model,
 )
 
-import sgg_d2.modeling.backbones.cached as cached_resnet
+from sgg_d2.modeling.backbones.map_cache import MAP_CACHE
 from sgg_d2 import InputError, open_dataset
 from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main
@@ -202,6 +202,6 @@ def test_the_cached_backbone_changes_only_the_work():
     torch.testing.assert_close(losses(cached), losses(stock), rtol=1e-4, atol=0)
 
     losses(model("build_cached_resnet_backbone", CACHE_MB=0))
-    assert not cached_resnet._STORE.maps
+    assert not MAP_CACHE.maps
     with pytest.raises(InputError, match="needs FREEZE_AT 5"):
         model("build_cached_resnet_backbone", FREEZE_AT=2)

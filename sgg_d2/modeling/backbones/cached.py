@@ -1,10 +1,7 @@
 """Backbones that cache a frozen ResNet's output, so that it runs once per image, not per epoch."""
 
-from dataclasses import dataclass, field
-from hashlib import blake2b
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet, build_resnet_backbone
@@ -12,41 +9,12 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor
 
 from ...utils.errors import InputError
-
-FeatureMaps = dict[str, Tensor]
-
-
-@dataclass
-class _Store:
-    """The cached maps of one ResNet. They outlive the model, so a later run can reuse them."""
-
-    resnet_digest: bytes = b""
-    maps: dict[bytes, FeatureMaps] = field(default_factory=dict)  # by the digest of the image
-    num_bytes: int = 0
-
-    def use_for(self, resnet_digest: bytes) -> None:
-        """Empty the store if it holds the maps of another ResNet."""
-        if resnet_digest != self.resnet_digest:
-            self.resnet_digest = resnet_digest
-            self.maps = {}
-            self.num_bytes = 0
-
-
-_STORE = _Store()
-
-
-def _digest(tensors: list[Tensor], *settings: object) -> bytes:
-    """Hash the shapes and values of `tensors`, and the `repr` of `settings`."""
-    result = blake2b(repr([*(x.shape for x in tensors), *settings]).encode())
-    for tensor in tensors:
-        result.update(tensor.float().cpu().contiguous().numpy().data)
-    return result.digest()
+from ..types import Features
+from .map_cache import MAP_CACHE, tensor_digest
 
 
 class CachedResNet(ResNet):
     """A frozen ResNet that keeps the feature maps of each image in CPU memory.
-
-    Images are looked up by their pixels. So augmentation is safe, and only lowers the hit rate.
 
     Args:
         max_bytes: the size of the cache. Images that do not fit are computed each time.
@@ -61,32 +29,16 @@ class CachedResNet(ResNet):
         self._resnet_digest = b""
         super()._load_from_state_dict(*args)
 
-    def forward(self, x: Tensor) -> FeatureMaps:
+    def forward(self, x: Tensor) -> Features:
         # The cache also helps after training, when each test image is run once for each mode.
         # A process that only predicts sees each image once, so it skips the cache.
-        if not (self.training or _STORE.maps):
+        if not (self.training or MAP_CACHE.maps):
             return super().forward(x)
         if not self._resnet_digest:
-            self._resnet_digest = _digest(
-                list(self.state_dict().values()), self, self._out_features
-            )
-        _STORE.use_for(self._resnet_digest)
-        per_image = [self._image_maps(image[None]) for image in x]
-        return {
-            name: torch.cat([maps[name].to(x.device) for maps in per_image])
-            for name in per_image[0]
-        }
-
-    def _image_maps(self, image: Tensor) -> FeatureMaps:
-        key = _digest([image], torch.is_autocast_enabled(image.device.type))
-        if key in _STORE.maps:
-            return _STORE.maps[key]
-        maps = super().forward(image)
-        num_bytes = sum(x.nbytes for x in maps.values())
-        if _STORE.num_bytes + num_bytes <= self._max_bytes:
-            _STORE.maps[key] = {name: x.cpu() for name, x in maps.items()}
-            _STORE.num_bytes += num_bytes
-        return maps
+            weights = list(self.state_dict().values())
+            self._resnet_digest = tensor_digest(weights, self, self._out_features)
+        MAP_CACHE.use_for(self._resnet_digest)
+        return MAP_CACHE.run(super().forward, x, self._max_bytes)
 
 
 @BACKBONE_REGISTRY.register()

@@ -25,9 +25,13 @@ class PairBatch:
         pairs: each image's (p, 2) subject and object indices into its Instances.
         maps: the (images, channels, H, W) feature maps to pool from.
         pooler: the pooler for those maps. It is None if the predictor reads no pixels.
+        squeezed_size: if each image was squeezed to a square before the backbone, the side of that
+            square in the pooler's units; otherwise 0.
 
     Attributes:
         objects: the Instances that were passed in.
+        pixels: (images, 3, H, W) RGB from 0 to 1, each image filling its whole map. It is None
+            unless the backbone passes them on, as a ViT does.
         boxes: (N, 4) x1, y1, x2, y2, in pixels of the model's input.
         labels: (N,) class ids, from 0.
         scores: (N,) the confidence of each label.
@@ -51,8 +55,12 @@ class PairBatch:
         mode: str = "sgdet",
         object_targets: Tensor | None = None,
         wants_object_logits: bool = True,
+        squeezed_size: int = 0,
+        pixels: Tensor | None = None,
     ) -> None:
         self.objects = objects
+        self.pixels = pixels
+        self._squeezed_size = squeezed_size
         self.mode = mode
         self.object_targets = object_targets
         self.wants_object_logits = wants_object_logits
@@ -86,7 +94,11 @@ class PairBatch:
     @cached_property
     def image_sizes(self) -> Tensor:
         """The (N, 2) width and height of each box's image, before padding."""
-        return torch.stack([image_extent(x) for x in self.objects])[self.image_index]
+        return self._image_extents[self.image_index]
+
+    @cached_property
+    def _image_extents(self) -> Tensor:
+        return torch.stack([image_extent(x) for x in self.objects])
 
     @cached_property
     def pooled_boxes(self) -> Tensor:
@@ -146,6 +158,8 @@ class PairBatch:
 
     def _pool(self, boxes: Tensor, image_index: Tensor) -> Tensor:
         assert self._pooler is not None, "this predictor's reads_pixels() returned False"
+        if self._squeezed_size:
+            boxes = boxes * self._squeezed_size / self._image_extents[image_index].repeat(1, 2)
         # BoxPooler does not need the number of boxes in each image, which would wait for a GPU.
         if isinstance(self._pooler, BoxPooler):
             rois = torch.cat([image_index[:, None].to(boxes.dtype), boxes], dim=1)

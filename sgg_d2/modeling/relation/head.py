@@ -54,6 +54,7 @@ class RelationHead(nn.Module):
         frequency_bias: PriorTable | None = None,
         refine_labels: bool = False,
         logit_adjustment: float = 0.0,
+        squeezed_size: int = 0,
     ) -> None:
         """
         Args:
@@ -67,6 +68,8 @@ class RelationHead(nn.Module):
             frequency_bias: A table that is added to the logits.
             refine_labels: Replace the boxes' labels with the predictor's, in sgdet and sgcls.
             logit_adjustment: Divide probabilities by the predicates' frequencies to this power.
+            squeezed_size: If the backbone squeezes each image to a square, the side of that square
+                in the pooler's units: the maps' height times their stride.
         """
         super().__init__()
         self.predictor = predictor
@@ -79,6 +82,7 @@ class RelationHead(nn.Module):
         self.frequency_bias = frequency_bias
         self.refine_labels = refine_labels
         self.logit_adjustment = logit_adjustment
+        self.squeezed_size = squeezed_size
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
@@ -129,6 +133,7 @@ class RelationHead(nn.Module):
         legacy = cfg.MODEL.LEGACY_BOX_ARITHMETIC
         return {
             "in_features": in_features,
+            "squeezed_size": (shapes[0].height or 0) * shapes[0].stride,
             "pooled_shape": ShapeSpec(channels=shapes[0].channels, height=size, width=size),
             "pooler": RelationPooler(size, shapes, node.POOLER_SAMPLING_RATIO, legacy),
         }
@@ -168,6 +173,8 @@ class RelationHead(nn.Module):
             mode=mode,
             object_targets=object_targets,
             wants_object_logits=self.training or refines,
+            squeezed_size=self.squeezed_size,
+            pixels=features.get("pixels"),
         )
         output = self.predictor(batch)
         labels = _refined_labels(output) if refines else None
@@ -273,10 +280,12 @@ def _pair_features(output: PredictorOutput, first_row: int, rows: Tensor) -> Ten
 
 
 def _updated_objects(objects: list[Instances], output: PredictorOutput) -> list[Instances]:
-    """Return copies of `objects` with the predictor's vectors, and any refined labels."""
+    """Return copies of `objects` with the predictor's vectors, attributes and refined labels."""
     fields = {}
     if output.object_features is not None:
         fields["features"] = output.object_features
+    if output.attributes is not None:
+        fields["pred_attributes"], fields["attribute_scores"] = output.attributes
     if output.object_labels is not None and output.object_logits is not None:
         probs = output.object_logits.float().softmax(dim=1)
         fields["pred_classes"] = output.object_labels

@@ -31,6 +31,8 @@ class PredictorOutput:
         object_logits: (N, C + 1), from methods that classify the objects as well.
         object_features: (N, any), the object vectors to export in place of the detector's.
         object_labels: (N,), if the method's own labels are not the best of `object_logits`.
+        attributes: from methods that give attributes, each box's (N, any) attribute ids and their
+            scores, best first. Ids are padded with -1.
     """
 
     logits: Tensor
@@ -38,6 +40,7 @@ class PredictorOutput:
     object_logits: Tensor | None = None
     object_features: Tensor | None = None
     object_labels: Tensor | None = None
+    attributes: tuple[Tensor, Tensor] | None = None
 
     def features_of(self, rows: Tensor) -> Tensor | None:
         """Return the (n, any) vectors of the pairs at (n,) `rows`, if the predictor has any."""
@@ -55,6 +58,10 @@ class RelationPredictor(nn.Module):
     classifies_objects = False  # it gives `object_logits`, so REFINE_LABELS works with it
     shares_box_features = False  # it reads the batch's `box_features`
     exports_to_onnx = True  # it can be traced: it counts with `x.shape[0]`, and has no loop on data
+    works_without_pixels = False  # it takes images without a photo, whose maps are all zeros
+    reads_predicate_names = False  # it knows predicates through a `NameEmbedding` alone
+    predicts_attributes = False  # with MODEL.ATTRIBUTE_ON it gives them, in place of the ROI heads
+    optional_parts: tuple[str, ...] = ()  # submodules that a config may turn off after training
 
     @classmethod
     def reads_pixels(cls, cfg: CfgNode) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...utils.errors import InputError
 from ..attribute_head import AttributeHead
 from ..detections import complete_detections
+from ..layout import has_box_attributes
 from ..registries import RELATIONS_LEFT_OUT
 from ..relation import RelationHead
 from ..types import Features, Losses, Shapes
@@ -38,8 +39,9 @@ class SceneGraphROIHeadsBase(nn.Module):
                 f"MODEL.ROI_RELATION_HEAD.SHARE_BOX_FEATURES needs a box head as wide as its "
                 f"FC_DIM, {node.FC_DIM}; this model's has {feature_dim} values"
             )
+        has_attributes = has_box_attributes(cfg)
         return {
-            "attribute_head": AttributeHead(cfg, feature_dim) if cfg.MODEL.ATTRIBUTE_ON else None,
+            "attribute_head": AttributeHead(cfg, feature_dim) if has_attributes else None,
             "relation_head": RelationHead(cfg, relation_shape) if cfg.MODEL.RELATION_ON else None,
         }
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...utils.errors import InputError
 from ...vocabulary import Vocabulary
 from ..attribute_head import AttributeHead
+from ..layout import has_box_attributes
 from ..pooler import legacy_box_pooler, maps_to_pool
 from ..registries import meta_architecture
 from ..relation import RelationHead
@@ -56,7 +57,7 @@ class GivenBoxesROIHeads(SceneGraphROIHeadsBase):
             raise InputError(f"{cls.__name__} has no masks or keypoints; turn them off")
         parts = {"num_classes": cfg.MODEL.ROI_HEADS.NUM_CLASSES}
         feature_dim = 0
-        if cfg.MODEL.ATTRIBUTE_ON:
+        if has_box_attributes(cfg):
             stock = StandardROIHeads.from_config(cfg, input_shape)
             parts.update({key: stock[key] for key in ("box_in_features", "box_pooler", "box_head")})
             feature_dim = stock["box_predictor"].cls_score.in_features

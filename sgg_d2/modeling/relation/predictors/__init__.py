@@ -5,7 +5,8 @@ from .grcnn import GRCNN
 from .imp import IMP
 from .motifs import Motifs
 from .msdn import MSDN
+from .open import OpenPairTransformer
 from .pair_transformer import PairTransformer
 from .reldn import RelDN
 
-__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "PairTransformer", "RelDN"]
+__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "OpenPairTransformer", "PairTransformer", "RelDN"]

@@ -1,0 +1,5 @@
+"""OpenPairTransformer, the method of the default model."""
+
+from .predictor import OpenPairTransformer
+
+__all__ = ["OpenPairTransformer"]
