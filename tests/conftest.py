@@ -58,3 +58,18 @@ def tiny_detr(tmp_path_factory):
         folder
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """A folder with a narrow, untrained DINOv2, whose patches are 8 pixels wide."""
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("vit")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Dinov2Config(image_size=32, patch_size=8, **sizes)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.ViTImageProcessor().save_pretrained(folder)
+    return folder

@@ -45,7 +45,10 @@ def test_the_public_surface_only_grows():
             "detections.jsonl",
         ),
         (
-            ["predict", "--detections", "boxes.jsonl", "--out", ".", "--pictures", "none"],
+            [
+                *("predict", "--model", "default-v1", "--detections", "boxes.jsonl"),
+                *("--out", ".", "--pictures", "none"),
+            ],
             "predictions.jsonl",
             "predictions.jsonl",
         ),

@@ -11,6 +11,7 @@ from ..catalog import TrainingStatistics
 from ..datasets.builtin import find_file
 from ..formats.glove import read_word_vectors
 from ..modeling import SceneGraphRCNN
+from ..modeling.backbones.vit import ViTBackbone
 from ..modeling.label_embeddings import ClassEmbedding
 from ..modeling.relation_stage import relation_backbone_config
 from ..saved.model import SavedModel, configured_weights
@@ -83,7 +84,9 @@ def _starting_state(model: SceneGraphRCNN, saved: SavedModel | None, cfg: CfgNod
         part = "relation_backbone" if model.backbone is None else "backbone"
         state = _timm_state(model, part, weights, cfg)
     if model.relation_backbone is not None and not has_prefix(state, "relation_backbone."):
-        if name := cfg.MODEL.RELATION_BACKBONE.WEIGHTS:
+        if isinstance(model.relation_backbone, ViTBackbone):  # it is built with its weights
+            state |= model.relation_backbone.state_dict(prefix="relation_backbone.")
+        elif name := cfg.MODEL.RELATION_BACKBONE.WEIGHTS:
             state |= _timm_state(model, "relation_backbone", name, cfg)
         else:
             state |= _backbone_copy(state, needed, has_detector_backbone=model.backbone is not None)

@@ -11,6 +11,7 @@ from ..catalog import TrainingStatistics
 from ..config.checks import check_model_config
 from ..config.loading import config_from_values, load_config
 from ..modeling import SceneGraphRCNN
+from ..modeling.backbones.vit import load_vit
 from ..modeling.layout import model_layout
 from ..modeling.named_model import differing_kinds
 from ..modeling.vocabulary import model_vocabulary, predicted_kinds
@@ -166,5 +167,21 @@ def saved_config(saved: SavedModel, overrides: Sequence[Any] = ()) -> CfgNode:
 
 
 def pretrained_config(source: StrPath, overrides: Sequence[Any] = ()) -> CfgNode:
-    """Return the `saved_config` of anything that `read_model` takes."""
-    return saved_config(read_model(source), overrides)
+    """Return the `saved_config` of anything that `read_model` takes, to predict with.
+
+    If the model can do without its ViT and that cannot be loaded, appearance is turned off, with a
+    warning.
+    """
+    cfg = saved_config(read_model(source), overrides)
+    layout = model_layout(cfg)
+    if not (layout.vit and layout.optional_pixels):
+        return cfg
+    vit = cfg.MODEL.RELATION_BACKBONE.VIT
+    try:
+        load_vit(vit.NAME, vit.REVISION)
+    except InputError as error:
+        cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.APPEARANCE = False
+        if model_layout(cfg).vit:  # a method with other keys
+            raise
+        logger.warning(f"The model runs without pixels, and guesses from names and boxes: {error}")
+    return cfg

@@ -32,7 +32,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("images", metavar="IMAGES", type=Path, nargs="+", help="files, folders or a dataset")
-    add("--model", metavar="M", required=True, help="a bundle, a run, or a timm ResNet")
+    add("--model", metavar="M", required=True, help="a bundle, a run, a ViT or a timm ResNet")
     add("--out", metavar="PATH", type=Path, required=True, help="a folder, or a .tsv file")
     add("--format", nargs="+", action="extend", choices=FORMATS, help="default: tsv, the paper's")
     add(

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from hashlib import blake2b
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,7 +24,7 @@ from ..inference.predictor import SceneGraphPredictor
 from ..inference.writers import JsonLinesWriter, holds_another_job
 from ..utils.errors import printable
 from ..utils.files import check_output
-from ..viewer.draw import FORMATS, draw_scene_graph
+from ..viewer.draw import FORMATS, MAX_ATTRIBUTES, MIN_ATTRIBUTE_SCORE, draw_scene_graph
 from .options import add_overrides, add_plugins
 
 _FILE = "predictions.jsonl"
@@ -47,6 +47,14 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     boxes("--detections", metavar="FILE", type=Path, help="your own boxes, with their classes")
     add("--aliases", metavar="FILE", type=Path, help="other names of the model's classes")
     add(
+        "--predicates",
+        metavar="PHRASE",
+        nargs="+",
+        action="extend",
+        type=_phrases,
+        help="your own predicates, in place of the model's; commas also separate them",
+    )
+    add(
         "--top-k",
         metavar="N",
         type=int,
@@ -62,6 +70,10 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _phrases(argument: str) -> list[str]:
+    return [phrase.strip() for phrase in argument.split(",") if phrase.strip()]
+
+
 def main(argv: Sequence[str], prog: str) -> None:
     args = _parser(prog).parse_args(argv)
     load_plugins(args.plugins)
@@ -71,6 +83,8 @@ def main(argv: Sequence[str], prog: str) -> None:
     boxes = args.detections and GivenBoxes(args.detections, photos.names, None, labelled=True)
     keys = ("detector", "top_k", "threshold", "box_threshold", "aliases")
     options = {key: getattr(args, key) for key in keys}
+    if args.predicates is not None:
+        options["predicates"] = list(dict.fromkeys(chain(*args.predicates)))
     predictor = SceneGraphPredictor.from_pretrained(args.model, args.overrides, **options)
     if boxes:
         predictor.add_classes(boxes.names)
@@ -116,7 +130,7 @@ def _picture_name(image_id: str, kind: str) -> str:
 
 
 def in_words(graph: SceneGraph) -> str:
-    """Return the graph as text for a terminal: the image's name, then a line for each triplet."""
+    """Return the graph as text for a terminal: the image's name, its triplets and attributes."""
     names = [graph.names.objects[label] for label in graph.labels]
     counts = Counter(names)
     # Where a class repeats, its objects have the numbers that the picture shows.
@@ -128,6 +142,12 @@ def in_words(graph: SceneGraph) -> str:
     if not lines:
         objects = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
         lines = [f"  No relation to show with confidence. Objects: {objects or 'none'}."]
+    scores = graph.attribute_scores
+    for label, rows in zip(labels, graph.attribute_rows()):
+        for row in rows[:MAX_ATTRIBUTES]:
+            if scores is not None and scores[row] >= MIN_ATTRIBUTE_SCORE:
+                attribute = graph.names.attributes[graph.attributes[row, 1]]
+                lines.append(f"  {scores[row]:.2f}  {label} is {attribute}")
     return "\n".join(map(printable, [graph.image_path or graph.image_id, *lines]))
 
 

@@ -3,23 +3,33 @@
 import argparse
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from detectron2.config import CfgNode
+
+from ..checkpoint.load import saved_config
 from ..config import load_config, load_plugins
 from ..config.loading import config_path
+from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
+from ..datasets.pooling import SharedNames, commonest_attributes
+from ..engine.calibration import calibrate
 from ..engine.run import run_quietly
 from ..export.bundle import export_bundle
-from ..export.card import card_of, dataset_file_names
-from ..formats.jsonl import write_jsonl
+from ..export.card import dataset_file_names, result_lines, trained_card
 from ..inference.detectors import DetectorOptions, load_detector
 from ..inference.extractor import FeatureExtractor
 from ..modeling.layout import model_layout
-from ..saved.model import SHIPPED_MODELS
-from ..transforms.renaming import ClassMapper, read_merges, with_merged_predicates
+from ..modeling.vocabulary import with_class_counts
+from ..saved.checkpoint_file import FINAL
+from ..saved.model import SHIPPED_MODELS, read_model
+from ..transforms.renaming import ClassMapper, read_merges
 from ..utils.errors import InputError
 from .options import add_overrides, add_plugins
 from .train import steps_for
+
+_MOST_ATTRIBUTES = 100  # rarer ones have too few labels to be learned
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -27,7 +37,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         prog, description="Train a small model for any detector, like the one that ships."
     )
     add = parser.add_argument
-    add("sets", metavar="DATASET", nargs="+", help="training sets; they need no pictures")
+    add("sets", metavar="DATASET", nargs="+", help="training sets, with photos or without")
+    add("--val", metavar="DATASET", nargs="+", default=[], help="sets to calibrate its scores on")
     add("--test", metavar="DATASET", nargs="+", default=[], help="sets to score it on")
     add("--out", metavar="DIR", type=Path, required=True, help="gets the run, and bundle/")
     add(
@@ -36,6 +47,11 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         type=Path,
         default=config_path("Default/predicates.txt"),
         help="lines of a predicate's new name and its old ones; default: ours",
+    )
+    add(
+        "--listed-only",
+        action="store_true",
+        help="learn from all predicates, but give the bundle only those that FILE lists",
     )
     add_overrides(parser, "change a key of the config")
     add_plugins(parser)
@@ -47,38 +63,108 @@ def main(argv: Sequence[str], prog: str) -> None:
     load_plugins(args.plugins)
     if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
         raise InputError(f"{args.out} exists; choose a new or an empty folder")
-    for key in {"OUTPUT_DIR", "DATASETS.TRAIN", "DATASETS.TEST"} & {*args.overrides[::2]}:
-        raise InputError(f"cannot set {key}: the command's own arguments decide it")
-    cfg = load_config(config_path(SHIPPED_MODELS["default"]), args.overrides)
-    if model_layout(cfg).reads_pixels or not model_layout(cfg).any_classes:
-        raise InputError("such a model reads names and no pixels; for any other, use sgg-d2 train")
-    merges = read_merges(args.predicates)
-    sources = [*args.sets, *args.test]
-    datasets = [open_dataset(source) for source in sources]
-    merged = [with_merged_predicates(dataset, merges) for dataset in datasets]
-    for dataset, (names, _) in zip(datasets, merged):
-        if not names.predicates:
+    cfg = _config(args)
+    train = list(map(open_dataset, args.sets))
+    val = list(map(open_dataset, args.val))
+    test = list(map(open_dataset, args.test))
+    attributes = commonest_attributes(train, _MOST_ATTRIBUTES) if cfg.MODEL.ATTRIBUTE_ON else []
+    names = SharedNames(read_merges(args.predicates), attributes)
+    final_names = replace(names, predicates=_final_predicates(args, names, train))
+    for dataset in (*train, *val, *test):
+        if not names.vocabulary(dataset).predicates:
             raise InputError(f"{dataset.path} has no relations, or only those that are dropped")
     # Its names go into the bundle, so that predicting does not need the text model.
     detector = load_detector(cfg.PREDICT.DETECTOR, DetectorOptions()).vocabulary.objects
 
-    files: list[str] = []
-    for name, (names, graphs) in zip(dataset_file_names(sources), merged):
-        name = re.sub(r"\W+", "_", re.sub(r"\.[^#]*", "", name))
-        name += f"_{len(files)}" if (args.out / f"data/{name}.jsonl").exists() else ""
-        files.append(str(args.out / f"data/{name}.jsonl"))
-        write_jsonl(files[-1], graphs, vocabulary=names)
-    count = len(args.sets)
-    cfg.DATASETS.TRAIN = tuple(files[:count])
-    cfg.DATASETS.TEST = tuple(files[count:])
-    cfg.OUTPUT_DIR = str(args.out)
+    cfg.DATASETS.TRAIN, photos = _write_sets(args.sets, train, names, args.out)
+    val_files, _ = _write_sets(args.val, val, final_names, args.out)
+    test_names = final_names if args.listed_only else names
+    test_files, _ = _write_sets(args.test, test, test_names, args.out)
+    cfg.MODEL.ATTRIBUTE_ON = bool(attributes)
+    if not photos:
+        cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.APPEARANCE = False
     if "SOLVER.MAX_ITER" not in args.overrides:
-        cfg.SOLVER.MAX_ITER = steps_for(cfg, sum(map(len, datasets[:count])))
+        cfg.SOLVER.MAX_ITER = steps_for(cfg, sum(map(len, train)))
     print(f"Training for {cfg.SOLVER.MAX_ITER:,} steps; the log is in {args.out}.", flush=True)
     run_quietly(cfg)
 
-    extractor = FeatureExtractor.from_pretrained(args.out)
+    extractor = FeatureExtractor.from_pretrained(args.out / FINAL)
     extractor.add_classes(ClassMapper(extractor.vocabulary).unknown_names(detector))
-    card = card_of(extractor.cfg, as_tested=True)
-    export_bundle(extractor.model, extractor.cfg, args.out / "bundle", card)
+    if args.listed_only:
+        extractor.set_predicates(list(final_names.predicates or ()))
+    if val_files:
+        for dataset in val:
+            extractor.add_classes(dataset.vocabulary.objects)
+        calibrate(extractor.model, extractor.cfg, val_files)
+    card = _test_and_export(extractor, cfg.DATASETS.TRAIN, val_files, test_files, args.out)
     print(f"{card}\nTry it: sgg-d2 predict PHOTO --model {args.out / 'bundle'}")
+
+
+def _config(args: argparse.Namespace) -> CfgNode:
+    for key in {"OUTPUT_DIR", "DATASETS.TRAIN", "DATASETS.TEST"} & {*args.overrides[::2]}:
+        raise InputError(f"cannot set {key}: the command's own arguments decide it")
+    cfg = load_config(config_path(SHIPPED_MODELS["default"]), args.overrides)
+    cfg.OUTPUT_DIR = str(args.out)
+    cfg.DATASETS.TEST = ()  # the finished bundle is tested, and not the last checkpoint
+    layout = model_layout(cfg)
+    if not layout.any_classes:
+        raise InputError("such a model takes any class by name; for any other, use sgg-d2 train")
+    if (args.val or args.listed_only) and not layout.any_predicates:
+        raise InputError("--val and --listed-only are for OpenPairTransformer")
+    return cfg
+
+
+def _final_predicates(
+    args: argparse.Namespace, names: SharedNames, train: list[SceneGraphDataset]
+) -> list[str]:
+    """Return the predicates that the bundle will have, in the order of the training sets."""
+    learned = dict.fromkeys(x for dataset in train for x in names.vocabulary(dataset).predicates)
+    if not args.listed_only:
+        return list(learned)
+    listed = [name for name in learned if name in names.merges.values()]
+    if not listed:
+        raise InputError(f"{args.predicates} lists none of the training sets' predicates")
+    return listed
+
+
+def _write_sets(
+    sources: list[str], datasets: list[SceneGraphDataset], names: SharedNames, out: Path
+) -> tuple[tuple[str, ...], int]:
+    """Rewrite datasets into `out`/data. Return the files, and how many images have a photo."""
+    files = []
+    photos = 0
+    for name, dataset in zip(dataset_file_names(sources), datasets):
+        name = re.sub(r"\W+", "_", re.sub(r"\.[^#]*", "", name))
+        while (file := out / f"data/{name}.jsonl").exists():
+            name += "_again"
+        count = names.write(dataset, file)
+        print(f"{name}: {len(dataset.positions):,} images, {count:,} with a photo", flush=True)
+        files.append(str(file))
+        photos += count
+    return tuple(files), photos
+
+
+def _test_and_export(
+    extractor: FeatureExtractor,
+    train: Sequence[str],
+    val: Sequence[str],
+    test: Sequence[str],
+    out: Path,
+) -> str:
+    """Write `out`/bundle, test it, and put the results in its card. Return the card."""
+    assert extractor.model.vocabulary is not None
+    cfg = with_class_counts(extractor.cfg, extractor.model.vocabulary)
+    folder = out / "bundle"
+    sets = dataset_file_names(train)
+    calibrated_on = dataset_file_names(val)
+    card = trained_card(cfg, sets, calibrated_on=calibrated_on)
+    export_bundle(extractor.model, cfg, folder, card)
+    if test:
+        tested = saved_config(read_model(folder))
+        tested.DATASETS.TRAIN = tuple(train)
+        tested.DATASETS.TEST = tuple(test)
+        tested.OUTPUT_DIR = str(out)
+        run_quietly(tested, eval_only=True)
+        card = trained_card(cfg, sets, list(result_lines(out / FINAL)), calibrated_on)
+        export_bundle(extractor.model, cfg, folder, card, overwrite=True)
+    return card

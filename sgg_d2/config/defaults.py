@@ -56,6 +56,10 @@ def _add_predict(cfg: CfgNode) -> None:
     node.OVERLAP_FILTER = False
     # Leave out triplets within one class, and those that relate two classes once more.
     node.VARIED = False
+    # Predicates which say that the subject, or the object, rests on or is held by the other. Of the
+    # triplets that give one thing a support, only the best is shown.
+    node.SUBJECT_IS_SUPPORTED = []
+    node.OBJECT_IS_SUPPORTED = []
 
 
 def _add_detection_filter(cfg: CfgNode) -> None:

@@ -88,7 +88,7 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
 def lacks_photos(cfg: CfgNode, dataset: SceneGraphDataset) -> bool:
     """Return whether the model would read photos, but will do without since the dataset has none.
 
-    A dataset that has only some of its photos is damaged, and is refused as it is for any model.
+    A dataset that has only some of the photos that it names is damaged, and is refused.
     """
     if not model_layout(cfg).optional_pixels or any(map(_has_photo, dataset)):
         return False
@@ -156,7 +156,7 @@ def _checked_pictures(
     cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph], photos: bool
 ) -> Iterator[SceneGraph]:
     """Yield `graphs`, and raise at one without the picture or the size that the model needs."""
-    reads_pixels = photos and model_layout(cfg).reads_pixels
+    layout = model_layout(cfg)
     adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
     inverted = []
     rotated = []
@@ -169,6 +169,9 @@ def _checked_pictures(
             )
         if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
             inverted.append(dataset.place(index))
+        names_a_photo = bool(graph.image_path or graph.image_loader)
+        reads_pixels = photos and layout.reads_pixels
+        reads_pixels &= names_a_photo or not layout.optional_pixels
         if reads_pixels and _check_picture(graph, dataset.place(index)) != AS_STORED:
             rotated.append(graph.image_path)
         yield graph

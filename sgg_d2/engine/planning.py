@@ -9,6 +9,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from ..checkpoint.checkpointer import last_whole_checkpoint
+from ..checkpoint.vit_revision import with_vit_revision
 from ..config.checks import check_config
 from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
@@ -84,7 +85,7 @@ def plan_run(
         if last:
             _plan_resuming(plan, last, named)
     plan.vocabulary = model_vocabulary(cfg, testing=eval_only)
-    plan.cfg = with_class_counts(cfg, plan.vocabulary)
+    plan.cfg = with_class_counts(with_vit_revision(cfg), plan.vocabulary)
     return plan
 
 

@@ -22,9 +22,11 @@ from ..checkpoint.build import build_scene_graph_model
 from ..checkpoint.checkpointer import SceneGraphCheckpointer, last_whole_checkpoint
 from ..checkpoint.initialize import initialize
 from ..checkpoint.load import load_model
+from ..checkpoint.vit_revision import with_vit_revision
 from ..data.build import build_test_loader, build_train_loader
 from ..evaluation import SceneGraphEvaluator
 from ..modeling import SceneGraphRCNN
+from ..modeling.backbones.vit import ViTBackbone
 from ..modeling.precision import in_precision, training_precision
 from ..modeling.vocabulary import model_vocabulary, with_class_counts
 from ..saved.checkpoint_file import last_checkpoint_in
@@ -56,7 +58,7 @@ class SceneGraphTrainer(DefaultTrainer):
         precision = training_precision(cfg.SOLVER.AMP.ENABLED, cfg.MODEL.DEVICE)
         if precision == "bfloat16":
             logger.warning("SOLVER.AMP.ENABLED uses bfloat16 here, which is slow on most CPUs.")
-        cfg = with_class_counts(cfg, model_vocabulary(cfg))
+        cfg = with_class_counts(with_vit_revision(cfg), model_vocabulary(cfg))
         model = self.build_model(cfg)
         optimizer = self.build_optimizer(cfg, model)
         loader = self.build_train_loader(cfg)
@@ -102,6 +104,9 @@ class SceneGraphTrainer(DefaultTrainer):
             weight_decay_norm=solver.WEIGHT_DECAY_NORM,
             overrides=dict.fromkeys(bias_names, bias_settings),
         )
+        backbone = getattr(model, "relation_backbone", None)
+        if isinstance(backbone, ViTBackbone):
+            groups = _with_own_rate(groups, backbone, solver.BASE_LR * backbone.lr_factor)
         options = {"fused": True}
         if solver.OPTIMIZER == "SGD":
             options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
@@ -239,6 +244,14 @@ class SceneGraphTrainer(DefaultTrainer):
     def _current_rates(self) -> list[float]:
         finished = self.scheduler.last_epoch >= self.max_iter
         return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
+
+
+def _with_own_rate(groups: list[dict], part: nn.Module, rate: float) -> list[dict]:
+    """Split an optimizer's parameter groups, so that `part` has a learning rate of its own."""
+    own = set(part.parameters())
+    others = [{**x, "params": [p for p in x["params"] if p not in own]} for x in groups]
+    of_part = [{**x, "params": [p for p in x["params"] if p in own], "lr": rate} for x in groups]
+    return [group for group in others + of_part if group["params"]]
 
 
 def _in_parallel(model: SceneGraphRCNN) -> nn.Module:

@@ -33,6 +33,11 @@ def describe(cfg: CfgNode) -> list[str]:
             f"{'with' if head.USE_BIAS else 'without'} the frequency bias, "
             f"{'overlapping' if head.OVERLAP_FILTER else 'all'} pairs, {head.RANKING} ranking"
         )
+    if layout.vit:
+        vit = model.RELATION_BACKBONE.VIT
+        revision = f" at {vit.REVISION[:7]}" if vit.REVISION else ""
+        state = "fine-tuned" if vit.LR_FACTOR else "frozen, and not part of its weights"
+        lines.append(f"Relation backbone: {vit.NAME!r}{revision}, {vit.SIZE} pixels, {state}")
     return lines
 
 
@@ -72,11 +77,18 @@ def imported_card(file_name: str, config_name: str, cfg: CfgNode, unused: Sequen
     return "\n".join(parts)
 
 
-def trained_card(cfg: CfgNode, training_sets: Sequence[str], results: Sequence[str] = ()) -> str:
+def trained_card(
+    cfg: CfgNode,
+    training_sets: Sequence[str],
+    results: Sequence[str] = (),
+    calibrated_on: Sequence[str] = (),
+) -> str:
     """Return the card of a trained model. `results` are lines of text."""
     parts = ["# A model for sgg_d2\n", "".join(f"- {line}\n" for line in describe(cfg))]
     if training_sets:
         parts += ["Trained on these sets, whose terms may apply:\n", _literal(training_sets)]
+    if calibrated_on:
+        parts += ["Its scores were calibrated on these:\n", _literal(calibrated_on)]
     if results:
         parts += ["The last test of its training run, in per cent:\n", _literal(results)]
     return "\n".join(parts)
@@ -95,7 +107,7 @@ def card_of(cfg: CfgNode, as_tested: bool) -> str:
         return card if as_tested or card.startswith(warning) else warning + card
     tested = as_tested and weights.name == FINAL
     return trained_card(
-        cfg, dataset_file_names(cfg.DATASETS.TRAIN), [*_results(weights)] if tested else []
+        cfg, dataset_file_names(cfg.DATASETS.TRAIN), [*result_lines(weights)] if tested else []
     )
 
 
@@ -104,7 +116,7 @@ def dataset_file_names(sources: Sequence[str]) -> list[str]:
     return [Path(source).name for source in sources]
 
 
-def _results(weights: Path) -> Iterator[str]:
+def result_lines(weights: Path) -> Iterator[str]:
     """Yield a line for each test result that a run has for its final `weights`."""
     for file in sorted(weights.parent.glob("inference/*/*/metrics.json")):
         if file.stat().st_mtime >= weights.stat().st_mtime:  # else it is an earlier model's

@@ -26,6 +26,9 @@ class RelationGraph(nn.Module):
         self.outputs = ["triplets", "triplet_scores"]
         if self._stage.head.refine_labels:
             self.outputs += ["refined_labels", "refined_scores"]
+        names = model.vocabulary
+        if self._stage.head.predictor.predicts_attributes and names and names.attributes:
+            self.outputs += ["attributes", "attribute_scores"]
 
     @property
     def _stage(self) -> RelationStage:
@@ -77,8 +80,10 @@ class RelationGraph(nn.Module):
         rows, predicates, ranked = stage.head.ranking.triplets(pairs, probs, objects.scores)
         triplets = torch.cat([pairs[rows], predicates[:, None]], dim=1)
         limit = ((box_count >= 2) & (pair_count >= 1)).long() * 2**62  # all triplets, or none
-        refined = [objects.pred_classes, objects.scores] if stage.head.refine_labels else []
-        return triplets[:limit], ranked[:limit], *(x[:box_count] for x in refined)
+        of_boxes = [objects.pred_classes, objects.scores] if stage.head.refine_labels else []
+        if "attributes" in self.outputs:
+            of_boxes += [objects.pred_attributes, objects.attribute_scores]
+        return triplets[:limit], ranked[:limit], *(x[:box_count] for x in of_boxes)
 
 
 def _padded(rows: Tensor, count: Tensor, least: int) -> Tensor:

@@ -17,7 +17,8 @@ from ..modeling.precision import PRECISIONS, in_precision
 from ..saved.model import configured_weights, read_model
 from ..saved.timm import is_timm_name
 from ..structures import FIELDS, to_scene_graph
-from ..utils.errors import InputError, check_choice
+from ..transforms.renaming import plain_name
+from ..utils.errors import InputError, brief, check_choice
 from ..utils.files import StrPath
 from ..vocabulary import Vocabulary
 from .image_model import ImageInput, ImageLike, ImageModel, given_graph, model_fingerprint
@@ -118,14 +119,20 @@ class FeatureExtractor(ImageModel):
         """Load a saved model.
 
         Args:
-            model: Anything that `read_model` takes, or the name or folder of a timm ResNet.
+            model: Anything that `read_model` takes, or the name or folder of a timm ResNet or of
+                a Hugging Face ViT.
             overrides: KEY, VALUE, KEY, VALUE, ... of its config.
             options: The constructor's.
         """
-        if is_timm_name(os.fspath(model)):
-            from .resnet import ResNetExtractor  # it is a subclass of this one
+        # These modules have subclasses of this class.
+        from .resnet import ResNetExtractor
+        from .vit import ViTExtractor, is_transformers_model
 
-            return ResNetExtractor(os.fspath(model), overrides, **options)
+        name = os.fspath(model)
+        if not name.startswith("timm/") and is_transformers_model(name):
+            return ViTExtractor(name, overrides, **options)
+        if is_timm_name(name):
+            return ResNetExtractor(name, overrides, **options)
         return cls(pretrained_config(model, overrides), **options)
 
     def add_classes(self, names: Sequence[str]) -> None:
@@ -135,6 +142,27 @@ class FeatureExtractor(ImageModel):
         if objects != self.vocabulary.objects:
             self.model.set_vocabulary(replace(self.model.vocabulary, objects=objects))
             self.vocabulary = replace(self.vocabulary, objects=objects)
+
+    def set_predicates(self, phrases: Sequence[str]) -> None:
+        """Score these phrases in place of the model's predicates, if it reads their names."""
+        if not model_layout(self.cfg).any_predicates:
+            raise InputError(
+                f"{self.cfg.MODEL.WEIGHTS} knows only the predicates that it was trained on; to "
+                "use your own phrases, take an OpenPairTransformer, such as the default model"
+            )
+        if isinstance(phrases, str) or not len(phrases):
+            raise InputError(f"the predicates must be a list of phrases, not {brief(phrases)}")
+        assert self.model.vocabulary is not None
+        old_names = self.model.vocabulary
+        new_names = replace(old_names, predicates=phrases)
+        if not all(map(plain_name, new_names.predicates)):
+            raise InputError("one of the predicates is empty")
+        self.model.set_vocabulary(new_names)
+        self.vocabulary = replace(self.vocabulary, predicates=phrases)
+        head = self.model.roi_heads.relation_head
+        if head.predicate_counts is not None:
+            counts = dict(zip(old_names.predicates, head.predicate_counts))
+            head.predicate_counts = [counts.get(name, 0) for name in new_names.predicates]
 
     def __call__(
         self,

@@ -13,6 +13,7 @@ from PIL import Image
 from ..config.plugins import without_unused_plugins
 from ..datasets.detections import check_corners, check_scores
 from ..graph import SceneGraph
+from ..modeling.backbones.vit import VIT_KEYS
 from ..saved import SavedModel
 from ..utils.arrays import floats
 from ..utils.errors import InputError
@@ -30,7 +31,10 @@ ImageLike = StrPath | np.ndarray | Image.Image
 
 # Config keys that came after the first release, with the values that change nothing. They are left
 # out of a fingerprint while they have those values, so that older jobs can still be resumed.
-_LATER_KEYS = {"TEST.PRECISION": "float32"}
+_LATER_KEYS = {
+    "TEST.PRECISION": "float32",
+    VIT_KEYS: {"NAME": "facebook/dinov2-small", "REVISION": "", "SIZE": 224, "LR_FACTOR": 0.0},
+}
 
 
 @dataclass

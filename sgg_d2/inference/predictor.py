@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 from typing import Any, overload
 
@@ -15,7 +15,13 @@ from ..checkpoint.load import pretrained_config
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..transforms.renaming import ClassMapper
-from ..transforms.selection import best_triplets, nms_by_iou_and_containment
+from ..transforms.selection import (
+    NO_SUPPORTS,
+    Supports,
+    best_triplets,
+    confident_attributes,
+    nms_by_iou_and_containment,
+)
 from ..utils.errors import InputError
 from ..utils.files import StrPath
 from ..utils.system import run_in_threads
@@ -43,9 +49,13 @@ class _Limits:
     def __post_init__(self) -> None:
         if self.top_k < 0:
             raise InputError(f"top k is {self.top_k}; use 0 to keep every triplet")
-        for what, value in (("threshold", self.threshold), ("box threshold", self.box_threshold)):
-            if not 0 <= value <= 1:
-                raise InputError(f"the {what} is {value}, and must be from 0 to 1")
+        _check_threshold("threshold", self.threshold)
+        _check_threshold("box threshold", self.box_threshold)
+
+
+def _check_threshold(what: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"the {what} is {value}, and must be from 0 to 1")
 
 
 class SceneGraphPredictor(ImageModel):
@@ -66,6 +76,7 @@ class SceneGraphPredictor(ImageModel):
         threshold: float | None = None,
         box_threshold: float | None = None,
         aliases: StrPath | None = None,
+        predicates: Sequence[str] | None = None,
     ) -> None:
         """An option that is None has the value in the config's PREDICT node.
 
@@ -74,6 +85,7 @@ class SceneGraphPredictor(ImageModel):
             top_k: Keep at most this many triplets, one for each pair of objects. 0 keeps all.
             threshold, box_threshold: The lowest scores of a triplet and of a box.
             aliases: A file with one class's names on each line.
+            predicates: Your own phrases, in place of the model's predicates.
         """
         if not cfg.MODEL.RELATION_ON:
             raise InputError(f"{cfg.MODEL.WEIGHTS} has no relation head; use sgg-d2 detect")
@@ -94,6 +106,14 @@ class SceneGraphPredictor(ImageModel):
         fields = ["relations", "attributes"] if cfg.MODEL.ATTRIBUTE_ON else ["relations"]
         self._cfg = cfg
         self._extractor = FeatureExtractor(cfg, fields=fields)
+        if predicates is not None:
+            self._extractor.set_predicates(predicates)
+        self._has_own_predicates = predicates is not None
+        self._supports = Supports(
+            tuple(defaults.SUBJECT_IS_SUPPORTED), tuple(defaults.OBJECT_IS_SUPPORTED)
+        )
+        self._attribute_threshold = defaults.ATTRIBUTE_THRESHOLD
+        _check_threshold("attribute threshold", self._attribute_threshold)
         self._aliases = aliases
         self._detector_name = detector or ("" if model_layout(cfg).detector else defaults.DETECTOR)
         self._detector: Detector | None = None
@@ -183,11 +203,19 @@ class SceneGraphPredictor(ImageModel):
             self.classes = ClassMapper(self.vocabulary, self._aliases)
 
     def fingerprint(self) -> dict[str, Any]:
-        return self._extractor.fingerprint() | {
+        fingerprint = self._extractor.fingerprint() | {
             "detector": self._detector and self._detector.fingerprint(),
             "thresholds": asdict(self._limits),
             "aliases": self.classes.digest(),
         }
+        # These are left out where they change nothing, so that older jobs can still be resumed.
+        if self._attribute_threshold:
+            fingerprint["thresholds"]["attribute_threshold"] = self._attribute_threshold
+        if self._supports != NO_SUPPORTS:
+            fingerprint["supports"] = [list(names) for names in astuple(self._supports)]
+        if self._has_own_predicates:
+            fingerprint["predicates"] = list(self.vocabulary.predicates)
+        return fingerprint
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
         if given is not None:
@@ -209,12 +237,15 @@ class SceneGraphPredictor(ImageModel):
                 continue
             boxes = self._chosen_boxes(x["given"] if "given" in x else next(detections))
             batch.append(self._extractor.prepare(ImageInput(x["pixels"], given=boxes)))
+        return list(map(self._worth_showing, self._extractor.predict(batch)))
+
+    def _worth_showing(self, graph: SceneGraph) -> SceneGraph:
         limits = self._limits
         counts = self._extractor.model.predicate_counts
-        return [
-            best_triplets(graph, limits.top_k, limits.threshold, counts, limits.varied)
-            for graph in self._extractor.predict(batch)
-        ]
+        graph = confident_attributes(graph, self._attribute_threshold)
+        return best_triplets(
+            graph, limits.top_k, limits.threshold, counts, limits.varied, self._supports
+        )
 
     def _chosen_boxes(self, detections: SceneGraph) -> SceneGraph:
         """Keep the boxes that are sure enough and distinct, under the model's class names."""

@@ -1,4 +1,4 @@
-"""Region features that need no trained model: an ImageNet ResNet's, on given boxes."""
+"""Region features of an ImageNet ResNet, on given boxes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
+from detectron2.structures import Boxes
+from torch import Tensor
 
 from ..checkpoint.weights import load_stock_model
 from ..config.checks import check_model_config
 from ..config.loading import config_from_values
-from ..graph import SceneGraph
-from ..modeling.detections import complete_detections, to_original_size
 from ..modeling.pooler import BoxPooler
 from ..modeling.precision import in_precision
 from ..saved.timm import PIXEL_MEAN, PIXEL_STD, load_timm_resnet
 from ..utils.errors import InputError, located
 from ..utils.files import digest
 from ..vocabulary import Vocabulary
-from .extractor import FeatureExtractor
+from .pooled import PooledExtractor
 
-_UNNAMED = "object"
 _SETTINGS = {
     "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": 600, "MAX_SIZE_TEST": 1000},
     "MODEL": {
@@ -34,11 +33,8 @@ _SETTINGS = {
 _DEPTHS = {4: 18, 12: 34, 18: 50, 69: 101, 108: 152}
 
 
-class ResNetExtractor(FeatureExtractor):
-    """A box's vector is the mean of the last stage's map over it. Labels are only passed on."""
-
-    has_detector = False
-    takes_any_classes = True
+class ResNetExtractor(PooledExtractor):
+    """A box's vector is the mean of the last stage's map over it."""
 
     def __init__(self, name: str, overrides: Sequence[Any] = (), **options: Any) -> None:
         """`name` is that of a timm ResNet, or its folder."""
@@ -59,37 +55,15 @@ class ResNetExtractor(FeatureExtractor):
         self._pooler = BoxPooler(7, [self._resnet.output_shape()["res5"]], 0, legacy=False)
         self._set_up(Vocabulary(), **options)
 
-    def _available_fields(self) -> list[str]:
-        return ["features"]
-
-    def add_classes(self, names: Sequence[str]) -> None:
-        self.vocabulary = self.vocabulary.union(Vocabulary(list(dict.fromkeys(names))))
-
-    def __call__(
-        self, image: Any, boxes: Any = None, labels: Any = None, scores: Any = None
-    ) -> SceneGraph:
-        if boxes is not None and labels is None:
-            labels = [_UNNAMED] * len(boxes)
-        return super().__call__(image, boxes, labels, scores)
-
     def _model_fingerprint(self) -> dict[str, Any]:
         tensors = (x.cpu().numpy().tobytes() for x in self._resnet.state_dict().values())
         return {"model": digest(tensors), "settings": digest([self.cfg.INPUT.dump().encode()])}
 
-    def _run_model(self, inputs: list[dict[str, Any]], with_features: bool) -> Sequence[dict]:
-        return list(map(self._run_on_image, inputs))
-
-    @torch.no_grad()
-    def _run_on_image(self, prepared: dict[str, Any]) -> dict[str, Any]:
+    def _box_vectors(self, image: Tensor, boxes: Boxes) -> Tensor:
         device = self.cfg.MODEL.DEVICE
         mean = torch.tensor(PIXEL_MEAN).view(3, 1, 1)
         std = torch.tensor(PIXEL_STD).view(3, 1, 1)
-        image = (prepared["image"] - mean) / std
+        normalized = (image - mean) / std
         with in_precision(self.precision, device):
-            feature_map = self._resnet(image[None].to(device))["res5"]
-        given = prepared["given_instances"].to(device)
-        instances = complete_detections(given, len(self.vocabulary.objects))
-        pooled = self._pooler([feature_map.float()], [instances.pred_boxes])
-        instances.features = pooled.mean(dim=[2, 3])
-        size = prepared["height"], prepared["width"]
-        return {"instances": to_original_size(instances, *size, legacy=False)}
+            feature_map = self._resnet(normalized[None].to(device))["res5"]
+        return self._pooler([feature_map.float()], [boxes]).mean(dim=[2, 3])

@@ -20,7 +20,10 @@ from .checkpoint_file import METADATA_KEY, last_checkpoint_in, read_checkpoint
 from .timm import is_timm_name
 
 # The bundles that ship in the package, and the configs that trained them.
-SHIPPED_MODELS = {"default": "Default/pair_transformer.yaml"}
+SHIPPED_MODELS = {
+    "default": "Default/open_pair_transformer.yaml",
+    "default-v1": "Default/pair_transformer.yaml",
+}
 SHIPPED_FOLDER = Path(__file__).resolve().parents[1] / "model_zoo/bundles"
 
 _FILE_SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".yaml")

@@ -3,14 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
 from ..utils.arrays import floats
 from ..utils.errors import InputError, abbreviate
@@ -188,37 +187,3 @@ def read_merges(path: Path) -> dict[str, str]:
                     "keep only one of these"
                 )
     return merges
-
-
-def with_merged_predicates(
-    dataset: SceneGraphDataset, merges: dict[str, str]
-) -> tuple[Vocabulary, Iterator[SceneGraph]]:
-    """Rename, merge and drop the predicates of a dataset.
-
-    Args:
-        dataset: The dataset to read.
-        merges: The result of `read_merges`. A predicate that is not listed keeps its name.
-
-    Returns:
-        The new vocabulary, and an iterator over a graph for each image. The graphs keep only
-        boxes, labels and relations, and have no repeated relations.
-    """
-    new_names = [merges.get(plain_name(name), name) for name in dataset.vocabulary.predicates]
-    kept = [name for name in dict.fromkeys(new_names) if name != DROPPED]
-    vocabulary = Vocabulary(dataset.vocabulary.objects, kept)
-    new_ids = np.array([-1 if x == DROPPED else kept.index(x) for x in new_names], dtype=np.int64)
-
-    def merge(graph: SceneGraph) -> SceneGraph:
-        relations = np.column_stack([graph.relations[:, :2], new_ids[graph.predicates]])
-        return SceneGraph.from_relations(
-            np.unique(relations[relations[:, 2] >= 0], axis=0),
-            vocabulary=vocabulary,
-            boxes=graph.boxes,
-            labels=graph.labels,
-            image_id=graph.image_id,
-            width=graph.width,
-            height=graph.height,
-            normalized=graph.normalized,
-        )
-
-    return vocabulary, map(merge, dataset.distinct())

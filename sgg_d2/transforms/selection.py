@@ -1,11 +1,11 @@
 """Select the few boxes and triplets that are worth showing, out of all that a model scores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..graph import SceneGraph
+from ..graph import SceneGraph, Triplet
 from .adjustment import adjustment_factors
 
 # A box is a duplicate of a higher-scoring box if any of these thresholds is reached.
@@ -15,6 +15,28 @@ ANY_CLASS_IOU = 0.8
 
 # A rare predicate is more informative, so triplets are ranked by score / frequency ** this.
 RARITY_EXPONENT = 0.4
+
+
+@dataclass(frozen=True)
+class Supports:
+    """The predicates which say that one thing rests on, or is held by, another.
+
+    Attributes:
+        of_subject: Those whose subject is supported, such as "on".
+        of_object: Those whose object is supported, such as "holding".
+    """
+
+    of_subject: tuple[str, ...] = ()
+    of_object: tuple[str, ...] = ()
+
+    def supported_box(self, triplet: Triplet) -> int | None:
+        """Return the index of the box that the triplet gives a support, if it gives one."""
+        if triplet.predicate in self.of_subject:
+            return triplet.subject_index
+        return triplet.object_index if triplet.predicate in self.of_object else None
+
+
+NO_SUPPORTS = Supports()
 
 
 def nms_by_iou_and_containment(
@@ -52,6 +74,7 @@ def best_triplets(
     threshold: float,
     counts: Sequence[int] | None = None,
     varied: bool = False,
+    supports: Supports = NO_SUPPORTS,
 ) -> SceneGraph:
     """Return `graph` with only its best `top_k` triplets, at most one for any two objects.
 
@@ -65,10 +88,12 @@ def best_triplets(
             score / count ** RARITY_EXPONENT instead of by score.
         varied: Whether to skip repetitive triplets. A triplet between two objects of one class is
             skipped. Any two classes get at most two triplets, which must share no object.
+        supports: With a `top_k`, only the best-scoring support of each object is kept.
     """
     assert graph.triplet_scores is not None
     rows: list[int] = np.flatnonzero(graph.triplet_scores >= threshold).tolist()
     if top_k:
+        rows = _with_one_support_each(graph, rows, supports)
         priority = graph.triplet_scores
         if counts:
             priority = priority * adjustment_factors(counts, RARITY_EXPONENT)[graph.predicates]
@@ -83,6 +108,29 @@ def best_triplets(
         triplet_pairs=triplet_pairs,
         predicates=graph.predicates[rows],
         triplet_scores=graph.triplet_scores[rows],
+    )
+
+
+def _with_one_support_each(graph: SceneGraph, rows: list[int], supports: Supports) -> list[int]:
+    """Drop triplet rows that contradict a better one: a phone is held or on a table, not both."""
+    triplets = graph.triplets()
+    supported = set()
+    kept = []
+    for row in sorted(rows, key=lambda row: -(triplets[row].score or 0)):
+        box = supports.supported_box(triplets[row])
+        if box is None or box not in supported:
+            kept.append(row)
+            supported.add(box)
+    return kept
+
+
+def confident_attributes(graph: SceneGraph, threshold: float) -> SceneGraph:
+    """Return `graph` with only the attributes whose score reaches `threshold`."""
+    if graph.attribute_scores is None:
+        return graph
+    kept = graph.attribute_scores >= threshold
+    return replace(
+        graph, attributes=graph.attributes[kept], attribute_scores=graph.attribute_scores[kept]
     )
 
 

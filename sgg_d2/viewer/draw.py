@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 FORMATS = ("png", "svg")
 _MAX_OBJECTS = 60
 _MAX_TRIPLETS = 30
-_MAX_ATTRIBUTES = 3
+MAX_ATTRIBUTES = 3  # of one object
+MIN_ATTRIBUTE_SCORE = 0.25
 _PHOTO_SIDE = 400.0
 _MARGIN = 10.0
 _DPI = 110
@@ -66,7 +67,7 @@ def render(
     file_format: str,
     *,
     min_score: float = 0.0,
-    min_attribute_score: float = 0.25,
+    min_attribute_score: float = MIN_ATTRIBUTE_SCORE,
     upright: bool = True,
 ) -> bytes:
     """Return a picture of the graph, as the content of a file.
@@ -107,7 +108,7 @@ def select_for_drawing(
         rows = [
             x for x in rows_by_object[index] if scores is None or scores[x] >= min_attribute_score
         ]
-        ids = sorted(graph.attributes[rows[:_MAX_ATTRIBUTES], 1])
+        ids = sorted(graph.attributes[rows[:MAX_ATTRIBUTES], 1])
         attributes.append(", ".join(graph.names.attributes[i] for i in ids))
     return Selection(objects, attributes, triplets)
 

@@ -17,6 +17,7 @@ from tiny_models import (
     VARIANTS,
     as_given,
     on_data,
+    open_head,
     overrides,
     random_input,
     tiny_config,
@@ -85,6 +86,10 @@ def test_detector_parity(on_device, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_on_the_device(model, on_device, data, tmp_path):
     on_device(device_checks.training, [MODELS[model], data(tmp_path), {"SOLVER.MAX_ITER": 1}])
+
+
+def test_a_vit_and_attributes_on_the_device(on_device, tiny_vit, data, tmp_path):
+    on_device(device_checks.training, [open_head(tiny_vit), data(tmp_path), {"SOLVER.MAX_ITER": 1}])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -21,13 +21,13 @@ from tiny_models import (
     tiny_model,
 )
 
-from sgg_d2.modeling.backbones.map_cache import MAP_CACHE
 from sgg_d2 import InputError, open_dataset
 from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.modeling import RELATION_PREDICTOR_REGISTRY, PredictorOutput
+from sgg_d2.modeling.backbones.map_cache import MAP_CACHE
 from sgg_d2.modeling.detections import truth_as_detections
 from sgg_d2.modeling.relation.geometry import box_geometry, pair_geometry, unit_boxes
 from sgg_d2.modeling.relation.pairs import PairProposer

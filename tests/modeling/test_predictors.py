@@ -142,6 +142,7 @@ def test_it_overfits_a_tiny_set(name):
     model = tiny_model(GIVEN, METHODS[name], {f"{HEAD}.FC_DIM": 64})
     if not learns(model):
         pytest.skip("it learns nothing")
+    model.set_vocabulary(model.vocabulary)
     head, truth = model.roi_heads.relation_head, random_input(5)
     corners = torch.tensor([[0.0, 0], [24, 0], [48, 4], [4, 26], [36, 28]])
     truth["instances"].gt_boxes = Boxes(torch.cat([corners, corners + 15], dim=1))

@@ -9,6 +9,7 @@ from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.structures import Relations
 
 HEAD = "MODEL.ROI_RELATION_HEAD"
+VIT = "MODEL.RELATION_BACKBONE.VIT"
 TINY = {
     "MODEL.DEVICE": "cpu",
     "MODEL.WEIGHTS": "",
@@ -39,6 +40,7 @@ DECOUPLED = {
     "MODEL.RELATION_BACKBONE.FREEZE_AT": 0,
 }
 BLIND = {**GIVEN, f"{HEAD}.NAME": "PairTransformer", f"{HEAD}.PAIR_TRANSFORMER.APPEARANCE": False}
+ALL_ATTRIBUTES = {"MODEL.ROI_ATTRIBUTE_HEAD.SCORE_THRESH_TEST": 0.0}
 FREQ = {**GIVEN, f"{HEAD}.NAME": "Freq"}
 VARIANTS = {
     "coupled": {},
@@ -90,8 +92,31 @@ def named():
     return {f"{HEAD}.PAIR_TRANSFORMER.TEXT_ENCODER": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
+def with_vit(folder, size=32):
+    """The settings of a head on given boxes that pools from the ViT in `folder`."""
+    return {
+        **GIVEN,
+        "MODEL.RELATION_BACKBONE.NAME": "build_hf_vit_backbone",
+        f"{VIT}.NAME": str(folder),
+        f"{VIT}.SIZE": size,
+        f"{HEAD}.IN_FEATURES": ["vit"],
+        f"{HEAD}.POOLER_RESOLUTION": 1,
+        f"{HEAD}.POOLER_SAMPLING_RATIO": 2,
+        "INPUT.RANDOM_FLIP": "none",
+        "DATALOADER.NUM_WORKERS": 0,
+    }
+
+
+def open_head(folder):
+    """The settings of an OpenPairTransformer with attributes, on the ViT in `folder`."""
+    own = {f"{HEAD}.NAME": "OpenPairTransformer", **ALL_ATTRIBUTES}
+    return {**with_vit(folder), **own, "MODEL.ATTRIBUTE_ON": True}
+
+
 def overrides(*settings):
     merged = {key: value for group in (TINY, *settings) for key, value in group.items()}
+    if merged.get(f"{HEAD}.NAME") == "OpenPairTransformer":  # it cannot do without
+        merged = named() | merged
     return [part for item in merged.items() for part in item]
 
 

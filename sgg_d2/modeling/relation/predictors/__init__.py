@@ -9,4 +9,13 @@ from .open import OpenPairTransformer
 from .pair_transformer import PairTransformer
 from .reldn import RelDN
 
-__all__ = ["GRCNN", "IMP", "MSDN", "Freq", "Motifs", "OpenPairTransformer", "PairTransformer", "RelDN"]
+__all__ = [
+    "GRCNN",
+    "IMP",
+    "MSDN",
+    "Freq",
+    "Motifs",
+    "OpenPairTransformer",
+    "PairTransformer",
+    "RelDN",
+]

@@ -196,10 +196,9 @@ class OpenPairTransformer(PairTransformer):
         probs = logits[:, :-1].float().sigmoid()
         return torch.cat([probs, 1 - probs.max(dim=1, keepdim=True).values], dim=1)
 
-    def calibrate(self, batches: Iterable[tuple[OpenOutput, list[OpenSample]]]) -> None:
-        """Fit the calibrations to outputs on validation data, and to their samples' targets."""
-        outputs, sample_lists = zip(*batches)
-        samples = [sample for batch in sample_lists for sample in batch]
+    def calibrate(self, images: Iterable[tuple[OpenOutput, OpenSample]]) -> None:
+        """Fit the calibrations to each validation image's output and its sample's targets."""
+        outputs, samples = map(list, zip(*images))
         logits = SplitLogits.cat([x.predicate_logits for x in outputs])
         self.calibration.fit(logits, predicate_targets(samples))
         if self.attribute_head is not None:

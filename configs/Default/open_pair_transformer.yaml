@@ -1,0 +1,17 @@
+# The model of `sgg-d2 predict`. `sgg-d2 train-default` merges the predicates first, and sets the
+# data and the number of steps.
+_BASE_: ../Base-OpenPairTransformer.yaml
+MODEL:
+  ATTRIBUTE_ON: True
+DATASETS:
+  TRAIN: ("vrd_train", "vcoco_train", "gqa_graphs_train", "gqa_photos_train")
+PREDICT:
+  # The thresholds were chosen at this size. A larger one adds small, doubtful boxes.
+  DETECTOR_SIZE: 480
+  BOX_THRESHOLD: 0.6
+  THRESHOLD: 0.2
+  ATTRIBUTE_THRESHOLD: 0.5
+  TOP_K: 8
+  SUBJECT_IS_SUPPORTED: ["on", riding, sitting on, lying on, standing on]
+  OBJECT_IS_SUPPORTED: [holding, wearing, swinging, talking on, drinking from]
+OUTPUT_DIR: output/default/open_pair_transformer

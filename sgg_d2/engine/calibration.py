@@ -1,0 +1,44 @@
+"""Calibrating a trained model's scores on validation data."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+
+from ..catalog import load_dataset
+from ..catalog.dicts import DatasetDicts
+from ..data.mapper import SceneGraphMapper
+from ..modeling import SceneGraphRCNN
+from ..modeling.detections import truth_as_detections
+from ..modeling.relation.predictors import OpenPairTransformer
+
+
+@torch.no_grad()
+def calibrate(model: SceneGraphRCNN, cfg: CfgNode, datasets: Sequence[str]) -> None:
+    """Fit an OpenPairTransformer's probabilities to the labels of `datasets`, on their true boxes.
+
+    The model must be in eval mode, and must have the datasets' object classes.
+    """
+    head = model.roi_heads.relation_head
+    assert isinstance(head.predictor, OpenPairTransformer)
+    mapper = SceneGraphMapper(cfg, True, vocabulary=model.vocabulary)
+    head.predictor.calibrate(
+        _output_and_sample(model, mapper(record)) for record in _records(datasets)
+    )
+
+
+def _records(datasets: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for dataset in map(load_dataset, datasets):
+        yield from DatasetDicts(dataset, list(dataset.positions.values()), None)
+
+
+def _output_and_sample(model: SceneGraphRCNN, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    """Run the relation head on the pairs of one image that its training would count."""
+    stage = model.relation_stage
+    assert stage is not None and stage.head.sampler is not None
+    truth = inputs["instances"].to(model.device)
+    relations = inputs["relations"].to(model.device)
+    objects = truth_as_detections(truth, stage.num_classes)
+    sample = stage.head.sampler(objects, truth, relations, stage.head.proposer)
+    return stage.head.predict_samples(stage.feature_maps([inputs], {}), [sample]), sample
