@@ -16,6 +16,8 @@ MODEL:
     PAIR_TRANSFORMER:
       APPEARANCE: True
       UNRELATED: subjects
+SOLVER:
+  BASE_LR: 0.003
 INPUT:
   FORMAT: RGB
   # Pillow shrinks a large photo smoothly to this size, before it is squeezed to the ViT's.

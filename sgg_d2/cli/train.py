@@ -133,9 +133,9 @@ def _data_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def steps_for(cfg: CfgNode, images: int) -> int:
-    """Return the steps of 10 epochs over `images`, but at least 300 and at most 60,000."""
-    steps = math.ceil(_EPOCHS * images / cfg.SOLVER.IMS_PER_BATCH)
+def steps_for(cfg: CfgNode, images: int, epochs: int = _EPOCHS) -> int:
+    """Return the steps of `epochs` over `images`, but at least 300 and at most 60,000."""
+    steps = math.ceil(epochs * images / cfg.SOLVER.IMS_PER_BATCH)
     return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from detectron2.config import CfgNode
 
@@ -30,6 +31,13 @@ from .options import add_overrides, add_plugins
 from .train import steps_for
 
 _MOST_ATTRIBUTES = 100  # rarer ones have too few labels to be learned
+_MOST_REPEATS = 4  # of a set in one epoch; more would be learned by heart
+
+
+class _WrittenSet(NamedTuple):
+    path: str
+    images: int
+    photos: int
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -76,15 +84,12 @@ def main(argv: Sequence[str], prog: str) -> None:
     # Its names go into the bundle, so that predicting does not need the text model.
     detector = load_detector(cfg.PREDICT.DETECTOR, DetectorOptions()).vocabulary.objects
 
-    cfg.DATASETS.TRAIN, photos = _write_sets(args.sets, train, names, args.out)
-    val_files, _ = _write_sets(args.val, val, final_names, args.out)
+    train_files = _write_sets(args.sets, train, names, args.out)
+    val_files = [x.path for x in _write_sets(args.val, val, final_names, args.out)]
     test_names = final_names if args.listed_only else names
-    test_files, _ = _write_sets(args.test, test, test_names, args.out)
+    test_files = [x.path for x in _write_sets(args.test, test, test_names, args.out)]
     cfg.MODEL.ATTRIBUTE_ON = bool(attributes)
-    if not photos:
-        cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.APPEARANCE = False
-    if "SOLVER.MAX_ITER" not in args.overrides:
-        cfg.SOLVER.MAX_ITER = steps_for(cfg, sum(map(len, train)))
+    _set_training_data(cfg, train_files, steps_given="SOLVER.MAX_ITER" in args.overrides)
     print(f"Training for {cfg.SOLVER.MAX_ITER:,} steps; the log is in {args.out}.", flush=True)
     run_quietly(cfg)
 
@@ -96,7 +101,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         for dataset in val:
             extractor.add_classes(dataset.vocabulary.objects)
         calibrate(extractor.model, extractor.cfg, val_files)
-    card = _test_and_export(extractor, cfg.DATASETS.TRAIN, val_files, test_files, args.out)
+    train_paths = [x.path for x in train_files]
+    card = _test_and_export(extractor, train_paths, val_files, test_files, args.out)
     print(f"{card}\nTry it: sgg-d2 predict PHOTO --model {args.out / 'bundle'}")
 
 
@@ -129,19 +135,33 @@ def _final_predicates(
 
 def _write_sets(
     sources: list[str], datasets: list[SceneGraphDataset], names: SharedNames, out: Path
-) -> tuple[tuple[str, ...], int]:
-    """Rewrite datasets into `out`/data. Return the files, and how many images have a photo."""
+) -> list[_WrittenSet]:
+    """Rewrite datasets into `out`/data, and print what each holds."""
     files = []
-    photos = 0
     for name, dataset in zip(dataset_file_names(sources), datasets):
         name = re.sub(r"\W+", "_", re.sub(r"\.[^#]*", "", name))
-        while (file := out / f"data/{name}.jsonl").exists():
+        while (path := out / f"data/{name}.jsonl").exists():
             name += "_again"
-        count = names.write(dataset, file)
-        print(f"{name}: {len(dataset.positions):,} images, {count:,} with a photo", flush=True)
-        files.append(str(file))
-        photos += count
-    return tuple(files), photos
+        file = _WrittenSet(str(path), len(dataset.positions), names.write(dataset, path))
+        print(f"{name}: {file.images:,} images, {file.photos:,} with a photo", flush=True)
+        files.append(file)
+    return files
+
+
+def _set_training_data(cfg: CfgNode, files: list[_WrittenSet], steps_given: bool) -> None:
+    """Set the training sets, whether pixels are read, and the number of steps."""
+    with_photos = [x for x in files if x.photos]
+    if not with_photos:
+        cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.APPEARANCE = False
+    # Where photos are few, their sets are repeated until they are about a third of an epoch.
+    photo_images = sum(x.images for x in with_photos)
+    other_images = sum(x.images for x in files) - photo_images
+    repeats = max(round(other_images / (2 * photo_images)), 1) if with_photos else 1
+    epoch = files + with_photos * (min(repeats, _MOST_REPEATS) - 1)
+    cfg.DATASETS.TRAIN = tuple(x.path for x in epoch)
+    if not steps_given:
+        epochs = 10 if repeats == 1 else 5
+        cfg.SOLVER.MAX_ITER = steps_for(cfg, sum(x.images for x in epoch), epochs)
 
 
 def _test_and_export(

@@ -203,7 +203,7 @@ class SceneGraphPredictor(ImageModel):
             self.classes = ClassMapper(self.vocabulary, self._aliases)
 
     def fingerprint(self) -> dict[str, Any]:
-        fingerprint = self._extractor.fingerprint() | {
+        fingerprint: dict[str, Any] = self._extractor.fingerprint() | {
             "detector": self._detector and self._detector.fingerprint(),
             "thresholds": asdict(self._limits),
             "aliases": self.classes.digest(),

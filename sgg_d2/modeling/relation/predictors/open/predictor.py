@@ -34,7 +34,6 @@ from .training import (
 
 APPEARANCE_DIM = 128
 APPEARANCE_DROPOUT = 0.2
-NAME_SCALE = 0.25
 _UNRELATED_LOGIT = -5.0  # where blind logits start, since most pairs are unrelated
 
 
@@ -47,8 +46,7 @@ class NameClassifier(nn.Module):
 
     def forward(self, names: Tensor) -> Callable[[Tensor], Tensor]:
         """Return the function from (n, dim) vectors to (n, K) logits, for (K, text_dim) names."""
-        # At this scale, a training step moves the weights about as far as a plain classifier's.
-        rows = NAME_SCALE * self.of_name(F.normalize(names, dim=1))
+        rows = self.of_name(F.normalize(names, dim=1))
         return lambda vectors: F.linear(vectors, rows[:, :-1], rows[:, -1])
 
 
