@@ -1,51 +1,112 @@
-"""Rebuilds the figures of the default model's card.
+"""Rebuilds the figures of the cards of the shipped models.
 
-    python benchmarks/default_model.py [--out DIR]
+    python benchmarks/default_model.py scores [--split test]
+    python benchmarks/default_model.py sheets [--split test] [--wrong NUMBER...]
 
-Needs VRD, V-COCO and vrd-photos under $DETECTRON2_DATASETS. It scores the bundle that ships on both
-test splits, and draws the 30 test photos whose triplets the card counts. Judging those is by eye.
+Needs VRD, V-COCO and gqa-photos under $DETECTRON2_DATASETS. `scores` tests the models on true
+boxes. `sheets` runs `predict` on 40 of GQA's photos, and draws what it shows. Judge the sheets by
+eye, and run it again with the numbers of the wrong claims to get the table.
 """
 
 import argparse
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
-from sgg_d2 import open_dataset, write_jsonl
-from sgg_d2.checkpoint.load import pretrained_config
+import numpy as np
+from blind_sheets import draw_sheets, mixed_claims, verdict_table
+from open_pair_transformer import average_precision, predict, with_only
+from tabulate import tabulate
+
+from sgg_d2 import SceneGraph, SceneGraphDataset, open_dataset
 from sgg_d2.cli import main as command
 from sgg_d2.config.loading import config_path
-from sgg_d2.datasets.builtin import datasets_root
-from sgg_d2.engine.run import run_quietly
-from sgg_d2.transforms.renaming import read_merges, with_merged_predicates
-from sgg_d2.utils.files import read_json
+from sgg_d2.datasets.pooling import SharedNames
+from sgg_d2.saved import read_model
+from sgg_d2.transforms.renaming import read_merges
+
+PHOTOS = 40
+SCORE_BINS = 0.3, 0.5, 0.7, 0.9, 1.0
 
 
-def recalls(out: Path) -> None:
+def scored_triplets(truth: SceneGraph, found: SceneGraph) -> Iterator[tuple[float, bool]]:
+    """Yield the score of each predicate on each pair of a labelled subject, and if it is true."""
+    assert found.predicate_probs is not None
+    true = set(map(tuple, truth.relations.tolist()))
+    for pair, probs in zip(found.pairs.tolist(), found.predicate_probs[:, :-1]):
+        if pair[0] in truth.pairs[:, 0]:
+            yield from ((x, (*pair, predicate) in true) for predicate, x in enumerate(probs))
+
+
+def scored_attributes(truth: SceneGraph, found: SceneGraph) -> Iterator[tuple[float, bool]]:
+    """Yield the score of each attribute of each described box, and whether it is true."""
+    assert found.attribute_scores is not None
+    true = {(box, truth.names.attributes[x]) for box, x in truth.attributes}
+    for (box, attribute), score in zip(found.attributes, found.attribute_scores):
+        if box in truth.attributes[:, 0]:
+            yield score, (box, found.names.attributes[attribute]) in true
+
+
+def calibration_rows(name: str, truth: SceneGraphDataset, graphs: list[SceneGraph]) -> list:
+    """Return the per cent of predictions that are labelled true, in each bin of scores."""
+    kinds = {"triplets": scored_triplets}
+    if truth.vocabulary.attributes:
+        kinds["attributes"] = scored_attributes
+    rows = []
+    for kind, scored in kinds.items():
+        scores, are_true = np.array([x for pair in zip(truth, graphs) for x in scored(*pair)]).T
+        bins = [are_true[(low < scores) & (scores <= high)] for low, high in pairwise(SCORE_BINS)]
+        rows.append([f"{name} {kind}", *(f"{100 * x.mean():.0f} of {len(x):,}" for x in bins)])
+    return rows
+
+
+def scores(split: str, out: Path) -> None:
+    shipped = read_model("default").vocabulary
     merges = read_merges(config_path("Default/predicates.txt"))
-    for name in ("vrd_test", "vcoco_test"):
-        vocabulary, graphs = with_merged_predicates(open_dataset(name), merges)
-        write_jsonl(file := out / f"{name}.jsonl", graphs, vocabulary=vocabulary)
-        cfg = pretrained_config("default", ["TEST.PROTOCOL", "tang"])
-        cfg.DATASETS.TEST, cfg.OUTPUT_DIR = (str(file),), str(out)
-        run_quietly(cfg, eval_only=True)
-        found = read_json(out / "inference" / name / "predcls/metrics.json")["metrics"]
-        print(name, *(f"{key} {100 * found[key]:.1f}" for key in ("R@20", "R@50", "mR@50")))
+    names = SharedNames(merges, shipped.attributes, shipped.predicates)
+    rows, calibration = [], []
+    for name in (f"vcoco_{split}", f"gqa_photos_{split}"):
+        truth = with_only(name, names, out)
+        for appearance in (False, True):
+            graphs = predict("default", truth, appearance)
+            metrics = average_precision(truth, graphs)
+            means = [metrics.get(key) for key in ("triplet/mAP", "attributes/mAP")]
+            rows.append([name, appearance, *(x and 100 * x for x in means)])
+        calibration += calibration_rows(name, truth, graphs)
+    headers = ["", "Pixels", "Triplet mAP", "Attribute mAP"]
+    print(tabulate(rows, headers, "github", floatfmt=".1f"), end="\n\n")
+    bins = [f"{low} to {high}" for low, high in pairwise(SCORE_BINS)]
+    print(tabulate(calibration, ["Per cent true, at a score of", *bins], "github"))
 
 
-def photos() -> list[str]:
-    """Some of VRD's are in V-COCO's training part, and those are left out."""
-    folder, trained = datasets_root() / "vrd-photos", open_dataset("vcoco_train").positions
-    about = read_json(folder / "image_info.json")
-    vrd = [x.image_path or "" for x in open_dataset(folder / "annotations_test.json")]
-    vrd = [path for path in vrd if str(about[Path(path).name]["coco_id"]) not in trained]
-    return [*(x.image_path or "" for x in open_dataset("vcoco_test")[6::13]), *vrd[1::2][:10]]
+def sheets(split: str, out: Path, wrong: list[int] | None) -> None:
+    photos = [graph.image_path or "" for graph in open_dataset(f"gqa_photos_{split}")]
+    photos = photos[:: len(photos) // PHOTOS][:PHOTOS]
+    graphs = {}
+    for model in ("default", "default-v1"):
+        options = ["--model", model, "--out", str(out / model), "--pictures", "none", "--quiet"]
+        if command(["predict", *photos, *options]):
+            raise SystemExit(f"{model} has failed")
+        graphs[model] = open_dataset(out / model / "predictions.jsonl")
+    claims = mixed_claims(graphs)
+    if wrong is None:
+        draw_sheets(claims, out / "sheets")
+        print(f"Judge the {len(claims)} claims in {out / 'sheets'}. A subject's box is red.")
+    else:
+        print(verdict_table(claims, wrong, len(photos)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Score the default model, and draw test photos.")
+    parser = argparse.ArgumentParser(description="Score the default model, or draw its claims.")
+    parser.add_argument("task", choices=("scores", "sheets"))
+    parser.add_argument("--split", choices=("val", "test"), default="test")
+    parser.add_argument("--wrong", metavar="NUMBER", type=int, nargs="*")
     parser.add_argument("--out", type=Path, default="output/benchmarks/default")
-    out = parser.parse_args().out
-    recalls(out)
-    command(["predict", *photos(), "--out", str(out / "photos")])
+    args = parser.parse_args()
+    if args.task == "scores":
+        scores(args.split, args.out / args.split)
+    else:
+        sheets(args.split, args.out / args.split, args.wrong)
 
 
 if __name__ == "__main__":

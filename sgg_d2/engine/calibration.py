@@ -1,6 +1,8 @@
 """Calibrating a trained model's scores on validation data."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ..data.mapper import SceneGraphMapper
 from ..modeling import SceneGraphRCNN
 from ..modeling.detections import truth_as_detections
 from ..modeling.relation.predictors import OpenPairTransformer
+from ..modeling.relation.predictors.open.training import OpenSampler
 
 
 @torch.no_grad()
@@ -22,9 +25,13 @@ def calibrate(model: SceneGraphRCNN, cfg: CfgNode, datasets: Sequence[str]) -> N
     """
     head = model.roi_heads.relation_head
     assert isinstance(head.predictor, OpenPairTransformer)
+    assert isinstance(head.sampler, OpenSampler) and model.vocabulary is not None
     mapper = SceneGraphMapper(cfg, True, vocabulary=model.vocabulary)
+    # Leaving out some unrelated pairs, as training does, would make the probabilities too high.
+    num_predicates = len(model.vocabulary.predicates)
+    sampler = replace(head.sampler, num_predicates=num_predicates, limit=sys.maxsize)
     head.predictor.calibrate(
-        _output_and_sample(model, mapper(record)) for record in _records(datasets)
+        _output_and_sample(model, sampler, mapper(record)) for record in _records(datasets)
     )
 
 
@@ -33,12 +40,14 @@ def _records(datasets: Sequence[str]) -> Iterator[dict[str, Any]]:
         yield from DatasetDicts(dataset, list(dataset.positions.values()), None)
 
 
-def _output_and_sample(model: SceneGraphRCNN, inputs: dict[str, Any]) -> tuple[Any, Any]:
-    """Run the relation head on the pairs of one image that its training would count."""
+def _output_and_sample(
+    model: SceneGraphRCNN, sampler: OpenSampler, inputs: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Run the relation head on the pairs of one image that `sampler` takes."""
     stage = model.relation_stage
-    assert stage is not None and stage.head.sampler is not None
+    assert stage is not None
     truth = inputs["instances"].to(model.device)
     relations = inputs["relations"].to(model.device)
     objects = truth_as_detections(truth, stage.num_classes)
-    sample = stage.head.sampler(objects, truth, relations, stage.head.proposer)
+    sample = sampler(objects, truth, relations, stage.head.proposer)
     return stage.head.predict_samples(stage.feature_maps([inputs], {}), [sample]), sample

@@ -1,7 +1,6 @@
 """sgg-d2 predict, SceneGraphPredictor, sgg-d2 export and the model zoo."""
 
 import filecmp
-import json
 import shutil
 import subprocess
 import sys
@@ -16,10 +15,10 @@ from processes import start
 from tiny_models import BLIND, HEAD, on_data, tiny_config
 
 from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
+from sgg_d2.checkpoint.load import saved_config
 from sgg_d2.cli import main, predict
 from sgg_d2.engine.run import run_quietly
-from sgg_d2.saved.model import SHIPPED_FOLDER
-from sgg_d2.transforms.renaming import read_merges
+from sgg_d2.saved.model import SHIPPED_FOLDER, read_model
 from sgg_d2.utils.orientation import stored_boxes, stored_pixels
 
 EVERYTHING = "--threshold", 0, "--box-threshold", 0
@@ -55,13 +54,35 @@ def test_the_default_model_on_a_real_photo(tmp_path, monkeypatch, capsys):
     (graph,) = open_dataset(file)
     assert ("person", "riding", "skateboard") in [x[:3] for x in graph.triplets()]
     assert (graph.image_path, graph.width) == (rider.image_path, rider.width)
-    assert " riding skateboard" in capsys.readouterr().out and list(
-        file.parent.glob("pictures/*.png")
-    )
+    assert " riding skateboard" in capsys.readouterr().out
+    assert list(file.parent.glob("pictures/*.png"))
 
 
-def test_the_default_model_on_boxes(default):
-    assert sum(x.stat().st_size for x in SHIPPED_FOLDER.joinpath("default").iterdir()) < 5e6
+def test_the_default_model_is_small_and_keeps_the_released_predicates(default):
+    assert sum(x.stat().st_size for x in SHIPPED_FOLDER.joinpath("default").iterdir()) < 10e6
+    assert default.vocabulary.predicates == read_model("default-v1").vocabulary.predicates
+
+
+def test_the_default_model_ships_with_the_settings_of_its_config():
+    shipped = saved_config(read_model("default"))
+    config = model_zoo.get_config("Default/open_pair_transformer.yaml")
+    assert shipped.PREDICT.dump() == config.PREDICT.dump()
+    assert shipped.SOLVER.BASE_LR == config.SOLVER.BASE_LR
+
+
+@pytest.mark.parametrize("color", ["red", "blue", "yellow"])
+def test_the_default_model_names_the_colour_that_it_sees(color, default):
+    photo = Image.new("RGB", (320, 240), "gray")
+    photo.paste(color, (80, 60, 240, 180))
+    graph = default(photo, [[80, 60, 240, 180]], ["umbrella"])
+    assert graph.names.attributes[graph.attributes[0, 1]] == color
+    assert f"  umbrella is {color}" in predict.in_words(graph)
+    assert graph.attribute_scores.min() >= default._cfg.PREDICT.ATTRIBUTE_THRESHOLD
+
+
+@pytest.mark.parametrize("name", ["default", "default-v1"])
+def test_the_shipped_models_on_boxes(name):
+    default = SceneGraphPredictor.from_pretrained(name)
     graph = default(FIELD, *RIDER)
     assert [x[:3] for x in graph.triplets()] == [("person", "riding", "horse")]
     assert graph.boxes.tolist() == RIDER[0] and default._detector is None
@@ -225,7 +246,7 @@ def test_a_bundle_outlives_its_run_and_its_data(shapes, tmp_path):
     ],
 )
 def test_a_damaged_or_newer_bundle(file, change, message, tmp_path):
-    folder = shutil.copytree(SHIPPED_FOLDER.joinpath("default"), tmp_path / "bundle")
+    folder = shutil.copytree(SHIPPED_FOLDER.joinpath("default-v1"), tmp_path / "bundle")
     content = (folder / file).read_bytes()
     (folder / file).unlink()
     if change:
@@ -256,8 +277,9 @@ def test_without_a_network_the_message_names_the_download(shapes, tmp_path, monk
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, "-m", "sgg_d2", "predict", shapes / "test/0000.png"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == 1 and result.stderr.count("\n") == 1
-    assert "facebook/detr-resnet-50" in result.stderr and "--detector" in result.stderr
+    warning, error = result.stderr.splitlines()
+    assert "runs without pixels" in warning and "facebook/dinov2-small" in warning
+    assert result.returncode == 1 and "facebook/detr-resnet-50" in error and "--detector" in error
 
 
 def test_the_zoo(tmp_path, monkeypatch):
@@ -277,21 +299,3 @@ def test_the_zoo(tmp_path, monkeypatch):
     listed = (ROOT / "MODEL_ZOO.md").read_text()
     for path in ROOT.glob("configs/*/[!B]*.yaml"):
         assert f"`{path.parent.name}/{path.stem}`" in listed
-
-
-def test_train_default(tiny_detr, shapes, tmp_path, capsys):
-    predicates = open_dataset(shapes / "train.jsonl").vocabulary.predicates
-    (merges := tmp_path / "words.txt").write_text(
-        f"by, {predicates[0]}, {predicates[1].upper()}\n-, {predicates[2]}\n"
-    )
-    command = "train-default", shapes / "train.jsonl", "--test", shapes / "test.jsonl"
-    command += "--predicates", merges, "--out", tmp_path / "out", "--set", "SOLVER.MAX_ITER", 2
-    assert run(*command, "--set", "PREDICT.DETECTOR", tiny_detr) == 0
-    names = json.loads((tmp_path / "out/bundle/vocabulary.json").read_text())
-    assert (
-        names["predicates"] == ["by", *predicates[3:]] and "motifs/R@20" in capsys.readouterr().out
-    )
-    assert run(*command) == 1 and "choose a new" in capsys.readouterr().err
-    merges.write_text("by, near\nat, near\n")
-    with pytest.raises(InputError, match="'near' is listed under 'by' and 'at'"):
-        read_merges(merges)

@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary
-from sgg_d2.transforms.selection import best_triplets, nms_by_iou_and_containment
+from sgg_d2.transforms.selection import (
+    Supports,
+    best_triplets,
+    confident_attributes,
+    nms_by_iou_and_containment,
+)
 from sgg_d2.viewer.draw import make_figure, select_for_drawing
 from sgg_d2.viewer.fonts import families_for
 from sgg_d2.viewer.layout import lay_out_graph, unfold
@@ -143,3 +148,29 @@ def test_triplets_that_repeat_a_better_one_go():
     assert best_triplets(graph, 1, 0.2).triplet_scores.tolist() == [0.9]
     assert best_triplets(graph, 0, 0.2).relations.tolist() == rows[:5]
     assert not len(best_triplets(graph, 5, 1).pairs)
+
+
+def test_a_thing_has_one_support():
+    names = Vocabulary(["person", "phone", "table"], ["holding", "on", "next to"])
+    held, on_table, person_on_table, beside = [0, 1, 0], [1, 2, 1], [0, 2, 1], [2, 1, 2]
+    graph = SceneGraph.from_relations(
+        [held, on_table, person_on_table, beside],
+        triplet_scores=[0.9, 0.8, 0.7, 0.6],
+        boxes=np.zeros((3, 4)),
+        labels=[0, 1, 2],
+        vocabulary=names,
+    )
+    supports = Supports(of_subject=("on",), of_object=("holding",))
+    assert best_triplets(graph, 5, 0).relations.tolist() == [held, on_table, person_on_table]
+    shown = best_triplets(graph, 5, 0, supports=supports)
+    assert shown.relations.tolist() == [held, person_on_table, beside]
+    assert len(best_triplets(graph, 0, 0, supports=supports).relations) == 4
+
+
+def test_attributes_under_the_threshold_go():
+    fields = {"attributes": [[0, 0], [0, 1], [1, 0]], "attribute_scores": [0.5, 0.25, 0.75]}
+    names = Vocabulary(["cup"], [], ["red", "small"])
+    graph = SceneGraph(boxes=np.zeros((2, 4)), labels=[0, 0], vocabulary=names, **fields)
+    kept = confident_attributes(graph, 0.5)
+    assert kept.attributes.tolist() == [[0, 0], [1, 0]]
+    assert kept.attribute_scores.tolist() == [0.5, 0.75]
