@@ -1,5 +1,4 @@
-# The model of `sgg-d2 predict`. `sgg-d2 train-default` merges the predicates first, and sets the
-# data and the number of steps.
+# The settings of the shipped model default-v1, which reads no pixels.
 _BASE_: ../Base-PairTransformer.yaml
 MODEL:
   ROI_RELATION_HEAD:

@@ -84,7 +84,7 @@ class OpenPairTransformer(PairTransformer):
     """Scores each predicate by its name, with a sigmoid of its own, and gives attributes too.
 
     A first guess comes from the classes' names and the boxes. Where there is a photo, appearance
-    corrects it. docs/pair-transformer.md describes the method.
+    corrects it. docs/open-pair-transformer.md describes the method.
     """
 
     works_without_pixels = True
