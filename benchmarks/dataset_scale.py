@@ -24,7 +24,7 @@ from sgg_d2.catalog.dicts import DatasetDicts
 from sgg_d2.data import SceneGraphMapper
 from sgg_d2.datasets.convert import convert
 from sgg_d2.formats.label_map import format_label_map
-from sgg_d2.utils.files import write_json
+from sgg_d2.utils.outputs import write_json
 
 WORKERS, TRIPLETS = 4, 6
 NAMES = Vocabulary([f"class{i}" for i in range(150)], [f"predicate{i}" for i in range(50)])

@@ -28,7 +28,7 @@ from sgg_d2.formats.label_map import format_label_map
 from sgg_d2.inference.image_model import ImageInput
 from sgg_d2.inference.job import ImageJob
 from sgg_d2.inference.writers import FeatureWriter
-from sgg_d2.utils.files import write_json
+from sgg_d2.utils.outputs import write_json
 
 KEYS = Path(__file__).resolve().parent.parent / "tests/fixtures/keys/detector"
 COMMAND = [sys.executable, "-m", "sgg_d2"]

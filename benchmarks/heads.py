@@ -18,6 +18,7 @@ import torch
 from relation_speed import METHODS, build, detections
 from tabulate import tabulate
 
+from sgg_d2.analysis.prior import SparsePrior
 from sgg_d2.modeling.precision import PRECISIONS, in_precision
 from sgg_d2.utils.system import usable_cores
 
@@ -34,7 +35,8 @@ def measure(args: argparse.Namespace, method: str, precision: str) -> list[str]:
     head, maps = build(method)
     torch.set_num_threads(usable_cores())
     if method == "freq":
-        head.predictor.prior.fill(torch.rand_like(head.predictor.prior.values).softmax(dim=2))
+        prior = torch.rand(head.predictor.prior.shape).softmax(dim=2)
+        head.predictor.prior.fill(SparsePrior.from_dense(prior.numpy()))
     head.to(device)
 
     def inputs(images: int) -> tuple[Any, Any]:

@@ -23,7 +23,7 @@ from tabulate import tabulate
 
 from sgg_d2 import Vocabulary
 from sgg_d2.formats.label_map import format_label_map
-from sgg_d2.utils.files import write_json
+from sgg_d2.utils.outputs import write_json
 
 NAMES = Vocabulary([f"class{i}" for i in range(150)], [f"predicate{i}" for i in range(50)])
 fetch = build_opener(ProxyHandler({})).open

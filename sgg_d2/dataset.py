@@ -143,6 +143,9 @@ class DatasetView(SceneGraphDataset):
     def detections(self) -> SceneGraphDataset | None:
         return self.source.detections
 
+    def source_files(self) -> list[Path]:
+        return [*super().source_files(), *self.source.source_files()]
+
     def __len__(self) -> int:
         return len(self.source)
 

@@ -21,7 +21,7 @@ from .utils.arrays import (
     indices,
     pixel_count,
 )
-from .utils.errors import DanglingRelation, InputError
+from .utils.errors import DanglingRelation, InputError, check_path
 from .utils.images import decode_image, read_image_bytes
 from .vocabulary import Vocabulary
 
@@ -126,6 +126,7 @@ class SceneGraph:
 
     def __post_init__(self) -> None:
         self.image_id = str(self.image_id)
+        check_path(self.image_path)
         self.width = pixel_count("width", self.width)
         self.height = pixel_count("height", self.height)
         if (self.width is None) != (self.height is None):

@@ -33,8 +33,7 @@ def compare(metric_set: MetricSet, models: list[list[Run]], seed: int = 0) -> li
         scored.append((run, metrics))
         warnings += [f"{run.name}: {warning}" for warning in run_warnings]
     tables = [_scores(metric_set, scored, seed)]
-    if metric_set.protocol == "ap":
-        tables[0].notes += warnings
+    tables[0].notes += warnings
     if len(runs) > 1:
         tables.append(_differences(metric_set, scored, seed))
     for table in tables:

@@ -24,7 +24,7 @@ from .misses import (
     RunDiagnosis,
     diagnose_run,
 )
-from .prior import count_prior
+from .prior import count_sparse_prior
 from .tables import ResultTable
 
 # Each of these modes gives the model more of the ground truth than the one before.
@@ -78,8 +78,7 @@ def _sources(
         warnings += [f"{run.mode}: {warning}" for warning in run_warnings]
     scores = {runs[0].name: model_scores}
     notes = [f"there are no {x} predictions" for x in _MODE_HEADINGS if x not in model_scores]
-    if is_ap:
-        notes += warnings
+    notes += warnings
     if is_ap and key.startswith("attributes/"):
         notes.append("Freq+Overlap predicts no attributes, so it has no row")
     elif train:
@@ -105,7 +104,7 @@ def _baseline_scores(
     vocabulary = run.names
     for dataset in train:
         vocabulary = vocabulary.union(dataset.vocabulary)
-    prior = count_prior(chain(*(x.with_vocabulary(vocabulary) for x in train)), vocabulary)
+    prior = count_sparse_prior(chain(*(x.with_vocabulary(vocabulary) for x in train)), vocabulary)
     run = Run(run.name, run.mode, run.predictions, vocabulary)
     return {
         mode: metric_set.value(freq_overlap(prior, metric_set.truth, run, mode), mode)

@@ -1,18 +1,62 @@
 """The frequency prior: how often each predicate joins two object classes.
 
 A prior is float32 (C, C, K + 1), for C object classes and K predicates. It is indexed by subject
-class, object class and predicate, with "no relation" last.
+class, object class and predicate, with "no relation" last. That is gigabytes for a large
+vocabulary, so models and analyses keep it as a SparsePrior.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ..graph import SceneGraph
 from ..utils.errors import InputError
-from ..utils.files import StrPath, atomic_write
+from ..utils.files import StrPath
+from ..utils.outputs import atomic_write
 from ..vocabulary import Vocabulary, kept_predicate_mask
+
+
+@dataclass(frozen=True)
+class SparsePrior:
+    """A prior that stores only the pairs of classes that occur with a predicate.
+
+    Attributes:
+        shape: (C, C, K + 1).
+        entries: (n,) ascending int64 indices into the flattened prior.
+        values: (n,) float32. Any other entry is 0 for a predicate, and 1 for "no relation".
+    """
+
+    shape: tuple[int, ...]
+    entries: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def from_dense(cls, prior: np.ndarray) -> "SparsePrior":
+        """Convert a (C, C, K + 1) array, without loss."""
+        is_stored = prior != 0
+        is_stored[:, :, -1] = prior[:, :, -1] != 1
+        return cls(prior.shape, np.flatnonzero(is_stored), prior[is_stored].astype(np.float32))
+
+    def dense(self) -> np.ndarray:
+        """Return the (C, C, K + 1) array."""
+        prior = np.zeros(self.shape, dtype=np.float32)
+        prior[:, :, -1] = 1
+        prior.flat[self.entries] = self.values
+        return prior
+
+    def best_predicates(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (C, C) likeliest predicate of each two classes, and its probability."""
+        class_pairs, predicates = np.divmod(self.entries, self.shape[2])
+        order = np.lexsort((predicates, -self.values))  # of equal ones, the first wins
+        order = order[predicates[order] < self.shape[2] - 1]
+        best = order[np.unique(class_pairs[order], return_index=True)[1]]
+        ids = np.zeros(self.shape[:2], dtype=np.int64)
+        probs = np.zeros(self.shape[:2], dtype=np.float32)
+        ids.flat[class_pairs[best]] = predicates[best]
+        probs.flat[class_pairs[best]] = self.values[best]
+        return ids, probs
 
 
 def count_prior(
@@ -31,19 +75,37 @@ def count_prior(
     Returns:
         (C, C, K + 1) probabilities, which sum to 1 for each two classes.
     """
+    return count_sparse_prior(graphs, vocabulary, legacy=legacy).dense()
+
+
+def count_sparse_prior(
+    graphs: Iterable[SceneGraph], vocabulary: Vocabulary, *, legacy: bool = False
+) -> SparsePrior:
+    """Do what `count_prior` does, without ever holding the whole table."""
     classes = len(vocabulary.objects)
-    counts = np.zeros((classes, classes, len(vocabulary.predicates) + 1), dtype=np.int32)
-    counts[:, :, -1] = 1
+    columns = len(vocabulary.predicates) + 1
+    shape = (classes, classes, columns)
+    box_pairs = np.ones((classes, classes), dtype=np.int32)
+    triplets = [np.zeros(0, dtype=np.int64)]
     for graph in graphs:
         relations = graph.relations
         if legacy:
             relations = relations[kept_predicate_mask(graph.predicates, graph.names)]
         if len(relations):
             subjects, objects, predicates = relations.T
-            np.add.at(counts, (graph.labels[subjects], graph.labels[objects], predicates), 1)
+            position = (graph.labels[subjects], graph.labels[objects], predicates)
+            triplets.append(np.ravel_multi_index(position, shape))
             present, n = np.unique(graph.labels, return_counts=True)
-            counts[present[:, None], present, -1] += np.outer(n, n) - np.diag(n)
-    return (counts / counts.sum(axis=2, keepdims=True)).astype(np.float32)
+            box_pairs[present[:, None], present] += np.outer(n, n) - np.diag(n)
+
+    entries, counts = np.unique(np.concatenate(triplets), return_counts=True)
+    related = np.unique(entries // columns)
+    entries = np.concatenate([entries, related * columns + columns - 1])
+    counts = np.concatenate([counts, box_pairs.flat[related]])
+    rows = np.searchsorted(related, entries // columns)
+    values = counts / np.bincount(rows, counts)[rows]
+    order = np.argsort(entries)
+    return SparsePrior(shape, entries[order], values[order].astype(np.float32))
 
 
 def from_paper_layout(table: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode, configurable
 
-from ..analysis.prior import count_prior, read_prior
+from ..analysis.prior import SparsePrior, count_sparse_prior, read_prior
 from ..datasets.builtin import find_file
 from ..graph import SceneGraph
 from ..transforms.adjustment import count_predicates
@@ -62,12 +62,17 @@ class TrainingStatistics:
     @cached_property
     def prior(self) -> np.ndarray:
         """The (C, C, K + 1) frequency prior, by subject class, object class and predicate."""
+        return self.sparse_prior.dense()
+
+    @cached_property
+    def sparse_prior(self) -> SparsePrior:
+        """The same, in the memory that its pairs of classes need."""
         if self._prior_file:
-            return read_prior(find_file(self._prior_file), self._vocabulary)
+            return SparsePrior.from_dense(read_prior(find_file(self._prior_file), self._vocabulary))
         if not self._datasets:
             raise InputError("DATASETS.TRAIN is empty, and the frequency prior is counted from it")
         logger.info(f"Counting the frequency prior on {abbreviate(self._datasets)}.")
-        return count_prior(self._graphs(), self._vocabulary, legacy=self._legacy)
+        return count_sparse_prior(self._graphs(), self._vocabulary, legacy=self._legacy)
 
     def count_predicates(self) -> list[int]:
         """Count how often the training sets have each predicate, and keep the counts."""

@@ -15,15 +15,15 @@ from ..config.plugins import without_unused_plugins
 from ..saved import read_model
 from ..saved.checkpoint_file import (
     METADATA_KEY,
-    TAG,
     VERSION,
-    checkpoints_in,
+    archive_damage,
     last_checkpoint_in,
     tag_as_last,
 )
+from ..saved.run_files import TAG, checkpoints_in, owned_files, record_files
 from ..saved.timm import is_timm_name
 from ..utils.errors import InputError, located
-from ..utils.files import atomic_write
+from ..utils.outputs import atomic_write
 from .load import load_strictly
 
 logger = logging.getLogger(__name__)
@@ -36,10 +36,12 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         super().__init__(model, cfg.OUTPUT_DIR, **checkpointables)
         self._cfg = cfg
         self._started_from: list[str] | None = []
+        self._starting_weights: Path | None = None
 
     def record_starting_weights(self, weights: str) -> None:
         """Save the digest of `weights` with each checkpoint, so that --resume recognises them."""
         if os.path.exists(weights) and not is_timm_name(weights):
+            self._starting_weights = Path(weights).resolve()
             digests = [*(self._started_from or ()), read_model(weights).digest]
             self._started_from = list(dict.fromkeys(digests))
 
@@ -47,7 +49,7 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         """Write `name`.pth, and tag it as the last. `kwargs` are saved too."""
         if not self.save_dir or not self.save_to_disk:
             return
-        if not all(x.isfinite().all() for x in self.model.parameters()):
+        if not all(x.isfinite().all() for x in self.model.state_dict().values()):
             raise FloatingPointError("the weights are not finite")  # no run could go on from them
         content = {
             "model": self.model.state_dict(),
@@ -63,9 +65,23 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         }
         path = Path(self.save_dir) / f"{name}.pth"
         logger.info(f"Saving checkpoint to {path}")
+        record_files(path.parent, [path, path.with_name(TAG)])
         with atomic_write(path) as file:
             _save(content, file)
         tag_as_last(path)
+        self._delete_surplus(path.parent)
+
+    def _delete_surplus(self, folder: Path) -> None:
+        """Delete the run's oldest checkpoints, so that SOLVER.CHECKPOINTS_KEPT are left."""
+        kept = self._cfg.SOLVER.CHECKPOINTS_KEPT
+        if kept <= 0:
+            return
+        owned = owned_files(folder)
+        ours = [x for x in checkpoints_in(folder) if x in owned]
+        surplus = [x for x in ours[kept:] if x.resolve() != self._starting_weights]
+        for path in surplus:
+            path.unlink()
+        record_files(folder, removed=surplus)
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
         """Load every tensor of the model, and the named `checkpointables` (by default, all).
@@ -97,19 +113,23 @@ def _save(content: dict[str, Any], file: IO[bytes]) -> None:
         raise
 
 
+def _is_whole(checkpoint: Path) -> bool:
+    return zipfile.is_zipfile(checkpoint) and not archive_damage(checkpoint)
+
+
 def last_whole_checkpoint(cfg: CfgNode) -> Path | None:
     """Return the checkpoint in OUTPUT_DIR to resume from, if there is one.
 
-    That is the one tagged as last; or the newest whole one, if that is gone or cut short.
+    That is the one tagged as last; or the newest whole one, if that is gone or damaged.
     """
     folder = Path(cfg.OUTPUT_DIR)
     tagged = last_checkpoint_in(folder)
-    whole = filter(zipfile.is_zipfile, checkpoints_in(folder))
+    whole = filter(_is_whole, checkpoints_in(folder))
     if tagged is None:
         # A kill came before the first tag; or the folder only holds the starting weights.
         starting_weights = Path(cfg.MODEL.WEIGHTS).resolve()
         return next((path for path in whole if path.resolve() != starting_weights), None)
-    if zipfile.is_zipfile(tagged):
+    if _is_whole(tagged):
         # A kill can come between writing a checkpoint and tagging it.
         tag_time = (folder / TAG).stat().st_mtime_ns
         later = (x for x in whole if x.name > tagged.name and x.stat().st_mtime_ns > tag_time)
@@ -117,5 +137,7 @@ def last_whole_checkpoint(cfg: CfgNode) -> Path | None:
     newest = next(whole, None)
     if newest is None and tagged.exists():
         return tagged  # reading it says what is wrong
-    logger.warning(f"{tagged} is gone or cut short; going on from {newest or 'the start'}.")
+    logger.warning(
+        f"{tagged} is gone, cut short or damaged; going on from {newest or 'the start'}."
+    )
     return newest

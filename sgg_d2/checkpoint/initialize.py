@@ -30,6 +30,8 @@ from .weights import (
     name_parts,
     needed_tensors,
     self_filling_keys,
+    sparse_keys,
+    without,
 )
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ def initialize(model: SceneGraphRCNN, cfg: CfgNode) -> None:
     saved = configured_weights(cfg)
     saved_names = saved.vocabulary if saved else Vocabulary()
     state = _starting_state(model, saved, cfg)
+    if saved_names != vocabulary:  # a prior describes its own names and training set
+        state = without(state, sparse_keys(model))
     transfer = NameTransfer(cfg, saved_names, vocabulary)
     renamed = {key: state.pop(key) for key in transfer.axes if key in state}
     needed = needed_tensors(model)
@@ -92,7 +96,7 @@ def _starting_state(model: SceneGraphRCNN, saved: SavedModel | None, cfg: CfgNod
             state |= _backbone_copy(state, needed, has_detector_backbone=model.backbone is not None)
 
     with located(weights or cfg.MODEL.RELATION_BACKBONE.WEIGHTS):
-        if weights and not state.keys() & needed.keys():
+        if weights and not state.keys() & (needed.keys() | sparse_keys(model)):
             raise InputError(f"none of its tensors belongs to this model: {abbreviate(state, 3)}")
         misshaped = [key for key in misshaped_keys(state, needed) if key.startswith(_BACKBONES)]
         check_shapes(misshaped, state, needed)

@@ -8,7 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..catalog import TrainingStatistics
-from ..config.checks import check_model_config
+from ..config.checks import check_model_config, check_sizes
 from ..config.loading import config_from_values, load_config
 from ..modeling import SceneGraphRCNN
 from ..modeling.backbones.vit import load_vit
@@ -162,6 +162,8 @@ def saved_config(saved: SavedModel, overrides: Sequence[Any] = ()) -> CfgNode:
     cfg.MODEL.WEIGHTS = saved.path
     cfg.OUTPUT_DIR = str(path if saved.is_bundle else path.parent)
     cfg.DATASETS.TEST = ()  # those of its training need not exist any more
+    with located(path / bundle.CONFIG if saved.is_bundle else path):
+        check_sizes(cfg, lambda: saved.tensors.values())
     check_model_config(cfg)
     return cfg
 

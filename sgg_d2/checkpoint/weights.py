@@ -6,6 +6,7 @@ from collections.abc import Collection
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 
+from ..modeling.relation.prior import SparsePriorTable
 from ..utils.errors import InputError, abbreviate
 
 logger = logging.getLogger(__name__)
@@ -17,7 +18,23 @@ RELATION_PARTS = ("relation_backbone.", "roi_heads.relation_head.")
 def needed_tensors(model: nn.Module) -> State:
     """Return the model's tensors that weights must have, by key."""
     # Batch norm's step count plays no part at a fixed momentum, and frozen norms have none.
-    return {k: v for k, v in model.state_dict().items() if not k.endswith("num_batches_tracked")}
+    state = {k: v for k, v in model.state_dict().items() if not k.endswith("num_batches_tracked")}
+    return without(state, sparse_keys(model))
+
+
+def sparse_keys(model: nn.Module) -> set[str]:
+    """Return the keys of the tables whose size depends on the data. They check it themselves."""
+    return {
+        f"{name}.{key}"
+        for name, module in model.named_modules()
+        if isinstance(module, SparsePriorTable)
+        for key in module.STORED_KEYS
+    }
+
+
+def without(state: State, keys: Collection[str]) -> State:
+    """Return the tensors whose keys are not among `keys`."""
+    return {key: tensor for key, tensor in state.items() if key not in keys}
 
 
 def self_filling_keys(model: nn.Module) -> set[str]:
@@ -34,10 +51,10 @@ def copy_tensors(model: nn.Module, state: State) -> None:
     """Copy those of the tensors that the model has a place for, and log the others."""
     # The model's own state dict has the version tags that its norm layers expect.
     merged = model.state_dict()
-    unused = [key for key in state if key not in merged]
+    unused = without(state, merged.keys() | sparse_keys(model))
     if unused:
         logger.info(f"These weights are not used: {name_parts(unused, state)}.")
-    merged.update({key: tensor for key, tensor in state.items() if key in merged})
+    merged.update(without(state, unused))
     model.load_state_dict(merged)
 
 

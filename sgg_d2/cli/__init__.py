@@ -2,13 +2,18 @@
 
 import argparse
 import io
+import logging
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from .. import __version__
-from ..utils.errors import InputError, message_of
+from ..utils.errors import InputError, message_of, printable_lines
+from ..utils.files import recording_reads
+from ..utils.system import Terminated, raising_at_sigterm
 
 _COMMANDS = {
     "demo": "train, score and draw on generated pictures",
@@ -28,6 +33,7 @@ _COMMANDS = {
     "import-checkpoint": "turn a checkpoint of the paper's code, or VinVL's, into a model bundle",
 }
 _MODEL_LAYER = {"detectron2", "torch", "torchvision", "fvcore", "iopath", "safetensors"}
+_TORCH_LACKS_MEMORY = "can't allocate memory|CUDA out of memory"
 _INSTALL = (
     "conda install -c conda-forge detectron2 torchvision safetensors tensorboard transformers timm"
 )
@@ -61,7 +67,8 @@ def report_errors(run: Callable[[], None], prog: str) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail on an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        run()
+        with raising_at_sigterm(), recording_reads(), _printable_warnings():
+            run()
         sys.stdout.flush()
         return 0
     except BrokenPipeError:  # as after `| head`. Python would report it again when it exits.
@@ -69,12 +76,33 @@ def report_errors(run: Callable[[], None], prog: str) -> int:
         return 141
     except (InputError, OSError) as error:
         message = message_of(error)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search(_TORCH_LACKS_MEMORY, str(error))):
+            raise
+        message = "there is not enough memory for this input, with these settings"
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _MODEL_LAYER:
             raise
         message = f"this command needs Detectron2 ({error.name} is missing). Run: {_INSTALL}"
     except KeyboardInterrupt as error:
         print("; ".join([f"{prog}: interrupted", *error.args]), file=sys.stderr)
-        return 130
-    print(f"{prog}: error: {message}", file=sys.stderr)
+        return 143 if isinstance(error, Terminated) else 130
+    print(f"{prog}: error: {printable_lines(message)}", file=sys.stderr)
     return 1
+
+
+@contextmanager
+def _printable_warnings() -> Iterator[None]:
+    """Escape control characters in the warnings that Python prints when no log is set up."""
+
+    def escape(record: logging.LogRecord) -> bool:
+        record.msg = printable_lines(record.getMessage())
+        record.args = None
+        return True
+
+    handler = logging.lastResort or logging.NullHandler()
+    handler.addFilter(escape)
+    try:
+        yield
+    finally:
+        handler.removeFilter(escape)

@@ -5,10 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..datasets.convert import convert, existing_files
+from ..datasets.convert import claim_target, convert
 from ..datasets.open import open_as_stored
 from ..formats.options import ReadOptions
-from ..utils.files import check_output
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -29,8 +28,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     add("--overwrite", action="store_true", help="replace the target's files if they exist")
     args = parser.parse_args(argv)
     source = open_as_stored(args.source, ReadOptions(names=args.labelmap))
-    replaced = existing_files(args.target)
-    check_output(replaced, inputs=source.source_files(), overwrite=args.overwrite)
+    claim_target(source, args.target, not args.no_images, args.overwrite)
     for omission in convert(source, args.target, images=not args.no_images):
         print(f"{prog}: warning: {args.target} does not hold {omission}", file=sys.stderr)
     print(f"Wrote {len(source.positions):,} images to {args.target}.")

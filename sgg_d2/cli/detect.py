@@ -12,7 +12,7 @@ from ..inference.detectors import DetectorOptions, load_detector
 from ..inference.job import ImageJob
 from ..inference.writers import JsonLinesWriter
 from ..utils.errors import InputError
-from ..utils.files import check_output
+from ..utils.outputs import claim_outputs
 from .options import add_overrides, add_plugins
 
 
@@ -55,11 +55,11 @@ def main(argv: Sequence[str], prog: str) -> None:
 def _detect(args: argparse.Namespace) -> None:
     load_plugins(args.plugins)
     photos = InputImages(args.images)
-    check_output([args.out], inputs=photos.source_files())
     options = DetectorOptions(
         args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
     )
     job = ImageJob(load_detector(args.model, options), photos)
+    claim_outputs([args.out], inputs=photos.source_files())
     if report := job.run(partial(JsonLinesWriter, path=args.out, overwrite=args.overwrite)):
         print(f"{args.out}: detections of {report}.")
         report.raise_if_unreadable(f'their lines in {args.out} say why, under "unreadable"')

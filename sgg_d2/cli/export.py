@@ -13,7 +13,7 @@ from ..modeling.vocabulary import with_class_counts
 from ..saved import read_model
 from ..saved.bundle import check_bundle_target
 from ..utils.errors import InputError
-from ..utils.files import check_output
+from ..utils.outputs import claim_outputs
 from .options import add_overrides, add_plugins
 
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     if as_onnx:
         if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
             raise InputError(f"{args.out}: name an .onnx file")
-        check_output([args.out], overwrite=args.overwrite)
+        claim_outputs([args.out], overwrite=args.overwrite)
         check_exportable(cfg, args.whole)
     elif args.whole:
         raise InputError("--whole is for --format onnx; a bundle is always whole")

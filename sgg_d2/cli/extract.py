@@ -17,6 +17,7 @@ from ..inference.writers import FeatureWriter
 from ..modeling.precision import PRECISIONS
 from ..structures import FIELDS
 from ..utils.errors import InputError
+from ..utils.outputs import claim_outputs
 from .options import add_overrides, add_plugins
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ def _extract(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) 
         if extractor.takes_any_classes:
             extractor.add_classes(list(boxes.used))
 
+    claim_outputs(files.tsv_paths(FORMATS).values(), inputs=photos.source_files())
     writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
     report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)
     if report is None:

@@ -19,11 +19,10 @@ from ..datasets.images import InputImages
 from ..datasets.open import open_dataset
 from ..graph import SceneGraph
 from ..inference.job import ImageJob
-from ..inference.journal import partial_path
 from ..inference.predictor import SceneGraphPredictor
-from ..inference.writers import JsonLinesWriter, holds_another_job
-from ..utils.errors import printable
-from ..utils.files import check_output
+from ..inference.writers import JsonLinesWriter, holds_a_job, holds_another_job
+from ..utils.errors import InputError, printable
+from ..utils.outputs import claim_outputs
 from ..viewer.draw import FORMATS, MAX_ATTRIBUTES, MIN_ATTRIBUTE_SCORE, draw_scene_graph
 from .options import add_overrides, add_plugins
 
@@ -93,12 +92,14 @@ def main(argv: Sequence[str], prog: str) -> None:
 
     job = ImageJob(predictor, photos, boxes, keep_labels=True, settings={"pictures": args.pictures})
     out = args.out or _free_folder(args.images[0], job.fingerprint)
-    check_output([out / _FILE], inputs=[*photos.source_files(), *filter(None, [args.detections])])
+    claim_outputs([out / _FILE], inputs=photos.source_files())
     if args.pictures != "none":
         pictures = [out / "pictures" / _picture_name(key, args.pictures) for key in photos.ids]
         originals = [Path(x.path) for x in photos.names if x.path]
-        holds_a_job = (out / _FILE).exists() or partial_path(out / _FILE).exists()
-        check_output(pictures, inputs=originals, overwrite=args.overwrite or holds_a_job)
+        claim_outputs(pictures, inputs=originals)
+        existing = next(filter(Path.exists, pictures), None)
+        if existing and not holds_a_job(out / _FILE):
+            raise InputError(f"{existing} exists, and is not from predict; choose another --out")
     report = job.run(partial(_Outputs, out, photos, args))
     assert report is not None
     if report.resumed == report.images and not args.quiet:

@@ -17,10 +17,10 @@ from ..config import load_config, load_plugins
 from ..config.loading import config_path
 from ..engine import SceneGraphTrainer
 from ..engine.launch import launch
-from ..engine.output_dir import CONFIG
 from ..engine.planning import plan_run
 from ..engine.run import TrainerClass, run
 from ..saved.checkpoint_file import last_checkpoint_in
+from ..saved.run_files import CONFIG, SECOND_CONFIG
 from ..utils.errors import InputError
 from . import report_errors
 from .options import add_plugins
@@ -92,7 +92,8 @@ def _config_file(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     if not path.exists() and shipped.is_file():  # an installed package has our configs too
         return shipped, {}
     last = last_checkpoint_in(path.parent)
-    if not (last and path.name == CONFIG and (args.resume or args.eval_only)):
+    runs_config = SECOND_CONFIG if path.with_name(SECOND_CONFIG).exists() else CONFIG
+    if not (last and path.name == runs_config and (args.resume or args.eval_only)):
         return path, {}
     # A run's own config stands for that run, wherever its folder is now.
     settings = {"OUTPUT_DIR": repr(str(path.parent))}
@@ -167,9 +168,9 @@ def _launch(main: Main, parser: argparse.ArgumentParser, argv: Sequence[str]) ->
         parser.error("give --train and --val, or --config-file")
     try:
         launch(partial(_in_each_process, main, args), args)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         hints = [] if args.eval_only else ["add --resume to go on"]
-        raise KeyboardInterrupt(*hints) from None
+        raise type(error)(*hints) from None
 
 
 def _in_each_process(main: Main, args: argparse.Namespace) -> None:

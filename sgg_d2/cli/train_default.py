@@ -12,6 +12,7 @@ from detectron2.config import CfgNode
 from ..checkpoint.load import saved_config
 from ..config import load_config, load_plugins
 from ..config.loading import config_path
+from ..data.checks import check_box_limit, checked_images, lacks_photos
 from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
 from ..datasets.pooling import SharedNames, commonest_attributes
@@ -23,8 +24,8 @@ from ..inference.detectors import DetectorOptions, load_detector
 from ..inference.extractor import FeatureExtractor
 from ..modeling.layout import model_layout
 from ..modeling.vocabulary import with_class_counts
-from ..saved.checkpoint_file import FINAL
 from ..saved.model import SHIPPED_MODELS, read_model
+from ..saved.run_files import FINAL
 from ..transforms.renaming import ClassMapper, read_merges
 from ..utils.errors import InputError
 from .options import add_overrides, add_plugins
@@ -81,6 +82,10 @@ def main(argv: Sequence[str], prog: str) -> None:
     for dataset in (*train, *val, *test):
         if not names.vocabulary(dataset).predicates:
             raise InputError(f"{dataset.path} has no relations, or only those that are dropped")
+    for dataset in (*val, *test):  # these are first used after the training
+        check_box_limit(dataset)
+        if model_layout(cfg).reads_pixels and not lacks_photos(cfg, dataset):
+            list(checked_images(cfg, dataset, dataset, photos=True))
     # Its names go into the bundle, so that predicting does not need the text model.
     detector = load_detector(cfg.PREDICT.DETECTOR, DetectorOptions()).vocabulary.objects
 

@@ -16,7 +16,7 @@ from ..datasets.open import open_as_stored, open_dataset
 from ..datasets.runs import open_runs
 from ..formats.options import ReadOptions
 from ..utils.errors import InputError
-from ..utils.files import check_output
+from ..utils.outputs import claim_outputs
 from ..viewer.app import create_app
 from ..viewer.pages import ViewerData
 from ..viewer.report import write_report
@@ -92,7 +92,7 @@ def main(argv: Sequence[str], prog: str) -> None:
             raise InputError("--port and --allow-host are for serving; leave them out with --out")
         if args.out.suffix.lower() not in (".html", ".htm") or args.out.is_dir():
             raise InputError(f"{args.out}: --out must name an .html file")
-        check_output([args.out], overwrite=args.overwrite)
+        claim_outputs([args.out], overwrite=args.overwrite)
     elif args.example:
         raise InputError("--example chooses the images of a report; add --out FILE")
     truth = open_as_stored(args.dataset, ReadOptions(any_names=True))

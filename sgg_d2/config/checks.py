@@ -1,6 +1,7 @@
 """Refusing settings that would fail deep inside Detectron2, and warning of unused ones."""
 
 import logging
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from operator import getitem
 
@@ -42,6 +43,38 @@ _POSITIVE_KEYS = (
     "MODEL.ROI_ATTRIBUTE_HEAD.FC_DIM",
     *(f"MODEL.ROI_RELATION_HEAD.{key}" for key in _POSITIVE_HEAD_KEYS),
 )
+# The largest value of each kind of key, by the end of its name, that a saved model may have.
+_LARGEST_SIZES = {
+    ("LAYERS", "STEPS", "NUM_CONV", "NUM_FC", "NUM_GROUPS", "DEPTH"): 1000,
+    ("RESOLUTION", "SAMPLING_RATIO"): 256,
+    ("MIN_SIZE_TEST", "VIT.SIZE", "DETECTOR_SIZE"): 16_384,
+}
+_WIDTHS = ("DIM", "DIMS", "CHANNELS", "WIDTH_PER_GROUP")
+_USUAL_WIDTH = 8192  # a larger one must be borne out by the weights
+
+
+def check_sizes(cfg: CfgNode, tensors: Callable[[], Iterable[torch.Tensor]]) -> None:
+    """Raise an InputError at a size so large that only trying to build the model would hurt.
+
+    Args:
+        tensors: Gives the saved model's weights. It is called only for an unusual width.
+    """
+    for key, value in _whole_numbers(cfg):
+        limit = next((x for ends, x in _LARGEST_SIZES.items() if key.endswith(ends)), value)
+        if key.endswith(_WIDTHS) and value > _USUAL_WIDTH:
+            limit = max([_USUAL_WIDTH, *(size for x in tensors() for size in x.shape)])
+        if value > limit and not key.startswith("SOLVER."):
+            raise InputError(f"{key} is {value:,}, and the limit for this model is {limit:,}")
+
+
+def _whole_numbers(node: CfgNode, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Yield each whole number of a config, those in lists too, after its full key."""
+    for name, value in node.items():
+        if isinstance(value, CfgNode):
+            yield from _whole_numbers(value, f"{prefix}{name}.")
+        else:
+            values = value if isinstance(value, (list, tuple)) else [value]
+            yield from ((prefix + name, x) for x in values if isinstance(x, int))
 
 
 def check_model_config(cfg: CfgNode) -> None:

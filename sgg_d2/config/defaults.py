@@ -27,6 +27,8 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.DATASETS.CLASS_ALIASES = ""
     # "SGD" or "AdamW".
     cfg.SOLVER.OPTIMIZER = "SGD"
+    # A run deletes all but this many of its newest checkpoints. With 0 it keeps them all.
+    cfg.SOLVER.CHECKPOINTS_KEPT = 0
     # Any of "sgdet", "sgcls", "predcls" and "forced".
     cfg.TEST.RELATION_MODES = ("sgdet",)
     # A protocol of docs/protocols.md. With "", each test set's format picks it.

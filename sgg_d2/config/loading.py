@@ -4,15 +4,16 @@ import logging
 from ast import literal_eval
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
-import yaml
 from detectron2.config import CfgNode
 
 from ..utils.errors import InputError, brief
-from ..utils.files import StrPath, yaml_problem
+from ..utils.files import StrPath, record_read
+from ..utils.yaml_files import parse_yaml
 from .plugins import default_config, named_parts
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,25 @@ _LISTS_OF_TEXT = (
     "DATASETS.DETECTION_FILES_TEST",
     "TEST.RELATION_MODES",
 )
+
+
+class _BadYaml(Exception):
+    """A config or one of its bases cannot be parsed. The message names that file."""
+
+
+class _CheckedFiles(CfgNode):
+    """Checks each file of a config, its _BASE_ files too, before Detectron2 parses it."""
+
+    @classmethod
+    def _open_cfg(cls, filename: str) -> IO[str]:
+        record_read(filename)
+        with super()._open_cfg(filename) as file:
+            text = file.read()
+        try:
+            parse_yaml(text)
+        except InputError as error:
+            raise _BadYaml(f"{filename}: {error}") from None
+        return StringIO(text)
 
 
 def config_path(name: str) -> Path:
@@ -52,7 +72,7 @@ def load_config(
     with _reported(path):
         # Not merge_from_file, which takes a file without VERSION and with MODEL.WEIGHT for a
         # config of the first Detectron2 and renames its keys.
-        values = CfgNode.load_yaml_with_base(str(path), allow_unsafe=False)
+        values = _CheckedFiles.load_yaml_with_base(str(path), allow_unsafe=False)
     return config_from_values(values, path, overrides, defaults)
 
 
@@ -86,9 +106,8 @@ def _reported(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or error}") from None
-    except yaml.YAMLError as error:
-        file = getattr(getattr(error, "problem_mark", None), "name", path)
-        raise InputError(f"{file}: {yaml_problem(error)}") from None
+    except _BadYaml as error:
+        raise InputError(str(error)) from None
     except RecursionError:
         raise InputError(f"{path}: its _BASE_ files include each other") from None
     except UnicodeDecodeError:

@@ -1,13 +1,14 @@
-"""Data loaders from a config. Labels are read once here, so that bad ones stop a run at once."""
+"""Data loaders from a config. Data is read once here, so that a fault stops a run at once."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import build_detection_test_loader, build_detection_train_loader
-from torch.utils.data import ConcatDataset
+from detectron2.data import MapDataset, build_detection_test_loader
+from detectron2.data.build import trivial_batch_collator
+from detectron2.utils import comm
+from torch.utils.data import ConcatDataset, DataLoader
 
 from ..catalog.datasets import load_dataset
 from ..catalog.dicts import DatasetDicts
@@ -19,19 +20,23 @@ from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..transforms.renaming import ClassMapper
 from ..utils.errors import InputError
-from ..utils.images import check_image_size, read_header
-from ..utils.orientation import AS_STORED
+from ..utils.files import digest
+from ..utils.images import image_size
 from ..utils.system import usable_cores
 from ..vocabulary import Vocabulary
+from .checks import check_box_limit, checked_classes, checked_images, lacks_photos
 from .mapper import SceneGraphMapper
+from .order import DrawnImages, TrainingOrder, sampler_of_seed
 
 logger = logging.getLogger(__name__)
 
 
 def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> Any:
-    """Build Detectron2's training loader over DATASETS.TRAIN, whose entries may also be paths.
+    """Build a training loader over DATASETS.TRAIN, whose entries may also be paths.
 
-    It checks every image's labels first, and adds the boxes of DATASETS.DETECTION_FILES_TRAIN.
+    It checks every image and its labels first, and adds the boxes of
+    DATASETS.DETECTION_FILES_TRAIN. It draws images as Detectron2's loader does, but a resumed run
+    can go on at its place in them.
 
     Args:
         mapper: By default, `SceneGraphMapper(cfg, True)`.
@@ -43,23 +48,67 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
         raise InputError("DATASETS.TRAIN is empty")
     mapper = mapper or SceneGraphMapper(cfg, True)
     parts = []
+    summaries: list[_Summary] = []
     for name in cfg.DATASETS.TRAIN:
         dataset = load_dataset(name)
         detections = None
         if train_boxes == "file":
             detections = _load_detections(cfg, "TRAIN", name, dataset, mapper.vocabulary)
         photos = not lacks_photos(cfg, dataset)
-        graphs = _checked_classes(dataset, mapper.vocabulary)
-        graphs = _checked_pictures(cfg, dataset, graphs, photos)
-        counts = np.array([(len(g.boxes), len(g.predicates)) for g in graphs]).reshape(-1, 2)
-        rows = np.flatnonzero((counts[:, 0] > 0) | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS))
-        if not len(rows):
+        graphs = checked_classes(dataset, mapper.vocabulary)
+        graphs = checked_images(cfg, dataset, graphs, photos)
+        of_set = list(map(_summary, graphs))
+        if train_boxes == "truth":
+            check_box_limit(dataset)
+        keeps_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        rows = [row for row, summary in enumerate(of_set) if summary.boxes or keeps_empty]
+        if not rows:
             raise InputError(f"{dataset.path}: there is no image to train on")
-        boxes, triplets = counts.sum(axis=0)
+        boxes = sum(summary.boxes for summary in of_set)
+        triplets = sum(summary.triplets for summary in of_set)
         logger.info(f"Training on {name}: {len(rows)} images, {boxes} boxes, {triplets} triplets.")
-        parts.append(DatasetDicts(dataset, rows.tolist(), detections, photos))
-    return build_detection_train_loader(
-        cfg, dataset=ConcatDataset(parts), mapper=mapper, num_workers=_workers(cfg)
+        parts.append(DatasetDicts(dataset, rows, detections, photos))
+        summaries += [of_set[row] for row in rows]
+    records: ConcatDataset = ConcatDataset(parts)
+    return DataLoader(
+        DrawnImages(MapDataset(records, mapper)),
+        batch_sampler=_training_order(cfg, records, summaries),  # type: ignore[arg-type]
+        num_workers=_workers(cfg),
+        collate_fn=trivial_batch_collator,
+    )
+
+
+class _Summary(NamedTuple):
+    """What the log and the order of training need to know of an image."""
+
+    boxes: int
+    triplets: int
+    is_wide: bool
+    digest: bytes
+
+
+def _summary(graph: SceneGraph) -> _Summary:
+    arrays = graph.boxes, graph.labels, graph.relations, graph.attributes
+    content = digest([ascii(graph.image_id).encode(), *(x.tobytes() for x in arrays)])
+    size = (graph.width, graph.height) if graph.width else image_size(graph.image_path or b"")
+    is_wide = size is not None and (size[0] or 0) > (size[1] or 0)
+    return _Summary(len(graph.boxes), len(graph.predicates), is_wide, content.encode())
+
+
+def _training_order(cfg: CfgNode, records: Any, summaries: list[_Summary]) -> TrainingOrder:
+    processes = comm.get_world_size()
+    if cfg.SOLVER.IMS_PER_BATCH % processes:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which {processes} processes "
+            "cannot share evenly"
+        )
+    grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+    return TrainingOrder(
+        sampler_of_seed(cfg, records),
+        batch_size=cfg.SOLVER.IMS_PER_BATCH // processes,
+        groups=np.array([grouping and summary.is_wide for summary in summaries]),
+        digest=digest(summary.digest for summary in summaries),
+        seed=int(comm.shared_random_seed()),
     )
 
 
@@ -76,32 +125,15 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
     if mode == "sgdet" and (_detection_file(cfg, "TEST", name) or not layout.detector):
         detections = _load_detections(cfg, "TEST", name, dataset, vocabulary)
     gives_labels = mode in ("predcls", "forced")
-    graphs = _checked_classes(dataset, vocabulary) if gives_labels else iter(dataset)
+    graphs = checked_classes(dataset, vocabulary) if gives_labels else iter(dataset)
     photos = not lacks_photos(cfg, dataset)
-    for _ in _checked_pictures(cfg, dataset, graphs, photos):
+    for _ in checked_images(cfg, dataset, graphs, photos):
         pass
+    if mode != "sgdet" and cfg.MODEL.RELATION_ON:
+        check_box_limit(dataset)
     records = DatasetDicts(dataset, list(dataset.positions.values()), detections, photos)
     workers = _workers(cfg) if layout.reads_pixels else 0
     return build_detection_test_loader(records, mapper=mapper, num_workers=workers)
-
-
-def lacks_photos(cfg: CfgNode, dataset: SceneGraphDataset) -> bool:
-    """Return whether the model would read photos, but will do without since the dataset has none.
-
-    A dataset that has only some of the photos that it names is damaged, and is refused.
-    """
-    if not model_layout(cfg).optional_pixels or any(map(_has_photo, dataset)):
-        return False
-    if named := next((graph.image_path for graph in dataset if graph.image_path), None):
-        logger.warning(
-            f"No photo of {dataset.path} is there (such as {named}), so the model sees only its "
-            "names and boxes."
-        )
-    return True
-
-
-def _has_photo(graph: SceneGraph) -> bool:
-    return graph.has_picture or "://" in (graph.image_path or "")  # PathManager opens URLs
 
 
 def _workers(cfg: CfgNode) -> int:
@@ -136,69 +168,3 @@ def _load_detections(
     aliases = cfg.DATASETS.CLASS_ALIASES
     classes = ClassMapper(vocabulary, find_file(aliases) if aliases else None)
     return join_detections(detections, dataset, classes)
-
-
-def _checked_classes(dataset: SceneGraphDataset, vocabulary: Vocabulary) -> Iterator[SceneGraph]:
-    """Yield the dataset's graphs, and raise at one that has a class that the model lacks."""
-    is_unknown = dataset.vocabulary.positions_in(vocabulary, "objects") < 0
-    for index, graph in enumerate(dataset):
-        unknown = graph.labels[is_unknown[graph.labels]]
-        if len(unknown):
-            name = dataset.vocabulary.objects[unknown.max()]
-            raise InputError(
-                f"{dataset.place(index)}: the model has no object class {name!r}; it knows those "
-                "that its training sets use or declare"
-            )
-        yield graph
-
-
-def _checked_pictures(
-    cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph], photos: bool
-) -> Iterator[SceneGraph]:
-    """Yield `graphs`, and raise at one without the picture or the size that the model needs."""
-    layout = model_layout(cfg)
-    adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
-    inverted = []
-    rotated = []
-    for index, graph in enumerate(graphs):
-        lacks_size = graph.normalized and graph.width is None
-        if lacks_size and adds_a_pixel:
-            raise InputError(
-                f"{dataset.place(index)}: its boxes are normalised, and the overlap filter of "
-                "MODEL.LEGACY_BOX_ARITHMETIC needs pixels; add the photos, or turn that off"
-            )
-        if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
-            inverted.append(dataset.place(index))
-        names_a_photo = bool(graph.image_path or graph.image_loader)
-        reads_pixels = photos and layout.reads_pixels
-        reads_pixels &= names_a_photo or not layout.optional_pixels
-        if reads_pixels and _check_picture(graph, dataset.place(index)) != AS_STORED:
-            rotated.append(graph.image_path)
-        yield graph
-    if rotated:
-        logger.warning(
-            f"{rotated[0]}: viewers turn this photo by its EXIF data ({len(rotated)} are like it). "
-            "Boxes are taken to be for the pixels as stored; see docs/formats.md."
-        )
-    if inverted:
-        logger.warning(
-            f"{inverted[0]}: a box ends before it starts ({len(inverted)} images have one). "
-            "Boxes are x1, y1, x2, y2, and not x, y, width, height."
-        )
-
-
-def _check_picture(graph: SceneGraph, place: str) -> int:
-    """Raise unless the graph has a picture of the stated size. Return its EXIF orientation."""
-    path = graph.image_path
-    if not _has_photo(graph):
-        lack = f"{path} is missing" if path else "there is none"
-        raise InputError(f"{place}: the model needs the picture, and {lack}")
-    if graph.normalized and graph.width is None:
-        raise InputError(f"{place}: normalised boxes need a width and a height")
-    header = read_header(path) if path and not graph.image_loader else None
-    if header is None:
-        return AS_STORED
-    size, orientation = header
-    if graph.width and graph.height:
-        check_image_size(str(path), size, (graph.width, graph.height))
-    return orientation

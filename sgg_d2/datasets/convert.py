@@ -12,10 +12,12 @@ from tqdm import tqdm
 from ..dataset import DatasetView, SceneGraphDataset
 from ..formats.coco.writer import photo_folder, write_coco
 from ..formats.jsonl import write_jsonl
-from ..formats.tsv.writer import write_tsv
+from ..formats.tsv.writer import side_file, write_tsv
 from ..graph import SceneGraph
 from ..utils.errors import InputError
-from ..utils.files import is_gzipped, plain_suffix
+from ..utils.files import is_gzipped, plain_suffix, read_text
+from ..utils.outputs import claim_outputs
+from ..utils.yaml_files import read_yaml
 
 _JSONL = "JSON Lines"
 _COCO = "COCO JSON"
@@ -63,17 +65,41 @@ _GRAPH_CONTENT: dict[str, tuple[Callable[[SceneGraph], bool], set[str]]] = {
 }
 
 
-def existing_files(target: Path) -> list[Path]:
-    """Return the existing files and folders that converting to `target` would replace."""
+def claim_target(source: SceneGraphDataset, target: Path, images: bool, overwrite: bool) -> None:
+    """Raise an InputError unless `convert` may write `target`, and the files that go beside it.
+
+    Even with `overwrite`, a file beside the target is replaced only if the old target names it.
+    """
+    side_files = _side_files(source, target, images)
+    claim_outputs([target, *side_files], inputs=source.source_files(), overwrite=overwrite)
+    for path in filter(Path.exists, side_files):
+        if not _names_file(target, path):
+            raise InputError(f"{path} exists, and is not part of {target}; choose another name")
+
+
+def _side_files(source: SceneGraphDataset, target: Path, images: bool) -> list[Path]:
+    """Return the files and folders that converting writes beside `target`."""
     target_format = _FORMAT_OF_SUFFIX.get(plain_suffix(target))
-    outputs = [target]
     if target_format == _TSV_DATASET:
-        tables = ("linelist", "label", "hw", "img", "predictedbbox")
-        outputs.append(target.with_suffix(".labelmap.json"))
-        outputs += [target.with_suffix(f".{table}.tsv") for table in tables]
-    elif target_format == _COCO:
-        outputs.append(photo_folder(target))
-    return [path for path in outputs if path.exists()]
+        keys = ["labelmap", "linelist", "label", "hw"]
+        if images:
+            keys.append("img")
+        if source.detections is not None:
+            keys.append("predictedbbox")
+        return [side_file(target, key) for key in keys]
+    if target_format == _COCO and images and any(graph.image_loader for graph in source[:1]):
+        return [photo_folder(target)]
+    return []
+
+
+def _names_file(target: Path, path: Path) -> bool:
+    """Return whether the existing dataset `target` refers to a file or a folder beside it."""
+    if not target.is_file():
+        return False
+    if path.is_dir():
+        return f'"{path.name}/' in read_text(target)
+    entries = read_yaml(target)
+    return isinstance(entries, dict) and path.name in entries.values()
 
 
 def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> list[str]:

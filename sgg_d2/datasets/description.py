@@ -190,9 +190,6 @@ class _Selection(DatasetView):
         self._rows = rows
         self._new_ids = new_ids
 
-    def source_files(self) -> list[Path]:
-        return [*super().source_files(), *self.source.source_files()]
-
     def __len__(self) -> int:
         return len(self._rows)
 

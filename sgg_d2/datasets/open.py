@@ -25,7 +25,8 @@ from ..formats.visual_genome.raw import find_raw_vg_file, read_raw_vg
 from ..formats.vrd import is_vrd, read_vrd
 from ..formats.yolo import YoloFolder, is_yolo
 from ..utils.errors import InputError, located
-from ..utils.files import StrPath, open_binary, plain_suffix, read_json, read_yaml, separate_split
+from ..utils.files import StrPath, open_binary, plain_suffix, read_json, separate_split
+from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
 from .builtin import BUILTIN_DATASETS, builtin_path, warn_if_nonstandard_size
 from .description import Description

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -25,6 +24,8 @@ from detectron2.utils import comm
 
 from ..distributed import silenced_stdout
 from ..utils.errors import InputError, message_of
+from ..utils.files import recording_reads
+from ..utils.system import exit_with_parent, raising_at_sigterm
 
 Work = Callable[[], None]
 
@@ -227,11 +228,11 @@ def _reporting_lost_contact() -> Iterator[None]:
 @contextmanager
 def _as_child(parent: Connection) -> Iterator[None]:
     """Send an InputError or OSError to the parent and exit. Also exit if the parent dies."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     if sys.platform == "linux":  # spawned data loader workers would each copy the dataset
         multiprocessing.set_start_method("fork", force=True)
     try:
-        with _reporting_lost_contact():
+        with _reporting_lost_contact(), raising_at_sigterm(), recording_reads():
             yield
     except (InputError, OSError) as error:
         lost_contact = isinstance(error, _LostContact)
@@ -244,10 +245,3 @@ def _as_child(parent: Connection) -> Iterator[None]:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report the worker's death
             worker.terminate()
         os._exit(1)  # a clean shutdown of NCCL would wait for the other processes
-
-
-def _exit_with_parent() -> None:
-    process = multiprocessing.parent_process()
-    assert process is not None
-    process.join()
-    os._exit(1)

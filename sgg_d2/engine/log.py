@@ -12,6 +12,8 @@ from pathlib import Path
 
 from detectron2.utils import comm
 
+from ..utils.errors import printable_lines
+
 _LOGGERS = ("detectron2", "fvcore", "sgg_d2")
 
 
@@ -30,7 +32,8 @@ class _LogFile(_LenientHandler, logging.FileHandler):
 class _TerminalFormat(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname}: " if record.levelno > logging.INFO else ""
-        return f"[{self.formatTime(record, '%m/%d %H:%M:%S')}] {level}{record.message}"
+        time = self.formatTime(record, "%m/%d %H:%M:%S")
+        return f"[{time}] {level}{printable_lines(record.message)}"
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -14,12 +14,10 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
+from ..saved.run_files import RESULTS
 from ..utils.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-CONFIG = "config.yaml"
-RESULTS = "inference"
 
 
 def results_folder(cfg: CfgNode, dataset_name: str, mode: str) -> Path:
@@ -53,17 +51,13 @@ def lock_output_dir(folder: Path) -> Iterator[None]:
 
 
 def archive_files(
-    folder: Path,
-    paths: Collection[Path],
-    overwrite: bool = False,
-    keep_in_place: Path | None = None,
+    folder: Path, paths: Collection[Path], keep_in_place: Path | None = None
 ) -> Path | None:
     """Move files and folders into a new archive, `folder`/earlier/N.
 
     Args:
         folder: the folder that holds `paths`.
         paths: what to archive.
-        overwrite: delete them instead.
         keep_in_place: one of `paths` that also remains where it is.
 
     Returns:
@@ -72,14 +66,25 @@ def archive_files(
     if not paths:
         return None
     archive = _archive_path(folder, _count_archives(folder) + 1)
-    archive.mkdir(parents=True)
     for path in paths:
+        target = archive / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
         transfer = _link_or_copy if path == keep_in_place else os.rename
-        transfer(path, archive / path.name)
-    if overwrite:
-        shutil.rmtree(archive)
-        _remove_empty(archive.parent)
-    return None if overwrite else archive
+        transfer(path, target)
+        _remove_empty(*_folders_between(path, folder))
+    return archive
+
+
+def delete_files(folder: Path, paths: Collection[Path]) -> None:
+    """Delete files under `folder`, and the subfolders that this leaves empty."""
+    for path in paths:
+        path.unlink()
+        _remove_empty(*_folders_between(path, folder))
+
+
+def _folders_between(path: Path, folder: Path) -> Sequence[Path]:
+    """Return the folders above `path` and below `folder`, innermost first."""
+    return path.parents[: len(path.relative_to(folder).parts) - 1]
 
 
 @contextmanager
@@ -105,10 +110,7 @@ def backup_replaced(folder: Path, files: Collection[Path]) -> Iterator[None]:
     finally:
         # Backups are kept by folder, so that predictions and their metrics stay together.
         changed_folders = {x.parent for x in files if not _is_unchanged(x, inodes[x], backups[x])}
-        for file, backup in backups.items():
-            if file.parent not in changed_folders:
-                backup.unlink()
-                _remove_empty(*backup.parents[: len(backup.relative_to(folder).parts) - 1])
+        delete_files(folder, [backups[x] for x in files if x.parent not in changed_folders])
         if changed_folders:
             logger.info(f"The old versions of the files that this run replaced are in {archive}.")
 

@@ -15,9 +15,10 @@ from ..modeling.layout import model_layout
 from ..modeling.relation.predictor import predictor_class
 from ..modeling.vocabulary import model_vocabulary, with_class_counts
 from ..saved import SavedModel, find_model, read_model
-from ..saved.checkpoint_file import TAG, checkpoints_in, last_checkpoint_in
+from ..saved.checkpoint_file import last_checkpoint_in
+from ..saved.run_files import TAG, checkpoints_in
 from ..saved.timm import is_timm_name
-from ..utils.errors import InputError
+from ..utils.errors import InputError, abbreviate
 from ..vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ def plan_run(
         last = last_whole_checkpoint(cfg)
         if last:
             _plan_resuming(plan, last, named)
+        if plan.resumes:
+            _warn_of_other_sets(cfg)
     plan.vocabulary = model_vocabulary(cfg, testing=eval_only)
     plan.cfg = with_class_counts(with_vit_revision(cfg), plan.vocabulary)
     return plan
@@ -117,6 +120,19 @@ def _plan_resuming(plan: Plan, last: Path, named: str) -> None:
             logger.warning(f"The run continues from {last}. To go back to {named}, {fix}.")
     plan.cfg.MODEL.WEIGHTS = str(last)
     plan.resumes = True
+
+
+def _warn_of_other_sets(cfg: CfgNode) -> None:
+    """Compare the training sets by name, if the checkpoint has no digest of their content."""
+    saved = read_model(cfg.MODEL.WEIGHTS)
+    if "order" in saved.checkpoint.get("trainer", {}).get("_trainer", {}):
+        return
+    before = list(saved.config.get("DATASETS", {}).get("TRAIN", ()))
+    if before and before != list(cfg.DATASETS.TRAIN):
+        logger.warning(
+            f"This run was trained on {abbreviate(before)}, and goes on with "
+            f"{abbreviate(cfg.DATASETS.TRAIN)}. To start afresh, drop --resume."
+        )
 
 
 def _started_from(checkpoint: SavedModel, weights: str, in_output_dir: bool) -> bool | None:

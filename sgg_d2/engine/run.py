@@ -19,18 +19,14 @@ from tqdm import tqdm
 from ..checkpoint.checkpointer import SceneGraphCheckpointer
 from ..checkpoint.initialize import initialize
 from ..distributed import check_shared_folder
-from ..saved.checkpoint_file import FINAL, TAG, checkpoints_in, tag_as_last
+from ..saved.run_files import FINAL
 from ..utils.errors import InputError
-from ..utils.files import atomic_write, check_output, name_file_if_disk_full, remove_partial_files
-from .log import logging_to
-from .output_dir import (
-    CONFIG,
-    RESULTS,
-    archive_files,
-    backup_replaced,
-    lock_output_dir,
-    results_folder,
+from ..utils.outputs import (
+    name_file_if_disk_full,
 )
+from .claiming import claim_output_dir
+from .log import logging_to
+from .output_dir import lock_output_dir
 from .planning import Plan, has_trainable_parts, plan_run
 from .trainer import SceneGraphTrainer
 
@@ -52,6 +48,7 @@ def run(
     with (
         name_file_if_disk_full(folder),
         logging_to(folder, terminal=not quiet),
+        _reporting_dead_workers(),
         ExitStack() as stack,
     ):
         check_shared_folder(folder)
@@ -66,7 +63,8 @@ def run(
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
         if plan.eval_only:
             model = trainer_class.load_model(cfg)
-            with _claim_output_dir(plan):
+            _check_test_sets(trainer_class, plan)
+            with claim_output_dir(plan):
                 _test(trainer_class, cfg, model)
         else:
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
@@ -84,7 +82,7 @@ def run_quietly(cfg: CfgNode, *, eval_only: bool = False) -> None:
 
 
 def _check_test_sets(trainer_class: TrainerClass, plan: Plan) -> None:
-    """Find a bad test set now, and not after the training."""
+    """Find a bad test set now, and not after the training or the other tests."""
     for name in plan.cfg.DATASETS.TEST:
         for mode in plan.cfg.TEST.RELATION_MODES:
             trainer_class.build_test_loader(plan.cfg, name, mode, plan.vocabulary)
@@ -97,7 +95,7 @@ def _save_and_test_untrained(trainer_class: TrainerClass, plan: Plan) -> None:
     initialize(model, plan.cfg)
     checkpointer = SceneGraphCheckpointer(model, plan.cfg)
     checkpointer.record_starting_weights(plan.cfg.MODEL.WEIGHTS)
-    with _claim_output_dir(plan):
+    with claim_output_dir(plan):
         checkpointer.save("model_final")
         _test(trainer_class, plan.cfg, model)
 
@@ -111,7 +109,7 @@ def _train(trainer_class: TrainerClass, plan: Plan, hooks: Sequence[HookBase]) -
         trainer.checkpointer.record_starting_weights(plan.named_weights)
     else:
         trainer.resume_or_load(resume=False)
-    with _claim_output_dir(plan):
+    with claim_output_dir(plan):
         if trainer.start_iter >= trainer.max_iter:
             logger.info("Training has already reached SOLVER.MAX_ITER.")
             if not Path(cfg.OUTPUT_DIR, FINAL).exists():  # a kill came just before it
@@ -121,8 +119,11 @@ def _train(trainer_class: TrainerClass, plan: Plan, hooks: Sequence[HookBase]) -
         try:
             trainer.train()
         except KeyboardInterrupt:
-            with suppress(FloatingPointError):
-                trainer.save_last_step()
+            _save_last_step(trainer)
+            raise
+        except RuntimeError as error:
+            if _is_dead_worker(error):
+                _save_last_step(trainer)
             raise
         except FloatingPointError as error:
             raise InputError(
@@ -131,62 +132,32 @@ def _train(trainer_class: TrainerClass, plan: Plan, hooks: Sequence[HookBase]) -
             ) from None
 
 
+def _is_dead_worker(error: RuntimeError) -> bool:
+    return str(error).startswith("DataLoader worker")  # torch has no class for this error
+
+
+@contextmanager
+def _reporting_dead_workers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_dead_worker(error):
+            raise
+        raise InputError(
+            "a data loader's worker has died, usually for lack of memory; lower "
+            "DATALOADER.NUM_WORKERS, and add --resume to go on"
+        ) from None
+
+
+def _save_last_step(trainer: SceneGraphTrainer) -> None:
+    with suppress(FloatingPointError):
+        trainer.save_last_step()
+
+
 def _test(trainer_class: TrainerClass, cfg: CfgNode, model: Any) -> None:
     results = trainer_class.test(cfg, model)
     if comm.is_main_process():
         verify_results(cfg, results)
-
-
-@contextmanager
-def _claim_output_dir(plan: Plan) -> Iterator[None]:
-    """Set earlier results aside and write the config. Until here, no file has changed."""
-    cfg = plan.cfg
-    folder = Path(cfg.OUTPUT_DIR)
-    comm.synchronize()  # every process has read its weights
-    with ExitStack() as stack:
-        if comm.is_main_process():
-            # A test leaves the config of the training where it is.
-            tests_a_run = plan.eval_only and checkpoints_in(folder)
-            config = folder / RESULTS / CONFIG if tests_a_run else folder / CONFIG
-            if not plan.eval_only:
-                remove_partial_files(folder, ["model_*.pth", TAG, CONFIG])
-            if plan.rewinds or not (plan.eval_only or plan.resumes):
-                _archive_previous_run(plan)
-            elif not plan.overwrite:
-                files = [config if plan.eval_only else folder / FINAL, *_result_files(cfg)]
-                stack.enter_context(backup_replaced(folder, [x for x in files if x.exists()]))
-            with atomic_write(config) as file:
-                file.write(cfg.dump().encode())
-        comm.synchronize()
-        yield
-
-
-def _result_files(cfg: CfgNode) -> Iterator[Path]:
-    for name in cfg.DATASETS.TEST:
-        for mode in cfg.TEST.RELATION_MODES:
-            for file in ("predictions.jsonl", "metrics.json", "submission.csv"):
-                yield results_folder(cfg, name, mode) / file
-
-
-def _archive_previous_run(plan: Plan) -> None:
-    """Archive the previous run's files, so that --resume cannot pick up its checkpoints."""
-    folder = Path(plan.cfg.OUTPUT_DIR)
-    weights = Path(plan.cfg.MODEL.WEIGHTS)
-    paths = checkpoints_in(folder)
-    start = next((x for x in paths if x.resolve() == weights.resolve()), None)
-    if start and plan.rewinds:
-        paths = [x for x in paths if x.name > start.name]
-    paths += [folder / name for name in (RESULTS, CONFIG, TAG) if (folder / name).exists()]
-    if paths == [folder / CONFIG] and paths[0].read_bytes() == plan.cfg.dump().encode():
-        return  # the same run, stopped before its first checkpoint
-    if plan.overwrite:
-        check_output(paths, inputs=[weights])
-    # The starting weights stay in place, since the same command must find them again.
-    archive = archive_files(folder, paths, plan.overwrite, keep_in_place=start)
-    if archive:
-        logger.warning(f"An earlier run's files have moved to {archive}.")
-    if start and plan.rewinds:
-        tag_as_last(start)
 
 
 class _ProgressBar(HookBase):

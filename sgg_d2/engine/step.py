@@ -1,16 +1,24 @@
 """One step of training, in full or mixed precision and on any device."""
 
+import logging
 import time
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from detectron2.engine import SimpleTrainer
+from detectron2.utils import comm
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..data.order import TrainingOrder
 from ..modeling.precision import in_precision
 from ..utils.errors import abbreviate
 from ..utils.system import uninterrupted
+from .random_state import random_state, set_random_state
+
+logger = logging.getLogger(__name__)
 
 
 class _ReachAllParameters(torch.autograd.Function):
@@ -46,7 +54,13 @@ class TrainingStep(SimpleTrainer):
     last_finished: int | None = None
 
     def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str) -> None:
-        super().__init__(model, loader, optimizer)
+        # Detectron2 would start the loader at once, before a resumed run has found its place.
+        super().__init__(model, (), optimizer)
+        self.data_loader = loader
+        self._batches: Iterator[Any] | None = None
+        self._order = getattr(loader, "batch_sampler", None)
+        self._steps = 0  # since this process began
+        self._random_state: dict[str, Any] | None = None  # after the last step
         self._precision = precision
         self._device = next(model.parameters()).device
         self.grad_scaler = torch.GradScaler(self._device.type, enabled=precision == "float16")
@@ -56,8 +70,18 @@ class TrainingStep(SimpleTrainer):
     def run_step(self) -> None:
         """Train on the next batch. A step whose loss is not finite leaves the parameters alone."""
         start = time.perf_counter()
-        batch = next(self._data_loader_iter)
+        if self._batches is None:
+            self._batches = iter(self.data_loader)
+        if self._random_state is not None:  # so that a test or a restart in between changes nothing
+            set_random_state(self._random_state)
+        batch = next(self._batches)
         data_time = time.perf_counter() - start
+        # Half a step would leave norm statistics that no unbroken run has. But one of several
+        # processes must stay free to stop, because it may be waiting for another that has died.
+        with nullcontext() if self._synchronized else uninterrupted():
+            self._learn_from(batch, data_time)
+
+    def _learn_from(self, batch: list[dict[str, Any]], data_time: float) -> None:
         try:
             with in_precision(self._precision, self._device):
                 losses = self.model(batch)
@@ -80,14 +104,29 @@ class TrainingStep(SimpleTrainer):
             self.grad_scaler.step(self.optimizer)
             self.grad_scaler.update()
             self.last_finished = self.iter
+            self._steps += 1
+            self._random_state = random_state()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
+        state = {**super().state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
+        state["random"] = self._random_state
+        if isinstance(self._order, TrainingOrder):
+            state["order"] = self._order.state_after(self._steps)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if state_dict.get("grad_scaler"):  # empty if the run was saved in another precision
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+        if comm.is_main_process():  # the others would all get the same random numbers
+            self._random_state = state_dict.get("random")
+        if not isinstance(self._order, TrainingOrder):
+            logger.warning("This data loader cannot skip the images that the run has seen.")
+        else:
+            # A checkpoint without an order has drawn that of its SEED, which is this run's too.
+            self._order.go_on_from(
+                state_dict.get("order") or self._order.state_after(self.iter + 1)
+            )
 
 
 def _diverged(problem: str, batch: list[dict[str, Any]]) -> FloatingPointError:

@@ -48,13 +48,7 @@ class SceneGraphTrainer(DefaultTrainer):
         TrainerBase.__init__(self)
         if not logging.getLogger("detectron2").isEnabledFor(logging.INFO):
             setup_logger()
-        processes = comm.get_world_size()
-        cfg = self.auto_scale_workers(cfg, processes)
-        if cfg.SOLVER.IMS_PER_BATCH % processes:
-            raise InputError(
-                f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, which {processes} processes "
-                "cannot share evenly"
-            )
+        cfg = self.auto_scale_workers(cfg, comm.get_world_size())
         precision = training_precision(cfg.SOLVER.AMP.ENABLED, cfg.MODEL.DEVICE)
         if precision == "bfloat16":
             logger.warning("SOLVER.AMP.ENABLED uses bfloat16 here, which is slow on most CPUs.")
@@ -233,7 +227,8 @@ class SceneGraphTrainer(DefaultTrainer):
             raise InputError("it was trained with another SOLVER.OPTIMIZER")
         state_dict = copy.deepcopy(state_dict)  # or the optimizer would keep the file mapped
         base_rates = self.scheduler.base_lrs
-        super().load_state_dict(state_dict)
+        TrainerBase.load_state_dict(self, state_dict)
+        self._trainer.iter = self.iter
         self._trainer.load_state_dict(state_dict["_trainer"])
         # The position in the schedule is the checkpoint's, but its shape and height the config's.
         self.scheduler.base_lrs = base_rates

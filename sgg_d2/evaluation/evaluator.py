@@ -19,9 +19,11 @@ from ..formats.open_images.submission import write_submission
 from ..metrics.report import format_result, summary
 from ..metrics.scorer import Scorer
 from ..metrics.tally import Tally
+from ..saved.run_files import RESULT_FILES
 from ..structures import to_scene_graph
 from ..utils.errors import InputError, located
-from ..utils.files import StrPath, atomic_write, draft_file, remove_partial_files, write_json
+from ..utils.files import StrPath
+from ..utils.outputs import atomic_write, clear_abandoned_drafts, draft_file, write_json
 from ..vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -175,6 +177,6 @@ class SceneGraphEvaluator(DatasetEvaluator):
             # Inside, so that a full disk leaves the earlier pair of files as it was.
             file.flush()
             write_json(folder / "metrics.json", result)
-        remove_partial_files(folder, [_PREDICTIONS])
+        clear_abandoned_drafts(folder / name for name in RESULT_FILES)
         if self._vocabulary.codes:
             write_submission(folder / "submission.csv", open_dataset(predictions))

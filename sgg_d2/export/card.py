@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from ..metrics.report import summary
 from ..modeling.layout import model_layout
 from ..saved import bundle
-from ..saved.checkpoint_file import FINAL
+from ..saved.run_files import FINAL
 from ..utils.files import read_json
 
 

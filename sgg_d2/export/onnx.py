@@ -13,7 +13,7 @@ from torch import Tensor
 from ..modeling import SceneGraphRCNN, SceneGraphROIHeads
 from ..modeling.relation.predictor import predictor_class
 from ..utils.errors import InputError
-from ..utils.files import atomic_write
+from ..utils.outputs import atomic_write
 from .onnx_graphs import RelationGraph, WholeModelGraph
 
 OPSET = 18  # aligned ROIAlign needs 16, and a scatter that takes the least 18

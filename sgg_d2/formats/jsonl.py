@@ -26,8 +26,9 @@ from ..utils.errors import (
     located,
     skippable,
 )
-from ..utils.files import StrPath, atomic_write, parse_json, portable_path
+from ..utils.files import StrPath, parse_json, portable_path
 from ..utils.images import image_size
+from ..utils.outputs import atomic_write
 from ..vocabulary import KINDS, Vocabulary
 from .objects import ObjectSchema, format_objects, parse_objects
 from .text.json import (

@@ -7,7 +7,8 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
 from ..utils.errors import InputError, brief, located
-from ..utils.files import plain_suffix, read_text, read_yaml
+from ..utils.files import plain_suffix, read_text
+from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
 from .label_map import read_label_map
 from .options import ReadOptions

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from detectron2.utils import comm
@@ -16,13 +17,14 @@ from ..datasets.images import InputImage, InputImages
 from ..distributed import check_shared_folder, gather_without_timeout
 from ..graph import SceneGraph
 from ..utils.errors import InputError, StaleIndexError, located
-from ..utils.files import digest, name_file_if_disk_full
+from ..utils.files import digest
 from ..utils.images import check_image_size, decode_with_orientation
 from ..utils.orientation import AS_STORED, stored_boxes
+from ..utils.outputs import name_file_if_disk_full
 from ..utils.system import run_in_threads
 from ..vocabulary import Vocabulary
 from .image_model import ImageInput, ImageModel
-from .journal import JobWriter, Shards, ranges_for_process
+from .journal import IMAGE_CONTENTS, JobWriter, Shards, ranges_for_process
 
 
 @dataclass
@@ -171,17 +173,34 @@ class ImageJob:
         return {
             **self.model.fingerprint(),
             "names": digest([ascii(self.model.vocabulary).encode()]),
-            "images": digest([listing, self._first_image()]),
+            "images": digest([listing, _content_of(self.photos[0])]),
+            IMAGE_CONTENTS: self._digest_of_images(),
             "boxes": self.boxes and self.boxes.digest,
             **self.settings,
         }
 
-    def _first_image(self) -> bytes:
-        """Return the first image's bytes, which tell apart folders with the same file names."""
-        try:
-            return self.photos[0].read()
-        except InputError:
-            return b""
+    def _digest_of_images(self) -> str:
+        """Return a digest of every image's bytes. Processes share the reading."""
+        indices = range(len(self.photos))[comm.get_rank() :: comm.get_world_size()]
+        digests = run_in_threads(partial(_digest_of, self.photos[index]) for index in indices)
+        hidden = None if comm.is_main_process() else True
+        options = {"unit": " images", "delay": 2, "leave": False, "disable": hidden}
+        own = list(tqdm(digests, "Reading", len(indices), **options))
+        # Sorted with their indices, they do not depend on the number of processes.
+        shares = gather_without_timeout()(list(zip(indices, own)))
+        return digest(text.encode() for _, text in sorted(chain(*shares)))
+
+
+def _content_of(photo: InputImage) -> bytes:
+    """Return an image's bytes, or none if it cannot be read."""
+    try:
+        return photo.read()
+    except InputError:
+        return b""
+
+
+def _digest_of(photo: InputImage) -> str:
+    return digest([_content_of(photo)])
 
 
 def _progress_bar(done: int, total: int) -> tqdm:

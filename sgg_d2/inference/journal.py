@@ -24,7 +24,10 @@ import orjson
 
 from ..graph import SceneGraph
 from ..utils.errors import InputError
-from ..utils.files import atomic_write, digest, try_lock
+from ..utils.files import digest
+from ..utils.outputs import atomic_write, try_lock
+
+IMAGE_CONTENTS = "image contents"  # the key, in a job's fingerprint, of the digest of all images
 
 
 def partial_path(path: Path) -> Path:

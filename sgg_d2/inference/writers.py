@@ -3,7 +3,6 @@
 journal.py explains how a killed job resumes.
 """
 
-import glob
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,9 +20,9 @@ from ..formats.tsv.table import TsvFile
 from ..formats.tsv.writer import check_tsv_key, tsv_row
 from ..graph import SceneGraph
 from ..utils.errors import InputError
-from ..utils.files import remove_partial_files, write_json
+from ..utils.outputs import clear_abandoned_drafts, write_json
 from ..vocabulary import Vocabulary
-from .journal import JobWriter, JournaledFiles, lock_journal, partial_path
+from .journal import IMAGE_CONTENTS, JobWriter, JournaledFiles, lock_journal, partial_path
 
 
 class JsonLinesWriter(JobWriter):
@@ -62,7 +61,7 @@ class JsonLinesWriter(JobWriter):
                 self._check_same_job(self._path)
                 return None
             journal.truncate(0)
-        elif _read_first_line(partial) != self._header:
+        elif _is_another_job(partial, self.job):
             if journal.tell() and not self._overwrite:
                 self._check_same_job(partial)
             journal.truncate(0)
@@ -99,7 +98,17 @@ class JsonLinesWriter(JobWriter):
 def holds_another_job(path: Path, job: dict[str, Any]) -> bool:
     """Return whether a JSON Lines file, or its partial file, holds anything not from `job`."""
     files = [file for file in (path, partial_path(path)) if file.exists() and file.stat().st_size]
-    return any(_read_job(file) != job for file in files)
+    return any(_is_another_job(file, job) for file in files)
+
+
+def _is_another_job(path: Path, job: dict[str, Any]) -> bool:
+    stored_job = _read_job(path)
+    return stored_job is None or bool(_differences(job, stored_job))
+
+
+def holds_a_job(path: Path) -> bool:
+    """Return whether a job wrote a JSON Lines file, or has begun to."""
+    return partial_path(path).exists() or (path.exists() and _read_job(path) is not None)
 
 
 def _read_job(path: Path) -> dict[str, Any] | None:
@@ -115,11 +124,20 @@ def _read_first_line(path: Path) -> bytes:
         return file.readline(1 << 26)
 
 
+def _differences(job: Mapping[str, Any], stored_job: Mapping[str, Any]) -> list[str]:
+    """Return the keys in which two jobs differ."""
+    differing = [key for key in {**job, **stored_job} if job.get(key) != stored_job.get(key)]
+    # Older files have no such digest, and must still resume. Other images imply other contents.
+    if IMAGE_CONTENTS not in stored_job or "images" in differing:
+        return [key for key in differing if key != IMAGE_CONTENTS]
+    return differing
+
+
 def _describe_mismatch(
     out: Path, job: Mapping[str, Any], stored_job: Mapping[str, Any]
 ) -> str | None:
     """Return why `job` cannot resume the files of `stored_job`, or None if it can."""
-    if differing := [key for key, value in job.items() if value != stored_job.get(key)]:
+    if differing := _differences(job, stored_job):
         return (
             f"{out} holds a job that differs in its {' and '.join(differing)}; choose another "
             "--out, or add --overwrite"
@@ -276,10 +294,7 @@ class FeatureWriter(JobWriter):
     def _remove_drafts(self) -> None:
         """Delete the hidden files that a killed job left while it wrote a file atomically."""
         paths = [self._files.manifest, *(path.with_suffix(".lineidx") for path in self.paths)]
-        patterns = [glob.escape(path.name) for path in paths]
-        if self._npz_names:
-            patterns.append("*.npz")
-        remove_partial_files(self._files.folder, patterns)
+        clear_abandoned_drafts([*paths, *(self._files.folder / x for x in self._npz_names)])
 
 
 def _read_keys(path: Path) -> list[str]:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
 from ..utils.errors import InputError
+from ..utils.system import exit_with_parent
 from .scorer import Scorer
 from .tally import Tally
 
@@ -92,6 +94,10 @@ def _map_shards(
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (job,))
     try:
         yield from pool.map(_run_worker_job, shards)
+    except BrokenProcessPool:
+        raise InputError(
+            "a worker process has died, usually for lack of memory; try --workers 1"
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -103,6 +109,8 @@ def _init_worker(job: Callable[[range], Tally]) -> None:
     gc.freeze()
     gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent alone reports Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with_parent()
 
 
 def _run_worker_job(shard: range) -> Tally:

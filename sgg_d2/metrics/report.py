@@ -6,6 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..utils.errors import printable
+
 Cell = tuple[str, str, str]  # A table cell's row heading, column heading and text.
 
 # Splits the key of one class's metric, such as "mR@50/on", into the metric and the class.
@@ -68,7 +70,7 @@ def format_result(result: dict[str, Any], per_predicate: bool = False) -> str:
         legend = f"brackets hold a 95% confidence interval, by a bootstrap over images ({samples})"
         notes = [legend, *notes]
     if notes:
-        parts.append("\n".join(f"note: {note}" for note in notes))
+        parts.append("\n".join(f"note: {printable(note)}" for note in notes))
     return "\n\n".join(parts)
 
 
@@ -89,4 +91,4 @@ def _predicate_cells(metrics: dict[str, float | None]) -> Iterator[Cell]:
     for key, value in metrics.items():
         match = _PER_CLASS.match(key)
         if match and not key.startswith(("objects/", "attributes/")):
-            yield match[2], match[1].replace("mR@", "R@"), _percent(value)
+            yield printable(match[2]), match[1].replace("mR@", "R@"), _percent(value)

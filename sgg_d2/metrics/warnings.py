@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..graph import SceneGraph
 from ..utils.errors import abbreviate
 from ..vocabulary import DISCARDED_PREDICATES, KINDS
 from .batch import FlatGraphs, ScoringBatch
@@ -10,6 +11,8 @@ from .tally import Tally
 
 # A message is shown if the tally's count of the same name, {n}, is not 0.
 _MESSAGES = {
+    "negative scores": "{n} images have negative scores, as log-probabilities or logits are; "
+    "the protocols expect probabilities, and may drop such predictions or rank them wrongly",
     "small pred boxes": "the predicted boxes look normalised to 0..1 on {n} images; they are "
     "scored as pixels",
     "small gt boxes": "the true boxes look normalised to 0..1 on {n} images; they are scored as "
@@ -35,7 +38,7 @@ _MESSAGES = {
 def count_suspect_images(
     batch: ScoringBatch, settings: Settings, needs_pixels: bool, tally: Tally
 ) -> None:
-    """Add to `tally.counts` the images whose boxes deserve a warning."""
+    """Add to `tally.counts` the images whose boxes or scores deserve a warning."""
     small_gt = _looks_normalised(batch, batch.gt)
     small_pred = _looks_normalised(batch, batch.pred) & ~small_gt & (batch.gt.box_counts > 0)
     tally.counts["small pred boxes"] += int(small_pred.sum())
@@ -46,8 +49,16 @@ def count_suspect_images(
         for graphs in (batch.gt, batch.pred)
     ]
     tally.counts["inverted"] += len(np.unique(np.concatenate(inverted)))
+    tally.counts["negative scores"] += sum(map(_has_negative_scores, batch.pred.graphs))
+    tally.counts["predicted boxes"] += len(batch.pred.boxes)
+    tally.counts["predicted pairs"] += sum(len(graph.pairs) for graph in batch.pred.graphs)
     if settings.mode != "sgdet":
         tally.counts["other boxes"] += int(batch.differs_from_given(settings.labels_given).sum())
+
+
+def _has_negative_scores(graph: SceneGraph) -> bool:
+    arrays = graph.scores, graph.triplet_scores, graph.predicate_probs, graph.attribute_scores
+    return any(x is not None and x.size and x.min() < 0 for x in arrays)
 
 
 def _looks_normalised(batch: ScoringBatch, graphs: FlatGraphs) -> np.ndarray:
@@ -71,6 +82,13 @@ def warning_messages(tally: Tally, settings: Settings, protocol: Protocol) -> li
         for key, text in _MESSAGES.items()
         if tally.counts[key]
     ]
+    if not tally.counts["predicted boxes"]:
+        messages.append(
+            "there is no predicted box on any image; a model that detects nothing needs more "
+            "training, or a lower score threshold"
+        )
+    elif tally.counts["gt triplets"] and not tally.counts["predicted pairs"]:
+        messages.append("there are predicted boxes, but no predicted relation on any image")
     if settings.cutoffs and not protocol.cutoffs:
         messages.append("this protocol has no recall at K, so the values of K are ignored")
     # A model that is given the labels predicts no class, so the classes it knows do not matter.

@@ -1,7 +1,5 @@
 """Model bundles: folders that hold all that a model needs. docs/bundles.md gives the format."""
 
-import os
-import secrets
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..utils.errors import InputError, check_version, located
-from ..utils.files import read_json, write_json
+from ..utils.files import read_json
 from ..utils.hub import download
+from ..utils.outputs import atomic_write_many, clear_abandoned_drafts, write_json
 from ..vocabulary import Vocabulary
 
 FORMAT = "sgg_d2.bundle"
@@ -68,6 +67,7 @@ def read_bundle_names(folder: Path) -> Vocabulary:
 
 def check_bundle_target(folder: Path, overwrite: bool) -> None:
     """Raise unless `folder` is new, is empty, or is a bundle that `overwrite` lets us replace."""
+    clear_abandoned_drafts([folder.resolve()])
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     bundle_files = {CONFIG, NAMES, WEIGHTS, CARD}
@@ -95,27 +95,19 @@ def write_bundle(
         predicate_counts: How often the training set had each predicate.
     """
     check_bundle_target(folder, overwrite)
-    folder = folder.resolve()
-    partial = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
-        partial.mkdir(parents=True)
-        (partial / CONFIG).write_text(_portable(cfg).dump(), "utf-8")
-        (partial / CARD).write_text(card, "utf-8")
-        names = {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()}
-        counts = {"predicate_counts": predicate_counts} if predicate_counts else {}
-        write_json(partial / NAMES, names | counts)
-        _write_tensors(partial / WEIGHTS, state)
-        shutil.copymode(partial / CONFIG, partial / WEIGHTS)  # safetensors may keep it private
-        old = partial.with_suffix(".old")
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        with atomic_write_many(folder.resolve()) as draft:
+            draft.mkdir()
+            (draft / CONFIG).write_text(_portable(cfg).dump(), "utf-8")
+            (draft / CARD).write_text(card, "utf-8")
+            names = {"format": FORMAT, "version": VERSION, **vocabulary.to_dict()}
+            counts = {"predicate_counts": predicate_counts} if predicate_counts else {}
+            write_json(draft / NAMES, names | counts)
+            _write_tensors(draft / WEIGHTS, state)
+            shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors may keep it private
     except OSError as error:
         error.filename = str(folder)
         raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
@@ -128,8 +120,6 @@ def _write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
         save_file(copies, path)
     except Exception as error:  # safetensors' own error has no useful base class
         raise OSError(None, f"cannot write the weights: {error}") from None
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
 
 
 def _portable(cfg: CfgNode) -> CfgNode:

@@ -7,6 +7,8 @@ import os
 import pickle
 import warnings
 import zipfile
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,12 @@ from detectron2.utils.file_io import PathManager
 from safetensors.torch import load_file
 
 from ..utils.errors import InputError, brief, check_version, located
-from ..utils.files import atomic_write
+from ..utils.files import StrPath
+from ..utils.outputs import atomic_write
+from .run_files import TAG
 
 VERSION = 1
 METADATA_KEY = "sgg_d2"
-TAG = "last_checkpoint"
-FINAL = "model_final.pth"
 
 # All that the .pkl files of Detectron2's model zoo need.
 _PLAIN_DATA = {
@@ -54,6 +56,38 @@ def _read_pkl(path: str) -> dict[str, Any]:
     return {"model": blobs, "__author__": "Caffe2", "matching_heuristics": True}
 
 
+def archive_damage(path: StrPath) -> str | None:
+    """Return how a .pth file fails its checksums, or None if it does not. torch never checks."""
+    stat = os.stat(path)
+    return _archive_damage(os.path.abspath(path), stat.st_size, stat.st_ctime_ns)
+
+
+@lru_cache(maxsize=16)  # a run opens one checkpoint several times
+def _archive_damage(path: str, size: int, changed: int) -> str | None:
+    if not zipfile.is_zipfile(path):  # torch's oldest format has no checksums
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to leave the checksums 0.
+            for entry in (entry for entry in archive.infolist() if entry.CRC):
+                with archive.open(entry) as file:
+                    while file.read(1 << 22):
+                        pass
+    except (zipfile.BadZipFile, EOFError) as error:
+        return f"it is damaged ({error})"
+    return None
+
+
+def check_finite(tensors: Mapping[str, torch.Tensor]) -> None:
+    """Raise an InputError that names the first tensor with a NaN or an infinity."""
+    for key, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise InputError(
+                f"the weights {brief(key)} are not finite: the file is damaged, or its training "
+                "has diverged"
+            )
+
+
 def _read(path: str) -> Any:
     if path.endswith(".safetensors"):
         return load_file(path)
@@ -62,6 +96,8 @@ def _read(path: str) -> Any:
     with open(path, "rb") as file:
         if file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(path):
             raise InputError("cannot read the weights: the file is cut short; get it again")
+    if damage := archive_damage(path):
+        raise InputError(f"cannot read the weights: {damage}; get the file again")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")  # then it loads or fails
@@ -95,6 +131,7 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         if names:
             checkpoint.setdefault(METADATA_KEY, {"vocabulary": names})
         checkpoint["model"] = _tensors(checkpoint["model"])
+        check_finite(checkpoint["model"])
         version = checkpoint.get(METADATA_KEY, {}).get("version", VERSION)
         check_version("checkpoint", version, VERSION)
         return checkpoint
@@ -111,12 +148,6 @@ def _tensors(state: Any) -> dict[str, torch.Tensor]:
         key.removeprefix(prefix): torch.tensor(value) if isinstance(value, np.ndarray) else value
         for key, value in state.items()
     }
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Return the checkpoints in a run's folder, newest first."""
-    paths = [*folder.glob(FINAL), *folder.glob("model_[0-9]*.pth")]
-    return sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
 
 
 def last_checkpoint_in(folder: Path) -> Path | None:

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
@@ -14,9 +13,11 @@ from torch import Tensor
 from ..utils.arrays import floats
 from ..utils.errors import InputError, located
 from ..utils.files import StrPath, file_digest, read_json, read_text
+from ..utils.yaml_files import parse_yaml
 from ..vocabulary import Vocabulary
 from . import bundle
 from .checkpoint_file import METADATA_KEY, last_checkpoint_in, read_checkpoint
+from .run_files import CONFIG, SECOND_CONFIG
 from .timm import is_timm_name
 
 # The bundles that ship in the package, and the configs that trained them.
@@ -74,7 +75,9 @@ class SavedModel:
     @property
     def config(self) -> dict[str, Any]:
         """The config that the model was trained with, as nested plain values."""
-        return yaml.safe_load(self._metadata.get("config", "{}"))
+        text = self._metadata.get("config", "{}")
+        with located(Path(self.path, bundle.CONFIG) if self.is_bundle else self.path):
+            return parse_yaml(text)
 
     @property
     def predicate_counts(self) -> list[int] | None:
@@ -120,7 +123,7 @@ def find_model(source: StrPath) -> str:
         return str(bundle.download_bundle(source))
     if path.name in (bundle.CONFIG, bundle.WEIGHTS) and bundle.is_bundle(path.parent):
         return str(path.parent)
-    if path.name == bundle.CONFIG and path.exists():  # a run's config stands for the run
+    if path.name in (CONFIG, SECOND_CONFIG) and path.exists():  # a run's config stands for the run
         path = path.parent
     if not path.is_dir() or bundle.is_bundle(path):
         return str(path)

@@ -8,8 +8,9 @@ from detectron2.config import CfgNode
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..utils.errors import InputError
+from ..utils.errors import InputError, located
 from ..utils.hub import download
+from .checkpoint_file import check_finite
 
 # The normalisation that the weights were trained with, for RGB values from 0 to 255.
 PIXEL_MEAN = [123.675, 116.28, 103.53]
@@ -47,6 +48,8 @@ def load_timm_resnet(name: str, cfg: CfgNode) -> dict[str, Tensor]:
         tensors = load_file(path)
     except Exception as error:  # safetensors' own error has no useful base class
         raise InputError(f"{path}: cannot read the weights: {error}") from None
+    with located(path):
+        check_finite(tensors)
     converted = {}
     for key, tensor in tensors.items():
         if not key.startswith("fc.") and not key.endswith("num_batches_tracked"):

@@ -118,6 +118,17 @@ def printable(text: str) -> str:
     return re.sub(_CONTROL_CHARACTER, lambda match: ascii(match[0])[1:-1], text)
 
 
+def printable_lines(text: str) -> str:
+    """Return `printable(text)`, but with its line breaks kept."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def check_path(path: object) -> None:
+    """Raise an InputError if no file can have this path."""
+    if "\0" in str(path):
+        raise InputError(f"the path {brief(str(path))} holds a NUL character")
+
+
 def abbreviate(names: Collection[Any], limit: int = 5) -> str:
     """Join the first `limit` names and count the rest, as in "a, b and 3 more"."""
     shown = ", ".join(str(name) for name in list(names)[:limit])

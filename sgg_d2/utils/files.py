@@ -1,24 +1,28 @@
-"""Read text, JSON and YAML files, gzipped or not, and write files atomically."""
+"""Read text and JSON files, gzipped or not, and keep track of which files a command reads."""
 
-import errno
 import gzip
+import io
 import os
-import secrets
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import IO, Any
 
 import orjson
-import yaml
 
-from .errors import InputError, located
+from .errors import InputError, check_path, located
 
 StrPath = str | os.PathLike[str]
+
+# A gzipped file may expand past this size only if it stays below this ratio. Labels reach about 20.
+_GZIP_FREE_BYTES = 256 << 20
+_GZIP_MAX_RATIO = 100
+
+_files_read: set[str] | None = None  # None while no command is running
 
 
 def is_gzipped(path: Path) -> bool:
@@ -29,6 +33,11 @@ def is_gzipped(path: Path) -> bool:
 def plain_suffix(path: Path) -> str:
     """Return the lower-case extension without any ".gz": ".json" for a.json and A.JSON.gz."""
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def plain_stem(path: Path) -> str:
+    """Return the name without its extension and any ".gz": "a.v2" for a.v2.json.gz."""
+    return (path.with_suffix("") if is_gzipped(path) else path).stem
 
 
 def separate_split(path: Path) -> tuple[Path, str | None]:
@@ -52,12 +61,63 @@ def portable_path(folder: Path, file: StrPath) -> str:
 
 
 @contextmanager
+def recording_reads() -> Iterator[None]:
+    """Remember the files that are read inside, so that no output replaces one of them."""
+    global _files_read
+    outer = _files_read
+    _files_read = set()
+    try:
+        yield
+    finally:
+        _files_read = outer
+
+
+def record_read(path: StrPath) -> None:
+    """Add a file to `files_read`. `open_binary` does this itself."""
+    if _files_read is not None:
+        _files_read.add(os.path.abspath(path))
+
+
+def files_read() -> list[Path]:
+    """Return the labels, listings and configs that the running command has read so far."""
+    return list(map(Path, _files_read or ()))
+
+
+class _LimitedGzip(io.RawIOBase):
+    """Expands a gzipped file, and fails if it expands far more than any real data does."""
+
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed = compressed
+        self._expanded = gzip.GzipFile(fileobj=compressed)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._expanded.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._expanded.readinto(buffer)
+        size = self._expanded.tell()
+        if size > _GZIP_FREE_BYTES and size > _GZIP_MAX_RATIO * self._compressed.tell():
+            raise OSError(
+                f"it expands past the limit of {_GZIP_FREE_BYTES >> 20} MB and {_GZIP_MAX_RATIO} "
+                "times its size; if that is right, unpack it first"
+            )
+        return count
+
+
+@contextmanager
 def open_binary(path: Path) -> Iterator[IO[bytes]]:
     """Open a plain or gzipped file for reading. A failure raises an InputError that names it."""
-    opener: Any = gzip.open if is_gzipped(path) else open
+    check_path(path)
+    record_read(path)
     try:
-        with opener(path, "rb") as file:
-            yield file
+        with open(path, "rb") as file:
+            yield io.BufferedReader(_LimitedGzip(file)) if is_gzipped(path) else file
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -99,100 +159,6 @@ def read_json(path: Path) -> Any:
         return parse_json(data)
 
 
-def yaml_problem(error: yaml.YAMLError) -> str:
-    """Describe a YAML error in one line."""
-    mark = getattr(error, "problem_mark", None)
-    if mark is None:
-        return "invalid YAML: " + " ".join(str(error).split())
-    if isinstance(error, yaml.constructor.ConstructorError) and "python/" in error.problem:
-        return f"line {mark.line + 1}: Python tags are refused, because they can run code"
-    return f"line {mark.line + 1}: invalid YAML: {error.problem}"
-
-
-def read_yaml(path: Path) -> Any:
-    """Read a YAML file, refusing Python tags. A failure raises an InputError that names it."""
-    try:
-        return yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path}: {yaml_problem(error)}") from None
-
-
-@contextmanager
-def name_file_if_disk_full(path: Path) -> Iterator[None]:
-    """Attach `path` to a "disk full" error, because the system does not name the file."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
-            error.filename = str(path)
-        raise
-
-
-@contextmanager
-def draft_file(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a new hidden file beside `path`, and delete it afterwards unless it was renamed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with name_file_if_disk_full(path), open(draft, "wb") as file:
-            # The lock tells `remove_partial_files` that this draft is still being written.
-            try_lock(file)
-            yield file
-    except OSError as error:
-        if str(error.filename) == str(draft):
-            error.filename = str(path)
-        raise
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a file that replaces `path` only once it is complete. A .gz file is gzipped."""
-    with draft_file(path) as file:
-        if is_gzipped(path):
-            zipped: Any = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
-            with zipped:
-                yield zipped
-        else:
-            yield file
-        file.flush()
-        os.fsync(file.fileno())
-        file.close()
-        os.replace(file.name, path)
-
-
-def try_lock(file: IO[bytes]) -> bool:
-    """Lock an open file without waiting, and return False if it is already locked.
-
-    Where there are no locks (Windows and some network file systems), return True.
-    """
-    try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except (OSError, ImportError):
-        pass
-    return True
-
-
-def remove_partial_files(folder: Path, patterns: Iterable[str]) -> None:
-    """Delete the draft files that a killed process left in `folder`.
-
-    Args:
-        folder: Where to look. Drafts that are still being written are kept.
-        patterns: Glob patterns for the final names of the files.
-    """
-    for pattern in patterns:
-        for path in folder.glob(f".{pattern}.????????.partial"):
-            with suppress(FileNotFoundError), open(path, "r+b") as file:
-                if try_lock(file):
-                    path.unlink()
-
-
 def digest(parts: Iterable[bytes]) -> str:
     """Return a 128-bit hash of the concatenated `parts`, in hexadecimal."""
     result = blake2b(digest_size=16)
@@ -205,30 +171,3 @@ def file_digest(path: StrPath) -> str:
     """Return the `digest` of a file's content, which is read in chunks."""
     with open(path, "rb") as file:
         return digest(iter(partial(file.read, 1 << 20), b""))
-
-
-def check_output(
-    outputs: Iterable[Path], *, inputs: Iterable[Path] = (), overwrite: bool = True
-) -> None:
-    """Raise an InputError unless the files `outputs` may be written.
-
-    Args:
-        outputs: The files that are about to be written.
-        inputs: The files that are being read. These are never replaced.
-        overwrite: Whether other existing files may be replaced.
-    """
-    outputs = list(outputs)
-    resolved_inputs = {path.resolve() for path in inputs}
-    # Inputs come first, so that --overwrite is never suggested where it would not help.
-    for path in outputs:
-        if path.resolve() in resolved_inputs:
-            raise InputError(f"{path} is part of the input; choose another name for the output")
-    for path in outputs:
-        if not overwrite and path.exists():
-            raise InputError(f"{path} exists; choose another name, or add --overwrite")
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Write `value` as indented JSON, atomically."""
-    with atomic_write(path) as file:
-        file.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))

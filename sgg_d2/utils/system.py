@@ -1,5 +1,6 @@
-"""Count CPU cores, run tasks in threads, and defer Ctrl-C."""
+"""Count CPU cores, run tasks in threads, and handle Ctrl-C and SIGTERM."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _MAX_THREADS = 8
+_INTERRUPTIONS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGCHLD")]
 
 
 def usable_cores() -> int:
@@ -19,24 +21,62 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Defer a Ctrl-C until the end of the block.
+class Terminated(KeyboardInterrupt):
+    """The process has got SIGTERM, as from a cluster's scheduler. It is handled as Ctrl-C is."""
 
-    This does nothing outside the main thread, or if the program has its own SIGINT handler.
-    """
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+
+@contextmanager
+def raising_at_sigterm() -> Iterator[None]:
+    """Make SIGTERM raise `Terminated`, unless the program handles or ignores that signal itself."""
+    if not (_in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
         yield
         return
-    pressed: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pressed:
-        raise KeyboardInterrupt
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _raise_terminated(number: int, frame: object) -> None:
+    # A scheduler and a launcher may each send one, and the second must not cut the saving short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A scheduler signals the data loader's workers too, and torch would report their deaths.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    raise Terminated
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Defer Ctrl-C, SIGTERM and the news of a worker's death until the end of the block."""
+    numbers = _INTERRUPTIONS if _in_main_thread() else []
+    handlers = {x: signal.getsignal(x) for x in numbers if callable(signal.getsignal(x))}
+    received: set[int] = set()
+    for number in handlers:
+        signal.signal(number, lambda number, frame: received.add(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    for deferred in sorted(received):
+        signal.raise_signal(deferred)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def exit_with_parent() -> None:
+    """Make this worker process exit as soon as its parent has, even if that was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def wait_and_exit() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait_and_exit, daemon=True).start()
 
 
 def run_in_threads(tasks: Iterable[Callable[[], Any]]) -> Generator[Any, None, None]:

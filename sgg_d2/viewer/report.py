@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..utils.errors import InputError
-from ..utils.files import atomic_write
+from ..utils.outputs import atomic_write
 from .index import DatasetIndex
 from .pages import ViewerData, data_url, render_template
 from .panels import encode_jpeg, make_panels

@@ -182,7 +182,7 @@ def test_a_checkpoint_of_version_1_opens_without_its_training_set(caplog):
     weights = {"MODEL.WEIGHTS": str(ROOT / "tests/stored/checkpoint_v1.pth")}
     model = SceneGraphTrainer.load_model(tiny_config(FREQ, weights, {"DATASETS.TRAIN": ("gone",)}))
     assert model.vocabulary.objects == ("person", "horse", "hat")
-    prior = model.roi_heads.relation_head.predictor.prior.values
+    prior = model.roi_heads.relation_head.predictor.prior.prior.dense()
     assert prior[0, 1].tolist() == pytest.approx([4 / 7, 0, 0, 3 / 7])
     assert "LEGACY_BOX_ARITHMETIC is False, and was True in training" in caplog.text
 

@@ -123,7 +123,8 @@ def test_only_the_parts_in_use_are_built():
     assert set(without.state_dict()) == relation_keys
 
     freq = tiny_model(FREQ, DECOUPLED).eval()
-    assert list(freq.state_dict()) == ["roi_heads.relation_head.predictor.prior.table"]
+    prior = "roi_heads.relation_head.predictor.prior"
+    assert list(freq.state_dict()) == [f"{prior}.shape", f"{prior}.entries", f"{prior}.values"]
     given = as_given(random_input(2), "predcls")["given_instances"]
     assert len(freq([{"given_instances": given}])[0]["relations"]) == 2  # and no image
 

@@ -25,6 +25,8 @@ _CONTEXT.set_forkserver_preload(
 
 def _child(function, arguments, before, output, place, environment):
     os.setsid()
+    # A script's background jobs ignore SIGINT, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(place)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)

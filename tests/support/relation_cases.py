@@ -7,7 +7,7 @@ from detectron2.structures import Boxes, Instances
 from parity_cases import generate_tensor, load_case
 
 from sgg_d2 import add_sgg_config
-from sgg_d2.analysis.prior import from_paper_layout
+from sgg_d2.analysis.prior import SparsePrior, from_paper_layout
 from sgg_d2.export.reference.tensors import convert_reference_tensors
 from sgg_d2.modeling import RelationHead
 from sgg_d2.modeling.detections import complete_detections
@@ -94,7 +94,7 @@ class Case:
             assert not (result.missing or result.misshaped or result.unused)
             head.load_state_dict({k.removeprefix(PREFIX): v for k, v in result.state.items()})
         else:
-            head.predictor.prior.fill(self.prior)
+            head.predictor.prior.fill(SparsePrior.from_dense(self.prior.numpy()))
         return head.eval()
 
     def objects(self, mode):

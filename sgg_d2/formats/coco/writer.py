@@ -12,12 +12,13 @@ from PIL import Image
 from ...dataset import SceneGraphDataset
 from ...graph import SceneGraph
 from ...utils.errors import InputError
-from ...utils.files import atomic_write, portable_path
+from ...utils.files import plain_stem, portable_path
+from ...utils.outputs import atomic_write, atomic_write_many
 
 
 def photo_folder(path: Path) -> Path:
     """Return the folder in which `write_coco(path, ...)` saves a dataset's embedded images."""
-    return path.with_name(f"{path.name.split('.')[0]}_images")
+    return path.with_name(f"{plain_stem(path)}_images")
 
 
 def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> None:
@@ -28,6 +29,14 @@ def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> N
         dataset: Its boxes must be in pixels, or the sizes of its images must be known.
         images: Whether to save images that are embedded in the dataset to `photo_folder(path)`.
     """
+    with atomic_write_many(path) as draft:
+        content = _content(dataset, path.parent, photo_folder(draft) if images else None)
+        with atomic_write(draft) as file:
+            file.write(orjson.dumps(content))
+
+
+def _content(dataset: SceneGraphDataset, folder: Path, photos: Path | None) -> dict[str, list]:
+    """Return the JSON of a file in `folder`, and save embedded images in `photos`, if given."""
     names = dataset.vocabulary
     content: dict[str, list] = {
         "images": [],
@@ -49,16 +58,15 @@ def write_coco(path: Path, dataset: SceneGraphDataset, images: bool = True) -> N
                 "image's size is unknown"
             )
         image: dict[str, Any] = {"id": _coco_id(graph.image_id), "file_name": ""}
-        if graph.image_loader is not None and images:
-            image["file_name"] = _save_image(graph.image_bytes(), photo_folder(path), index)
+        if graph.image_loader is not None and photos is not None:
+            image["file_name"] = _save_image(graph.image_bytes(), photos, index)
         elif graph.image_path is not None:
-            image["file_name"] = portable_path(path.parent, graph.image_path)
+            image["file_name"] = portable_path(folder, graph.image_path)
         if graph.width:
             image.update(width=graph.width, height=graph.height)
         content["images"].append(image)
         _add_annotations(content, graph.in_pixels(), image["id"])
-    with atomic_write(path) as file:
-        file.write(orjson.dumps(content))
+    return content
 
 
 def _categories(names: Sequence[str]) -> list[dict]:
@@ -77,8 +85,8 @@ def _save_image(data: bytes, folder: Path, index: int) -> str:
     except Exception:  # A damaged image is copied all the same.
         suffix = "jpg"
     name = f"{index:07d}.{suffix}"
-    with atomic_write(folder / name) as file:
-        file.write(data)
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_bytes(data)
     return f"{folder.name}/{name}"
 
 

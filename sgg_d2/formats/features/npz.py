@@ -15,7 +15,7 @@ from ...dataset import SceneGraphDataset
 from ...graph import SceneGraph
 from ...utils.arrays import floats, indices
 from ...utils.errors import InputError, check_version, located
-from ...utils.files import atomic_write
+from ...utils.outputs import atomic_write
 from ...vocabulary import Vocabulary
 
 VERSION = 1

@@ -16,7 +16,8 @@ from ...dataset import SceneGraphDataset, unify_vocabulary
 from ...graph import SceneGraph
 from ...transforms.attribute_triplets import IS, attributes_to_triplets, vocabulary_with_is
 from ...utils.errors import InputError, located
-from ...utils.files import StrPath, atomic_write, decode_text
+from ...utils.files import StrPath, decode_text
+from ...utils.outputs import atomic_write
 from ...vocabulary import Vocabulary
 from ..text.csv import check_normalized, detect_delimiter, parse_number
 from ..text.lines import LineFile

@@ -43,13 +43,16 @@ def read_rows(path: Path, require_utf8: bool = True) -> Iterator[tuple[int, list
         open_binary(path) as raw,
         io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="") as file,
     ):
+        next_row_line = 1
         try:
             # A title above the header may hold delimiters too, but fewer of them.
             sample = islice((line for line in file if any(x in line for x in _DELIMITERS)), 3)
             widest = max(sample, key=lambda line: line.count(detect_delimiter(line)), default="")
             file.seek(0)
-            reader = csv.reader(file, delimiter=detect_delimiter(widest), skipinitialspace=True)
+            delimiter = detect_delimiter(widest)
+            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
             for row in reader:
+                next_row_line = reader.line_num + 1
                 cells = [cell.strip() for cell in row]
                 if not any(cells):
                     continue
@@ -57,7 +60,13 @@ def read_rows(path: Path, require_utf8: bool = True) -> Iterator[tuple[int, list
                 if require_utf8 or cells[0].startswith(_UTF_16_BOMS):
                     check_encoding(cells)
                 yield reader.line_num, cells
-        except (csv.Error, InputError) as error:
+        except csv.Error as error:
+            # The reader has run on past the fault, in search of a closing quote.
+            raise InputError(
+                f"{path}, line {next_row_line}: a quote is not closed, or text follows a closing "
+                f"quote ({error})"
+            ) from None
+        except InputError as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from None
 
 

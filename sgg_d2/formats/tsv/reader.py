@@ -1,6 +1,7 @@
 """Read the paper's TSV datasets and prediction files. See docs/formats.md."""
 
 import logging
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 from ...dataset import SceneGraphDataset
 from ...graph import SceneGraph, graph_from_parsed
 from ...utils.errors import InputError, brief, located
-from ...utils.files import read_yaml
 from ...utils.images import image_size
+from ...utils.yaml_files import read_yaml
 from ...vocabulary import Vocabulary
 from ..label_map import read_label_map
 from ..text.json import decode_base64
@@ -139,6 +140,10 @@ class TsvDataset(SceneGraphDataset):
 
     def source_files(self) -> list[Path]:
         names = [entry for entry in self._entries.values() if isinstance(entry, str) and entry]
+        for key, entry in self._entries.items():
+            if isinstance(entry, dict) and "sequence" in entry:
+                with suppress(InputError):  # pictures that are absent cannot be replaced
+                    self._open_tsv(key)  # this adds its parts to `files_read`
         return [self.path, *map(self._resolve, names)]
 
     def __len__(self) -> int:

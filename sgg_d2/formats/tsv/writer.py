@@ -12,8 +12,9 @@ import yaml
 from ...dataset import unify_vocabulary
 from ...graph import SceneGraph
 from ...utils.errors import InputError
-from ...utils.files import StrPath, atomic_write, digest
+from ...utils.files import StrPath, digest
 from ...utils.images import image_size
+from ...utils.outputs import atomic_write_many
 from ...vocabulary import Vocabulary
 from ..label_map import format_label_map
 from .labels import format_label, format_size
@@ -34,12 +35,17 @@ def tsv_row(image_id: str, value: bytes) -> bytes:
     return b"%s\t%s\n" % (image_id.encode(), value)
 
 
+def side_file(path: Path, key: str) -> Path:
+    """Return the file that `write_tsv` names under `key` in the YAML file `path`."""
+    return path.with_suffix(".labelmap.json" if key == "labelmap" else f".{key}.tsv")
+
+
 class _TsvWriter:
-    """Writes a TSV and its .lineidx. Both appear when `stack` closes without an error."""
+    """Writes a TSV and its .lineidx. Both are closed with `stack`."""
 
     def __init__(self, stack: ExitStack, path: Path) -> None:
-        self._index = stack.enter_context(atomic_write(path.with_suffix(".lineidx")))
-        self._file = stack.enter_context(atomic_write(path))
+        self._index = stack.enter_context(path.with_suffix(".lineidx").open("wb"))
+        self._file = stack.enter_context(path.open("wb"))
         self._offset = 0
 
     def add(self, image_id: str, value: bytes) -> None:
@@ -69,18 +75,16 @@ def write_tsv(
     detections = getattr(graphs, "detections", None)
     whole_dataset = path.suffix.lower() != ".tsv"
     vocabulary, graphs = unify_vocabulary(graphs, vocabulary, repeats=whole_dataset)
-    with ExitStack() as stack:
+    with atomic_write_many(path) as draft, ExitStack() as stack:
         if not whole_dataset:
-            _write_rows(stack, path, graphs)
+            _write_rows(stack, draft, graphs)
             return
-        # The YAML file is opened first so that it appears last, and never names a missing file.
-        yaml_file = stack.enter_context(atomic_write(path))
-        files = _write_dataset(stack, path, graphs, vocabulary, images)
+        files = _write_dataset(stack, draft, graphs, vocabulary, images)
         if detections is not None:
-            files["predictedbbox"] = path.with_suffix(".predictedbbox.tsv")
+            files["predictedbbox"] = side_file(draft, "predictedbbox")
             _write_rows(stack, files["predictedbbox"], detections)
         names = {key: file.name for key, file in files.items()}
-        yaml_file.write(yaml.safe_dump(names, allow_unicode=True).encode())
+        draft.write_text(yaml.safe_dump(names, allow_unicode=True), "utf-8")
 
 
 def _label_column(graph: SceneGraph) -> bytes:
@@ -99,14 +103,10 @@ def _write_dataset(
     stack: ExitStack, path: Path, graphs: Iterable[SceneGraph], vocabulary: Vocabulary, images: bool
 ) -> dict[str, Path]:
     """Write the files beside the YAML file `path`, and return them by their key in it."""
-    files = {
-        "labelmap": path.with_suffix(".labelmap.json"),
-        "linelist": path.with_suffix(".linelist.tsv"),
-        "label": path.with_suffix(".label.tsv"),
-    }
+    files = {key: side_file(path, key) for key in ("labelmap", "linelist", "label")}
     label_map = orjson.dumps(format_label_map(vocabulary), option=orjson.OPT_INDENT_2)
-    stack.enter_context(atomic_write(files["labelmap"])).write(label_map)
-    linelist = stack.enter_context(atomic_write(files["linelist"]))
+    files["labelmap"].write_bytes(label_map)
+    linelist = stack.enter_context(files["linelist"].open("wb"))
     writers = {"label": _TsvWriter(stack, files["label"])}
     written: dict[str, tuple[int, str]] = {}  # each image's row, and the digest of its label
     for graph in graphs:
@@ -122,7 +122,7 @@ def _write_dataset(
         values = {"label": label, **_image_columns(graph, images)}
         if row == 0:  # The first image decides whether there is an "img" and an "hw" TSV.
             for key in values.keys() - writers.keys():
-                files[key] = path.with_suffix(f".{key}.tsv")
+                files[key] = side_file(path, key)
                 writers[key] = _TsvWriter(stack, files[key])
         if differing := values.keys() ^ writers.keys():
             lacking = "picture" if "img" in differing else "size"

@@ -99,7 +99,7 @@ class RelationHead(nn.Module):
             if parts["loss"] is None:
                 raise InputError(f"{node.NAME} learns nothing, so it cannot have USE_BIAS")
             parts["frequency_bias"] = PriorTable(
-                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, trained=True, log=True
+                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, log=True
             )
         predictor = method(cfg, parts.pop("pooled_shape", None))
         supported = {

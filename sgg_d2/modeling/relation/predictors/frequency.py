@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..features import PairBatch
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput, RelationPredictor
-from ..prior import PriorTable
+from ..prior import SparsePriorTable
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
@@ -18,7 +18,7 @@ class Freq(RelationPredictor):
     @configurable
     def __init__(self, *, num_classes: int, num_predicates: int) -> None:
         super().__init__()
-        self.prior = PriorTable(num_classes, num_predicates, trained=False)
+        self.prior = SparsePriorTable(num_classes, num_predicates)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: None) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class RelDN(RelationPredictor):
         self.spatial_classifier = nn.Linear(64, num_predicates + 1)
         # The table starts from probabilities, not from their logarithms, as it did when the
         # paper's checkpoints were trained.
-        self.semantic = PriorTable(num_classes, num_predicates, trained=True)
+        self.semantic = PriorTable(num_classes, num_predicates)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
