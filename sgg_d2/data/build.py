@@ -72,7 +72,7 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
     records: ConcatDataset = ConcatDataset(parts)
     return DataLoader(
         DrawnImages(MapDataset(records, mapper)),
-        batch_sampler=_training_order(cfg, records, summaries),  # type: ignore[arg-type]
+        batch_sampler=_training_order(cfg, records, summaries),
         num_workers=_workers(cfg),
         collate_fn=trivial_batch_collator,
     )

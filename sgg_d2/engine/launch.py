@@ -150,7 +150,7 @@ def _stop_processes(processes: list[Any]) -> None:
             process.join(_GRACE_SECONDS / len(processes))
         for process in processes:
             if process.is_alive():
-                os.kill(process.pid, signal.SIGINT)
+                process.terminate()  # and not SIGINT, which a script's background jobs ignore
         deadline = time.monotonic() + _SAVING_SECONDS
         for process in processes:
             process.join(max(deadline - time.monotonic(), 0))
@@ -229,6 +229,7 @@ def _reporting_lost_contact() -> Iterator[None]:
 def _as_child(parent: Connection) -> Iterator[None]:
     """Send an InputError or OSError to the parent and exit. Also exit if the parent dies."""
     exit_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked child has its parent's handler
     if sys.platform == "linux":  # spawned data loader workers would each copy the dataset
         multiprocessing.set_start_method("fork", force=True)
     try:

@@ -86,13 +86,22 @@ def mean(values: GroupMetric) -> Metric:
     return lambda weights: float(values(weights).mean()) if values(weights).size else None
 
 
-def by_name(key: str, values: GroupMetric, names: Sequence[str]) -> dict[str, Metric]:
-    """Return one metric for each group, under the key "`key`/name"."""
+def by_name(
+    key: str, values: GroupMetric, names: Sequence[str], gt_groups: np.ndarray
+) -> dict[str, Metric]:
+    """Return one metric for each group, under the key "`key`/name".
+
+    `gt_groups` is the group of each ground-truth item. A group without any is undefined.
+    """
 
     def value(index: int, weights: np.ndarray) -> float:
         return float(values(weights)[index])
 
-    return {f"{key}/{name}": partial(value, index) for index, name in enumerate(names)}
+    has_items = np.bincount(gt_groups, minlength=len(names)) > 0
+    return {
+        f"{key}/{name}": partial(value, index) if has_items[index] else undefined
+        for index, name in enumerate(names)
+    }
 
 
 def weighted_sum(metrics: Mapping[str, Metric], factors: Mapping[str, float]) -> Metric:

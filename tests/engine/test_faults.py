@@ -101,7 +101,7 @@ def test_a_checkpoint_that_is_cut_short_is_passed_over(train, out):
     (out / "model_final.pth").write_bytes((out / "model_final.pth").read_bytes()[:999])
     resumed = command(*train(out, "--resume"))
     assert resumed.status == 0 and "iteration 4" in resumed.stdout
-    assert "model_final.pth is gone or cut short" in resumed.stderr
+    assert "model_final.pth is gone, cut short or damaged" in resumed.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--num-gpus", 2]], ids=["one process", "two"])
@@ -118,8 +118,7 @@ def test_ctrl_c(flags, train, tmp_path):
 def test_ctrl_c_saves_the_last_step(part, train, finished, tmp_path):
     arguments = train(tmp_path, SOLVER__CHECKPOINT_PERIOD=99)
     refused(command(*arguments, before=partial(interrupt_third, part)), 130)
-    goes_on = 2 if part == "model" else 3
-    assert f"iteration {goes_on}" in succeeded(command(*train(tmp_path, "--resume"))).stdout
+    assert "iteration 3" in succeeded(command(*train(tmp_path, "--resume"))).stdout
     ours, theirs = (weights(folder / "model_final.pth") for folder in (tmp_path, finished))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
@@ -319,16 +318,17 @@ def test_a_full_disk_in_several_processes(shapes, tmp_path):
     assert f"{tmp_path}: File too large" in refused(run)
 
 
-def test_no_process_outlives_the_command(train, tmp_path):
+@pytest.mark.parametrize("number, status", [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_no_process_outlives_the_command(number, status, train, tmp_path):
     arguments = train(tmp_path, "--num-gpus", 2, SOLVER__MAX_ITER=10**6)
     ignoring = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # as after & in a script
     run = start(*arguments, before=ignoring).until((tmp_path / "model_0000001.pth").exists)
-    os.kill(run.pid, signal.SIGTERM)
+    os.kill(run.pid, number)
     try:
         with open(tmp_path / ".lock", "a") as lock, within(60):
             fcntl.lockf(lock, fcntl.LOCK_EX)
     finally:
-        assert run.wait().status == -signal.SIGTERM
+        assert run.wait().status == status
 
 
 def test_only_overwrite_deletes_an_earlier_run(train, out):

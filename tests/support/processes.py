@@ -147,6 +147,16 @@ def die_at(event, name):
     sys.addaudithook(hook)
 
 
+def die_before_moving(name):
+    """SIGKILL just before a file or a folder of this name is renamed."""
+
+    def hook(what, arguments):
+        if what == "os.rename" and Path(arguments[0]).name == name:
+            os.killpg(0, signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
 def interrupt_third(part):
     """Ctrl-C at the third call of a part of the training step."""
     names = {"model": "SceneGraphRCNN.forward", "optimizer": "Adam.step"}

@@ -61,7 +61,8 @@ def metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     result: dict[str, Metric] = {}
     for kind in kinds:
         names = getattr(settings.vocabulary, kind)
-        ap = AveragePrecision(tally, kind, "positive", tally.table(f"gt {kind}"), len(names))
+        gt = tally.table(f"gt {kind}")
+        ap = AveragePrecision(tally, kind, "positive", gt, len(names))
         result |= {f"{kind}/mAP": mean(ap.values), f"{kind}/wmAP": ap.weighted_mean}
-        result |= by_name(f"{kind}/AP", ap.values, names)
+        result |= by_name(f"{kind}/AP", ap.values, names, gt["group"])
     return result

@@ -78,7 +78,7 @@ def _ap_metrics(
         return float(values.mean()) if len(values) else 0.0
 
     reported = counted & (np.bincount(gt["group"], minlength=len(counted)) > 0)
-    per_predicate = by_name("AP", ap.values, settings.vocabulary.predicates)
+    per_predicate = by_name("AP", ap.values, settings.vocabulary.predicates, gt["group"])
     return {"mAP": mean_ap} | dict(compress(per_predicate.items(), reported))
 
 

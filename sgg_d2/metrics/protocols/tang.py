@@ -143,7 +143,7 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
             family[f"zR@{k}"] = (
                 mean(zero_shot.mean_of_images(hit[unseen])) if unseen.any() else undefined
             )
-            family.update(by_name(f"mR@{k}", predicate_recalls, names))
+            family.update(by_name(f"mR@{k}", predicate_recalls, names, gt["predicate"]))
         if prefix == "ng" and tally.counts["rows without probabilities"]:
             family = dict.fromkeys(family, undefined)
         metrics.update({prefix + key: metric for key, metric in family.items()})

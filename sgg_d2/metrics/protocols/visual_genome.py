@@ -58,7 +58,7 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
             per_predicate = Recall(gt["image"], gt["predicate"], len(names))
             for k in settings.cutoffs:
                 values = per_predicate.mean_of_images(gt["rank"] < k)
-                metrics.update(by_name(f"{variant}/R@{k}", values, names))
+                metrics.update(by_name(f"{variant}/R@{k}", values, names, gt["predicate"]))
     return metrics | boxes.metrics(tally, settings)
 
 

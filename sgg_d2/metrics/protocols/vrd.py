@@ -39,7 +39,8 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
             hit = gt[kind] < k
             metrics[f"{kind}/R@{k}"] = mean(overall.pooled(hit))
             if settings.per_predicate:
-                metrics.update(by_name(f"{kind}/R@{k}", per_predicate.pooled(hit), names))
+                values = per_predicate.pooled(hit)
+                metrics.update(by_name(f"{kind}/R@{k}", values, names, gt["predicate"]))
     return metrics
 
 
