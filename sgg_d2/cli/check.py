@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..datasets.check import MAIN_COUNTS, Audit, audit
-from ..utils.errors import InputError
+from ..utils.errors import InputError, printable_lines
 
 _RARE_BELOW = 10  # A name with fewer uses than this is reported as rare.
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str], prog: str) -> None:
         # Problems come first, so that the counts are still on the screen after a long list.
         sections = ["\n".join(f"{kind}: {message}" for kind, message in problems)]
         sections += ["\n".join(_summary_lines(result)) for result in audits]
-        print("\n\n".join(filter(None, sections)))
+        print(printable_lines("\n\n".join(filter(None, sections))))
     if problems:
         kinds = Counter(problem.kind for problem in problems)
         counts = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common())

@@ -11,7 +11,6 @@ from ..saved.checkpoint_file import tag_as_last
 from ..saved.run_files import (
     CONFIG,
     FINAL,
-    LOSSES,
     RECORD,
     RESULT_FILES,
     RESULTS,
@@ -46,7 +45,6 @@ def _claim(plan: Plan, stack: ExitStack) -> None:
     owned = owned_files(folder)
     config = _config_path(plan, owned)
     results = list(_result_files(plan))
-    outputs = [config, *results] if plan.eval_only else [config, *results, folder / LOSSES]
     claim_outputs(results)
     _clear_drafts(folder, config)
     if plan.rewinds or not (plan.eval_only or plan.resumes):
@@ -56,7 +54,7 @@ def _claim(plan: Plan, stack: ExitStack) -> None:
         if plan.overwrite:
             replaced = [path for path in replaced if path not in owned]
         stack.enter_context(backup_replaced(folder, list(filter(Path.exists, replaced))))
-    record_files(folder, outputs, removed=[path for path in owned if not path.exists()])
+    record_files(folder, [config, *results], removed=[path for path in owned if not path.exists()])
     with atomic_write(config) as file:
         file.write(plan.cfg.dump().encode())
 
@@ -100,12 +98,10 @@ def _set_previous_run_aside(plan: Plan, config: Path, owned: set[Path]) -> None:
     results = results_in(folder)
     others = [config, folder / TAG]
     others += owned & {folder / RESULTS / CONFIG, folder / RESULTS / SECOND_CONFIG}
-    if folder / LOSSES not in owned:  # Detectron2 appends to it
-        others.append(folder / LOSSES)
     paths = [*checkpoints, *results, *filter(Path.exists, others)]
     if paths == [config] and _holds_config(config, plan):
         return  # the same run, stopped before its first checkpoint
-    claim_outputs([*results, folder / LOSSES])
+    claim_outputs(results)
     if plan.overwrite:
         claim_outputs(checkpoints, inputs=[weights])
         delete_files(folder, [path for path in paths if path in owned])

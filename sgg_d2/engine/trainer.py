@@ -13,6 +13,7 @@ from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from detectron2.utils import comm
+from detectron2.utils.events import CommonMetricPrinter, EventWriter, JSONWriter, TensorboardXWriter
 from detectron2.utils.logger import setup_logger
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -31,6 +32,7 @@ from ..modeling.precision import in_precision, training_precision
 from ..modeling.vocabulary import model_vocabulary, with_class_counts
 from ..saved.checkpoint_file import last_checkpoint_in
 from ..saved.model import configured_weights
+from ..saved.run_files import losses_file
 from ..utils.errors import InputError, check_choice
 from ..utils.system import uninterrupted
 from ..vocabulary import Vocabulary
@@ -185,6 +187,16 @@ class SceneGraphTrainer(DefaultTrainer):
                         evaluator.close()
                 results.setdefault(name, {}).update(result)
         return next(iter(results.values())) if len(results) == 1 else results
+
+    def build_writers(self) -> list[EventWriter]:
+        """Return Detectron2's writers, which here add nothing to a user's own metrics.json."""
+        folder = Path(self.cfg.OUTPUT_DIR)
+        folder.mkdir(parents=True, exist_ok=True)
+        return [
+            CommonMetricPrinter(self.max_iter),
+            JSONWriter(str(losses_file(folder))),
+            TensorboardXWriter(str(folder)),
+        ]
 
     def after_train(self) -> None:
         """Run the hooks, but not the final test if training has failed."""

@@ -16,7 +16,6 @@ CONFIG = "config.yaml"
 SECOND_CONFIG = "run-config.yaml"  # the run's config, where CONFIG is the user's own file
 TAG = "last_checkpoint"
 FINAL = "model_final.pth"
-LOSSES = "metrics.json"
 RESULTS = "inference"
 RESULT_FILES = ("predictions.jsonl", "metrics.json", "submission.csv")
 
@@ -42,6 +41,17 @@ def results_in(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, paths))
 
 
+def losses_file(folder: Path) -> Path:
+    """Return the file that runs add their losses to: metrics.json, unless that is someone else's."""
+    path = folder / "metrics.json"
+    if not path.exists():
+        return path
+    with open(path, "rb") as file:
+        first_line = file.readline(1 << 20)
+    is_ours = not first_line or re.match(rb'\{.*"iteration": ', first_line)
+    return path if is_ours else folder / "run-metrics.json"
+
+
 def owned_files(folder: Path) -> set[Path]:
     """Return the files in `folder` that a run has written, or is about to write."""
     record = folder / RECORD
@@ -56,7 +66,7 @@ def _files_of_unrecorded_run(folder: Path) -> set[Path]:
     results = [path for path in results_in(folder) if path.name in RESULT_FILES]
     if not (configs and (results or (folder / TAG).exists())):
         return set()
-    return {*configs, *results, *checkpoints_in(folder), folder / TAG, folder / LOSSES}
+    return {*configs, *results, *checkpoints_in(folder), folder / TAG}
 
 
 def _is_saved_config(path: Path) -> bool:

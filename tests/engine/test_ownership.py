@@ -16,8 +16,8 @@ from sgg_d2.cli import main
 from sgg_d2.saved import read_model
 
 RESULT = "inference/test/predcls/predictions.jsonl"
-STAY = ("config.yaml", "model_2023_best.pth", "inference/serve.py")
-IN_THE_WAY = ("model_final.pth", "model_0000009.pth", "metrics.json", "last_checkpoint", RESULT)
+STAY = ("config.yaml", "metrics.json", "model_2023_best.pth", "inference/serve.py")
+IN_THE_WAY = ("model_final.pth", "model_0000009.pth", "last_checkpoint", RESULT)
 
 
 @pytest.fixture

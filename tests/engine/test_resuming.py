@@ -85,8 +85,7 @@ def test_sigterm_and_a_dead_worker_save_the_last_step(whom, train, tmp_path):
     run = start(*train(tmp_path, settings | {"DATALOADER.NUM_WORKERS": 1}))
     run.until(lambda: any(x.stat().st_size for x in tmp_path.glob("metrics.json")))
     if whom == "a worker":
-        worker = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()[-1]
-        os.kill(int(worker), signal.SIGKILL)
+        os.kill(run.children()[-1], signal.SIGKILL)
         assert "worker has died" in refused(run.wait())
     else:
         (os.kill if whom == "the command" else os.killpg)(run.pid, signal.SIGTERM)

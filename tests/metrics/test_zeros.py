@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgg_d2 import SceneGraph, Vocabulary, evaluate, write_jsonl
+from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.cli import main
 from sgg_d2.metrics.protocols import PROTOCOLS
 
@@ -27,8 +27,12 @@ def truth(tmp_path):
 @pytest.mark.parametrize("cause", PREDICTIONS)
 def test_every_protocol_and_command_names_the_cause(cause, truth, tmp_path, capsys):
     for protocol in PROTOCOLS:
-        assert cause in str(evaluate(truth, [PREDICTIONS[cause]], protocol=protocol)["warnings"])
-        assert cause not in str(evaluate(truth, [TRUTH], protocol=protocol)["warnings"])
+        assert cause in str(
+            evaluate(open_dataset(truth), [PREDICTIONS[cause]], protocol=protocol)["warnings"]
+        )
+        assert cause not in str(
+            evaluate(open_dataset(truth), [TRUTH], protocol=protocol)["warnings"]
+        )
     write_jsonl(tmp_path / "found.jsonl", [PREDICTIONS[cause]])
     for command in ("evaluate", "analyze", "compare"):
         assert main([command, truth, str(tmp_path / "found.jsonl")]) == 0
@@ -37,7 +41,9 @@ def test_every_protocol_and_command_names_the_cause(cause, truth, tmp_path, caps
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_predicate_without_an_example_has_no_figure(protocol, truth):
-    metrics = evaluate(truth, [TRUTH], protocol=protocol, per_predicate=True)["metrics"]
+    metrics = evaluate(open_dataset(truth), [TRUTH], protocol=protocol, per_predicate=True)[
+        "metrics"
+    ]
     assert 1 in [value for key, value in metrics.items() if key.endswith("/riding")]
     assert all(value is None for key, value in metrics.items() if key.endswith("/feeding"))
 

@@ -52,8 +52,19 @@ class Child:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
+    def children(self):
+        found = []
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):
+                if f"\nPPid:\t{self.pid}\n" in status.read_text():
+                    found.append(int(status.parent.name))
+        return sorted(found)
+
     def until(self, condition):
+        deadline = time.monotonic() + 120
         while not condition():
+            if time.monotonic() > deadline:
+                self.signal(signal.SIGKILL)
             assert self._process.is_alive(), self.wait().stderr
             time.sleep(0.002)
         return self
