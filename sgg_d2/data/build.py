@@ -1,6 +1,7 @@
 """Data loaders from a config. Data is read once here, so that a fault stops a run at once."""
 
 import logging
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,18 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
         batch_sampler=_training_order(cfg, records, summaries),
         num_workers=_workers(cfg),
         collate_fn=trivial_batch_collator,
+        worker_init_fn=_ignore_lost_connections,
     )
+
+
+def _ignore_lost_connections(worker_id: int) -> None:
+    """Keep a worker from printing a traceback if the run is interrupted while it takes a batch."""
+
+    def report(kind: type[BaseException], *details: Any) -> None:
+        if not issubclass(kind, (ConnectionError, EOFError)):
+            sys.__excepthook__(kind, *details)
+
+    sys.excepthook = report
 
 
 class _Summary(NamedTuple):

@@ -74,7 +74,11 @@ class TrainingStep(SimpleTrainer):
             self._batches = iter(self.data_loader)
         if self._random_state is not None:  # so that a test or a restart in between changes nothing
             set_random_state(self._random_state)
-        batch = next(self._batches)
+        try:
+            batch = next(self._batches)
+        except (ConnectionError, EOFError):
+            time.sleep(1)  # a worker has died in mid-batch, and the signal that says so comes next
+            raise
         data_time = time.perf_counter() - start
         # Half a step would leave norm statistics that no unbroken run has. But one of several
         # processes must stay free to stop, because it may be waiting for another that has died.

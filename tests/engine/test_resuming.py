@@ -74,7 +74,8 @@ def test_a_batch_holds_only_wide_or_only_tall_images(tmp_path, shapes):
         graph.width += 50
     write_jsonl(tmp_path / "train.jsonl", graphs)
     settings = {"SOLVER.IMS_PER_BATCH": 3, "DATALOADER.ASPECT_RATIO_GROUPING": True}
-    loader = build_train_loader(tiny_config(BLIND, on_data(tmp_path, tmp_path), settings))
+    settings["DATASETS.TRAIN"] = (str(tmp_path / "train.jsonl"),)
+    loader = build_train_loader(tiny_config(BLIND, on_data(shapes, tmp_path), settings))
     kinds = [{x["width"] > x["height"] for x in batch} for _, batch in zip(range(12), loader)]
     assert {True} in kinds and {False} in kinds and {True, False} not in kinds
 
