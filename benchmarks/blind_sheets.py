@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +44,7 @@ def claims_of(graph: SceneGraph) -> Iterator[Claim]:
         yield Claim(photo, text, (boxes[box],))
 
 
-def mixed_claims(graphs: dict[str, Iterable[SceneGraph]]) -> dict[Claim, list[str]]:
+def mixed_claims(graphs: Mapping[str, Iterable[SceneGraph]]) -> dict[Claim, list[str]]:
     """Return each distinct claim with the models that make it, shuffled within each kind."""
     models = defaultdict(list)
     for model, of_model in graphs.items():

@@ -10,7 +10,7 @@ eye, and run it again with the numbers of the wrong claims to get the table.
 
 import argparse
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +19,17 @@ from open_pair_transformer import average_precision, predict, with_only
 from tabulate import tabulate
 
 from sgg_d2 import SceneGraph, SceneGraphDataset, open_dataset
+from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main as command
 from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.pooling import SharedNames
+from sgg_d2.engine.run import run_quietly
 from sgg_d2.saved import read_model
 from sgg_d2.transforms.renaming import read_merges
+from sgg_d2.utils.files import read_json
 
 PHOTOS = 40
+RECALLS = "R@20", "R@50", "mR@50"
 SCORE_BINS = 0.3, 0.5, 0.7, 0.9, 1.0
 
 
@@ -60,6 +64,20 @@ def calibration_rows(name: str, truth: SceneGraphDataset, graphs: list[SceneGrap
     return rows
 
 
+def recall_table(out: Path) -> str:
+    """Score both shipped models on the test splits of VRD and V-COCO, with merged predicates."""
+    names = SharedNames(read_merges(config_path("Default/predicates.txt")), [])
+    rows = []
+    for name, model in product(("vrd_test", "vcoco_test"), ("default", "default-v1")):
+        cfg = pretrained_config(model, ["TEST.PROTOCOL", "tang"])
+        cfg.DATASETS.TEST = (str(with_only(name, names, out).path),)
+        cfg.OUTPUT_DIR = str(out / model)
+        run_quietly(cfg, eval_only=True)
+        metrics = read_json(out / model / "inference" / name / "predcls/metrics.json")["metrics"]
+        rows.append([name, model, *(100 * metrics[key] for key in RECALLS)])
+    return tabulate(rows, ["", "Model", *RECALLS], "github", floatfmt=".1f")
+
+
 def scores(split: str, out: Path) -> None:
     shipped = read_model("default").vocabulary
     merges = read_merges(config_path("Default/predicates.txt"))
@@ -77,6 +95,8 @@ def scores(split: str, out: Path) -> None:
     print(tabulate(rows, headers, "github", floatfmt=".1f"), end="\n\n")
     bins = [f"{low} to {high}" for low, high in pairwise(SCORE_BINS)]
     print(tabulate(calibration, ["Per cent true, at a score of", *bins], "github"))
+    if split == "test":
+        print(f"\n{recall_table(out)}")
 
 
 def sheets(split: str, out: Path, wrong: list[int] | None) -> None:
