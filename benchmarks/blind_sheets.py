@@ -73,7 +73,7 @@ def draw_sheets(claims: Iterable[Claim], folder: Path) -> None:
             left, top = np.maximum(corners.min(axis=0) - margin, 0)
             right, bottom = np.minimum(corners.max(axis=0) + margin, photo.size)
             axes.set(xlim=(left, right), ylim=(bottom, top))
-        figure.savefig(folder / f"sheet{sheet:02}.jpg", dpi=95)
+        figure.savefig(folder / f"sheet{sheet:02}.png", dpi=95)
 
 
 def verdict_table(claims: dict[Claim, list[str]], wrong: Collection[int], photos: int) -> str:

@@ -8,10 +8,13 @@ DATASETS:
 PREDICT:
   # The thresholds were chosen at this size. A larger one adds small, doubtful boxes.
   DETECTOR_SIZE: 480
+  # On validation photos, most triplets with a box that DETR scored lower were wrong.
+  DETECTOR_THRESHOLD: 0.9
   BOX_THRESHOLD: 0.6
-  THRESHOLD: 0.2
+  THRESHOLD: 0.18
   ATTRIBUTE_THRESHOLD: 0.5
   TOP_K: 8
+  REPEAT_DISCOUNT: 0.5
   SUBJECT_IS_SUPPORTED: ["on", riding, sitting on, lying on, standing on]
   OBJECT_IS_SUPPORTED: [holding, wearing, swinging, talking on, drinking from]
 OUTPUT_DIR: output/default/open_pair_transformer

@@ -96,6 +96,13 @@ class SceneGraphPredictor(ImageModel):
             defaults.BOX_THRESHOLD if box_threshold is None else box_threshold,
             defaults.VARIED,
         )
+        # Its own detector may be overconfident, which says nothing of other boxes' scores.
+        uses_own_threshold = detector is None and box_threshold is None
+        own_threshold = defaults.DETECTOR_THRESHOLD if uses_own_threshold else 0
+        self._detector_threshold = own_threshold or self._limits.box_threshold
+        _check_threshold("detector's threshold", self._detector_threshold)
+        self._repeat_discount = defaults.REPEAT_DISCOUNT
+        _check_threshold("repeat discount", self._repeat_discount)
         cfg = cfg.clone()
         cfg.defrost()
         if defaults.OVERLAP_FILTER and self._limits.top_k > 0:
@@ -135,6 +142,8 @@ class SceneGraphPredictor(ImageModel):
         for key, replacement in _REPLACED_KEYS.items():
             if key in list(overrides)[::2]:
                 raise InputError(f"{key} has no effect on predicting; set {replacement}")
+        if {"PREDICT.DETECTOR", "PREDICT.BOX_THRESHOLD"} & set(list(overrides)[::2]):
+            overrides = ["PREDICT.DETECTOR_THRESHOLD", 0.0, *overrides]
         return cls(pretrained_config(model, overrides), **options)
 
     @overload
@@ -190,7 +199,7 @@ class SceneGraphPredictor(ImageModel):
         """
         if self._detector is None and self._detector_name:
             size = self._cfg.PREDICT.DETECTOR_SIZE or None
-            options = DetectorOptions(self._limits.box_threshold, size=size)
+            options = DetectorOptions(self._detector_threshold, size=size)
             self._detector = load_detector(self._detector_name, options)
             self.add_classes(self._detector.vocabulary.objects)
 
@@ -211,6 +220,8 @@ class SceneGraphPredictor(ImageModel):
         # These are left out where they change nothing, so that older jobs can still be resumed.
         if self._attribute_threshold:
             fingerprint["thresholds"]["attribute_threshold"] = self._attribute_threshold
+        if self._repeat_discount != 1:
+            fingerprint["thresholds"]["repeat_discount"] = self._repeat_discount
         if self._supports != NO_SUPPORTS:
             fingerprint["supports"] = [list(names) for names in astuple(self._supports)]
         if self._has_own_predicates:
@@ -244,7 +255,13 @@ class SceneGraphPredictor(ImageModel):
         counts = self._extractor.model.predicate_counts
         graph = confident_attributes(graph, self._attribute_threshold)
         return best_triplets(
-            graph, limits.top_k, limits.threshold, counts, limits.varied, self._supports
+            graph,
+            limits.top_k,
+            limits.threshold,
+            counts,
+            varied=limits.varied,
+            supports=self._supports,
+            repeat_discount=self._repeat_discount,
         )
 
     def _chosen_boxes(self, detections: SceneGraph) -> SceneGraph:

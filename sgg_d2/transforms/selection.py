@@ -1,5 +1,6 @@
 """Select the few boxes and triplets that are worth showing, out of all that a model scores."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -75,6 +76,7 @@ def best_triplets(
     counts: Sequence[int] | None = None,
     varied: bool = False,
     supports: Supports = NO_SUPPORTS,
+    repeat_discount: float = 1.0,
 ) -> SceneGraph:
     """Return `graph` with only its best `top_k` triplets, at most one for any two objects.
 
@@ -89,12 +91,16 @@ def best_triplets(
         varied: Whether to skip repetitive triplets. A triplet between two objects of one class is
             skipped. Any two classes get at most two triplets, which must share no object.
         supports: With a `top_k`, only the best-scoring support of each object is kept.
+        repeat_discount: With a `top_k`, a triplet is cut and ranked as if its score were multiplied
+            by this, once for each better triplet with the same three words. So a crowd does not
+            fill the graph with one statement.
     """
     assert graph.triplet_scores is not None
     rows: list[int] = np.flatnonzero(graph.triplet_scores >= threshold).tolist()
     if top_k:
         rows = _with_one_support_each(graph, rows, supports)
-        priority = graph.triplet_scores
+        priority = graph.triplet_scores * repeat_discount ** _better_repeats(graph, rows)
+        rows = [row for row in rows if priority[row] >= threshold]
         if counts:
             priority = priority * adjustment_factors(counts, RARITY_EXPONENT)[graph.predicates]
         rows.sort(key=lambda row: -priority[row])
@@ -122,6 +128,20 @@ def _with_one_support_each(graph: SceneGraph, rows: list[int], supports: Support
             kept.append(row)
             supported.add(box)
     return kept
+
+
+def _better_repeats(graph: SceneGraph, ranked: list[int]) -> np.ndarray:
+    """Return, for each triplet, how many pairs before it in `ranked` have the same three words."""
+    repeats = np.zeros(len(graph.predicates))
+    relations = graph.relations.tolist()
+    pairs_by_words = defaultdict(set)
+    for row in ranked:
+        subject, target, predicate = relations[row]
+        pair = frozenset((subject, target))
+        better_pairs = pairs_by_words[graph.labels[subject], predicate, graph.labels[target]]
+        repeats[row] = len(better_pairs - {pair})
+        better_pairs.add(pair)
+    return repeats
 
 
 def confident_attributes(graph: SceneGraph, threshold: float) -> SceneGraph:

@@ -212,6 +212,21 @@ def test_another_detector_and_unmapped_classes(tiny_detr, shapes, tmp_path, caps
     assert len(open_dataset(tmp_path / "c/predictions.jsonl")[0].predicates) == 1
 
 
+def test_only_the_models_own_detector_has_its_own_threshold(tiny_detr, default):
+    def boxes(*overrides, **options):
+        own = ["PREDICT.DETECTOR", str(tiny_detr), "PREDICT.BOX_THRESHOLD", 0.01]
+        return len(
+            SceneGraphPredictor.from_pretrained("default", [*own, *overrides], **options)(
+                FIELD
+            ).boxes
+        )
+
+    strict = "PREDICT.DETECTOR_THRESHOLD", 0.99
+    assert boxes() > boxes(*strict) == 0
+    assert boxes(*strict, box_threshold=0.01) == boxes(*strict, detector=str(tiny_detr)) == boxes()
+    assert len(default(FIELD, *RIDER, [0.7, 0.7]).boxes) == 2
+
+
 def test_a_bundle_outlives_its_run_and_its_data(shapes, tmp_path):
     data, folder = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "run"
     run_quietly(tiny_config({f"{HEAD}.USE_BIAS": True}, on_data(data, folder)))

@@ -167,6 +167,21 @@ def test_a_thing_has_one_support():
     assert len(best_triplets(graph, 0, 0, supports=supports).relations) == 4
 
 
+def test_a_repeated_statement_needs_a_higher_score():
+    names = Vocabulary(["person", "ball"], ["looking at", "holding"])
+    graph = SceneGraph.from_relations(
+        [[0, 4, 0], [1, 4, 0], [2, 4, 0], [3, 4, 1]],
+        triplet_scores=[0.9, 0.8, 0.7, 0.3],
+        boxes=np.zeros((5, 4)),
+        labels=[0, 0, 0, 0, 1],
+        vocabulary=names,
+    )
+    assert best_triplets(graph, 3, 0.2).triplet_scores.tolist() == [0.9, 0.8, 0.7]
+    shown = best_triplets(graph, 8, 0.2, repeat_discount=0.5)
+    assert shown.triplet_scores.tolist() == [0.9, 0.8, 0.3]
+    assert len(best_triplets(graph, 0, 0.2, repeat_discount=0.5).predicates) == 4
+
+
 def test_attributes_under_the_threshold_go():
     fields = {"attributes": [[0, 0], [0, 1], [1, 0]], "attribute_scores": [0.5, 0.25, 0.75]}
     names = Vocabulary(["cup"], [], ["red", "small"])
