@@ -35,6 +35,8 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         made_with: For predictions, the settings that the file states, as keyword arguments of
             `write_jsonl`.
         category_names: A COCO file's class names by category id. COCO results refer to these ids.
+        notes: What a reader of scores on this file should know. `evaluate` repeats it.
+        cause_of_stray_boxes: The likely mistake, if most boxes of such a file leave their images.
     """
 
     vocabulary: Vocabulary
@@ -49,6 +51,10 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     unread: tuple[str, ...] = ()
     made_with: Mapping[str, Any] | None = None
     category_names: Mapping[str, str] | None = None
+    notes: tuple[str, ...] = ()
+    cause_of_stray_boxes = (
+        "they may be those of a resized picture, or its width and height may be swapped"
+    )
 
     @abstractmethod
     def _read(self, index: int) -> SceneGraph:
@@ -91,6 +97,10 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     def image_id_at(self, index: int) -> str:
         """Return `self[index].image_id`. Most formats can do this without reading the graph."""
         return self._read_id(range(len(self))[index])
+
+    def image_path_at(self, index: int) -> str | None:
+        """Return `self[index].image_path`. Most formats can do this without reading the graph."""
+        return self[index].image_path
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -135,7 +145,7 @@ class DatasetView(SceneGraphDataset):
         for name in (
             *("vocabulary", "path", "mode", "default_protocol", "declares_vocabulary"),
             *("has_splits", "split", "boxes_are_upright", "ids_are_file_names"),
-            *("unread", "made_with", "category_names"),
+            *("unread", "made_with", "category_names", "notes", "cause_of_stray_boxes"),
         ):
             setattr(self, name, getattr(source, name))
 
@@ -151,6 +161,9 @@ class DatasetView(SceneGraphDataset):
 
     def _read_id(self, index: int) -> str:
         return self.source.image_id_at(index)
+
+    def image_path_at(self, index: int) -> str | None:
+        return self.source.image_path_at(index)
 
     def place(self, index: int) -> str:
         return self.source.place(index)

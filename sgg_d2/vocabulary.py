@@ -1,5 +1,6 @@
 """The names of the object classes, predicates and attributes that a scene graph's ids refer to."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +20,17 @@ KINDS = {"objects": "object class", "predicates": "predicate", "attributes": "at
 DISCARDED_PREDICATES = ("to the left of", "to the right of")
 
 
+def clean_name(name: str) -> str:
+    """Return a name without spaces around it, and with each accent joined to its letter."""
+    return unicodedata.normalize("NFC", name).strip()  # macOS may store an accent apart
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """The names of object classes, predicates and attributes.
 
     A name's id is its position in its list. Ids count from 0, and there is no background entry.
+    Names are stored and looked up as `clean_name` gives them.
 
     Attributes:
         objects: The names of the object classes.
@@ -53,7 +60,17 @@ class Vocabulary:
             for name, count in Counter(names).items():
                 if count > 1:
                     raise InputError(f"the {noun} {name!r} is listed {count} times")
-            object.__setattr__(self, kind, tuple(map(str, names)))
+            # A list with two such spellings of one name keeps both, because ids are positions.
+            counts = Counter(map(clean_name, names))
+            cleaned = (clean_name(x) if counts[clean_name(x)] == 1 else x for x in names)
+            object.__setattr__(self, kind, tuple(map(str, cleaned)))
+        codes = {clean_name(str(name)): code for name, code in self.codes.items()}
+        object.__setattr__(self, "codes", codes)
+
+    @classmethod
+    def of_used(cls, **names: Iterable[str]) -> "Vocabulary":
+        """Return the sorted vocabulary of the names that a file uses, given by kind."""
+        return cls.from_dict({kind: sorted(set(map(clean_name, x))) for kind, x in names.items()})
 
     @cached_property
     def _ids(self) -> dict[str, dict[str, int]]:
@@ -75,7 +92,13 @@ class Vocabulary:
         try:
             return pack_numbers("q", [id_of_name[name] for name in names])
         except (KeyError, TypeError):
-            unknown = next(x for x in names if not isinstance(x, str) or x not in id_of_name)
+            names = [
+                x if not isinstance(x, str) or x in id_of_name else clean_name(x) for x in names
+            ]
+        unknowns = [x for x in names if not isinstance(x, str) or x not in id_of_name]
+        if not unknowns:
+            return self.ids(kind, names)
+        unknown = unknowns[0]
         similar = get_close_matches(str(unknown).strip().lower(), id_of_name, n=1)
         hint = f"; did you mean {similar[0]!r}?" if similar else ""
         raise UnknownName(f"unknown {KINDS[kind]} {brief(unknown)}{hint}")

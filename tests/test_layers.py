@@ -10,7 +10,7 @@ from helpers import ROOT, TSV_SAMPLE
 PACKAGE = ROOT / "sgg_d2"
 # Each imports only from those before it. docs/architecture.md has the same order.
 CORE = [
-    *("utils", "vocabulary", "graph", "dataset", "transforms", "formats", "datasets"),
+    *("utils", "vocabulary", "graph", "dataset", "joining", "transforms", "formats", "datasets"),
     *("metrics", "analysis", "viewer"),
 ]
 MODEL_LAYER = [

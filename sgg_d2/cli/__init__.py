@@ -20,7 +20,7 @@ _COMMANDS = {
     "predict": "print, save and draw the scene graphs of photos",
     "train": "train or test a model; the same as train_net.py",
     "train-default": "train a small model for any detector, like the one that ships",
-    "evaluate": "score predictions from any codebase",
+    "evaluate": "score predictions against the ground truth",
     "analyze": "show where a model loses its score",
     "compare": "put models side by side, and show whether a gain is real",
     "view": "browse a dataset and predictions, or write a report",

@@ -1,4 +1,4 @@
-"""`sgg-d2 evaluate`: score predictions from any codebase."""
+"""`sgg-d2 evaluate`: score predictions against the ground truth."""
 
 import argparse
 import json
@@ -27,14 +27,16 @@ def _cutoffs(text: str) -> list[int]:
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog, description="Score predictions from any codebase.")
+    parser = argparse.ArgumentParser(
+        prog, description="Score predictions against the ground truth."
+    )
     add = parser.add_argument
     add("truth", metavar="GT", help="the ground truth, in any supported format")
     add(
         "predictions",
         metavar="PREDICTIONS",
         type=Path,
-        help="a .jsonl or .tsv file, an Open Images submission, or a run's folder",
+        help="a file in a format of docs/formats.md, or a run's folder",
     )
     add_protocol_flags(parser)
     add("--k", type=_cutoffs, nargs="+", help="the values of K for recall at K, such as 20 50 100")

@@ -1,7 +1,7 @@
 """Count the contents of datasets and list their problems, for `sgg-d2 check`."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,19 +12,16 @@ from tqdm import tqdm
 
 from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
-from ..transforms.renaming import plain_name
 from ..utils.errors import InputError, collecting_problems, skippable
 from ..utils.files import digest
 from ..utils.images import decode_with_orientation
 from ..utils.orientation import AS_STORED
 from ..utils.system import run_in_threads
 from ..vocabulary import KINDS
+from .doubts import misplaced_boxes, outside_boxes, spelling_groups
 from .open import open_dataset
 
 MAIN_COUNTS = ("images", "boxes", "triplets", "attributes")
-# How far a box may extend beyond its image, because annotation tools round coordinates.
-_PIXEL_TOLERANCE = 1.0
-_NORMALIZED_TOLERANCE = 1e-3
 
 
 class Problem(NamedTuple):
@@ -113,6 +110,11 @@ def _audit_dataset(source: str, decode_images: bool) -> Audit:
             if first_place != place:
                 message = f"{place}: the same image is at {first_place}"
                 result.problems.append(Problem("repeated picture", message))
+        if misplaced := misplaced_boxes(dataset):  # one cause says more than a line for each box
+            result.problems = [x for x in result.problems if x.kind != "outside box"]
+            result.problems.append(Problem("misplaced boxes", misplaced))
+        if not (len(dataset) or read_errors):
+            result.problems.append(Problem("empty dataset", f"{source}: it has no image"))
     # A row that is read twice raises its error twice, but is listed once.
     read_problems = dict.fromkeys(Problem(error.problem, str(error)) for error in read_errors)
     result.problems = [*read_problems, *result.problems, *_spelling_problems(result)]
@@ -177,10 +179,8 @@ def _check_image(place: str, graph: SceneGraph, decode_image: bool) -> _CheckedI
 def _box_faults(graph: SceneGraph, size: Any) -> Iterator[tuple[str, str]]:
     """Yield a kind and a text for each bad box. `size` is (width, height), or None if unknown."""
     boxes = graph.boxes
-    tolerance = _NORMALIZED_TOLERANCE if graph.normalized else _PIXEL_TOLERANCE
-    limits = np.inf if size is None else np.tile(size, 2) + tolerance
     is_empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
-    is_outside = ((boxes < -tolerance) | (boxes > limits)).any(axis=1)
+    is_outside = outside_boxes(graph, size)
     image = "the image" if size is None else f"the {size[0]} x {size[1]} image"
     for kind, mask, text in (
         ("empty box", is_empty, "has no area"),
@@ -192,12 +192,12 @@ def _box_faults(graph: SceneGraph, size: Any) -> Iterator[tuple[str, str]]:
 
 
 def _spelling_problems(result: Audit) -> Iterator[Problem]:
-    """Yield a problem for each name that has the same `plain_name` as a more common one."""
+    """Yield a problem for an empty name, and for each other spelling of a more common name."""
     for kind, uses in result.name_counts.items():
-        spellings = defaultdict(list)
-        for name, _ in uses.most_common():
-            spellings[plain_name(name)].append(name)
-        for usual, *others in spellings.values():
+        if "" in uses:
+            place = result.first_use.get((kind, ""), result.source)
+            yield Problem("empty name", f"{place}: the name of one {KINDS[kind]} is empty")
+        for usual, *others in spelling_groups(name for name, _ in uses.most_common()):
             for name in others:
                 place = result.first_use.get((kind, name), result.source)
                 message = f"{place}: the {KINDS[kind]} {name!r} is also spelled {usual!r}"

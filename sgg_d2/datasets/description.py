@@ -18,7 +18,7 @@ from ..graph import SceneGraph
 from ..transforms.renaming import ClassMapper, read_aliases, remap_ids
 from ..utils.errors import InputError, check_choice, skippable
 from ..utils.files import read_text
-from ..vocabulary import KINDS, Vocabulary
+from ..vocabulary import KINDS, Vocabulary, clean_name
 
 
 class _Keys(msgspec.Struct):
@@ -26,6 +26,7 @@ class _Keys(msgspec.Struct):
     split: str | int | None = None
     images: str | None = None
     names: str | None = None
+    image_data: str | None = None
     ids: str | None = None
     exclude_ids: str | None = None
     with_relations: bool = False
@@ -106,6 +107,7 @@ class Description:
             split=options.split if keys.split is None else options.split or str(keys.split),
             image_root=options.image_root or (self._resolve(keys.images) if keys.images else None),
             names=self._resolve(keys.names) if keys.names else options.names,
+            image_data=self._resolve(keys.image_data) if keys.image_data else options.image_data,
         )
 
     def _is_listed(self, source: SceneGraphDataset, file: str) -> np.ndarray:
@@ -145,7 +147,7 @@ class Description:
         """Return the names in a file, the N most common names in sorted order, or all names."""
         choice = getattr(self.keys, kind)
         if isinstance(choice, str):
-            lines = (line.strip() for line in read_text(self._resolve(choice)).splitlines())
+            lines = (clean_name(line) for line in read_text(self._resolve(choice)).splitlines())
             return list(dict.fromkeys(filter(None, lines)))
         totals = dict.fromkeys(merged, 0)
         if choice is None:
@@ -199,6 +201,9 @@ class _Selection(DatasetView):
 
     def _read_id(self, index: int) -> str:
         return self.source.image_id_at(int(self._rows[index]))
+
+    def image_path_at(self, index: int) -> str | None:
+        return self.source.image_path_at(int(self._rows[index]))
 
     def place(self, index: int) -> str:
         return self.source.place(int(self._rows[index]))

@@ -11,12 +11,13 @@ from ..dataset import SceneGraphDataset
 from ..formats.builder import PackedDataset
 from ..formats.options import ReadOptions
 from ..graph import SceneGraph
+from ..joining import ImageName, image_names, match_images, on_images_of
 from ..transforms.renaming import ClassMapper
+from ..transforms.resizing import at_size
 from ..utils.errors import InputError, abbreviate, located
 from ..utils.images import read_header
 from ..utils.orientation import stored_boxes
 from ..vocabulary import Vocabulary
-from .joining import ImageName, image_names, match_images
 from .open import open_as_stored
 
 logger = logging.getLogger(__name__)
@@ -33,30 +34,25 @@ def join_detections(
         classes: Maps the detector's class names. Boxes without a match are dropped, with a warning.
     """
     path = detections.path
-    gt_images = []
-    gt_sizes = {}
-    for graph in ground_truth.distinct():
-        gt_images.append(ImageName(graph.image_id, graph.image_path))
-        gt_sizes[graph.image_id] = (graph.width, graph.height)
-    matches = match_images(gt_images, image_names(detections))
-    if not matches:
+    detections = on_images_of(ground_truth, detections)
+    found = [image_id for image_id in ground_truth.positions if image_id in detections.positions]
+    if not found:
         raise InputError(f"{path} and {ground_truth.path} share no image")
-    if missing := [image.id for image in gt_images if image.id not in matches]:
+    if missing := [key for key in ground_truth.positions if key not in detections.positions]:
         logger.warning(f"{path} has no detections for the images {abbreviate(missing)}.")
+    scaled = []
 
     def detections_of(image_id: str) -> SceneGraph:
-        row = detections.positions[matches[image_id]]
-        graph = detections[row]
-        gt_width, gt_height = gt_sizes[image_id]
-        both_have_sizes = graph.width and gt_width and not graph.normalized
-        if both_have_sizes and (graph.width, graph.height) != (gt_width, gt_height):
-            raise InputError(
-                f"{detections.place(row)}: the image is {graph.width} x {graph.height} here, but "
-                f"{gt_width} x {gt_height} in {ground_truth.path}"
-            )
+        row = detections.positions[image_id]
+        stored = detections[row]
+        gt_graph = ground_truth[ground_truth.positions[image_id]]
+        with located(detections.place(row)):
+            graph = at_size(stored, gt_graph.width, gt_graph.height)
+        if graph is not stored:
+            scaled.append(image_id)
         boxes = graph.boxes
         if detections.boxes_are_upright:
-            boxes = _undo_exif_rotation(boxes, ground_truth[ground_truth.positions[image_id]])
+            boxes = _undo_exif_rotation(boxes, gt_graph)
         return classes.detections(
             boxes,
             GivenBoxes.labels(graph),
@@ -65,7 +61,11 @@ def join_detections(
             normalized=graph.normalized,
         )
 
-    graphs = [detections_of(image.id) for image in gt_images if image.id in matches]
+    graphs = list(map(detections_of, found))
+    if scaled:
+        logger.warning(
+            f"{path} has another size for the images {abbreviate(scaled)}; their boxes are scaled."
+        )
     if bad_ids := [graph.image_id for graph in graphs if _has_score_out_of_range(graph)]:
         logger.warning(f"{path}: the images {abbreviate(bad_ids)} have scores outside 0 to 1.")
     hint = "set DATASETS.CLASS_ALIASES to map them to the model's classes"

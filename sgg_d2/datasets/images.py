@@ -15,11 +15,11 @@ from ..dataset import SceneGraphDataset
 from ..formats.options import ReadOptions
 from ..formats.text.json import decode_base64
 from ..formats.tsv.table import TsvFile
+from ..joining import ImageName
 from ..utils.errors import InputError, abbreviate
 from ..utils.files import plain_suffix, separate_split
 from ..utils.images import IMAGE_SUFFIXES, read_image_bytes
 from .builtin import BUILTIN_DATASETS
-from .joining import ImageName
 from .open import SUFFIXES, open_as_stored
 
 logger = logging.getLogger(__name__)

@@ -1,35 +1,36 @@
 """Detect a dataset file's format, and open it with the reader for that format."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..dataset import SceneGraphDataset
-from ..formats.coco.reader import is_coco, read_coco, read_coco_results
 from ..formats.features.files import open_extracted, vocabulary_beside
 from ..formats.features.npz import NpzFiles
 from ..formats.features.oscar import OscarRows, is_oscar
-from ..formats.gqa import is_gqa, read_gqa
-from ..formats.jsonl import JsonLinesDataset
+from ..formats.jsonl import JsonLinesDataset, is_ours
 from ..formats.label_map import read_label_map
 from ..formats.open_images.reader import read_open_images
 from ..formats.open_images.submission import Submission
 from ..formats.options import ReadOptions
+from ..formats.plain import image_files, read_plain_folder, read_plain_lines
 from ..formats.triplet_csv import read_triplet_csv
 from ..formats.tsv.labels import vocabulary_in_use
 from ..formats.tsv.reader import TsvDataset, TsvRows
 from ..formats.tsv.table import TsvFile
 from ..formats.visual_genome.h5 import VgH5Dataset
 from ..formats.visual_genome.raw import find_raw_vg_file, read_raw_vg
-from ..formats.vrd import is_vrd, read_vrd
-from ..formats.yolo import YoloFolder, is_yolo
-from ..utils.errors import InputError, located
-from ..utils.files import StrPath, open_binary, plain_suffix, read_json, separate_split
+from ..formats.yolo.data_yaml import is_data_yaml, read_data_yaml
+from ..formats.yolo.labels import is_yolo, read_yolo_folder
+from ..joining import on_images_of
+from ..utils.errors import InputError, is_collecting_problems, located, taken_for
+from ..utils.files import StrPath, check_not_pickled, plain_suffix, read_start, separate_split
 from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
 from .builtin import BUILTIN_DATASETS, builtin_path, warn_if_nonstandard_size
 from .description import Description
+from .doubts import warn_of_doubts
+from .json_formats import PLAIN, RAW_VISUAL_GENOME, open_json
 
 # The extensions of files that hold a whole dataset. A .tsv may hold only images or only labels.
 SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv", ".h5", ".hdf5")
@@ -56,7 +57,9 @@ def open_dataset(
 def open_predictions(
     path: StrPath, ground_truth: SceneGraphDataset, *, any_names: bool = False
 ) -> SceneGraphDataset:
-    """Open predictions or detections, borrowing the ground truth's vocabulary if they have none.
+    """Open predictions or detections, under the ground truth's image ids.
+
+    They borrow its vocabulary if they have none.
 
     Args:
         path: The file to open.
@@ -64,16 +67,21 @@ def open_predictions(
         any_names: Whether the file may use names that the ground truth does not declare, as a
             detector's file may. Its vocabulary is then the names that it uses.
     """
-    path = Path(path)
+    return on_images_of(ground_truth, _open_with_names_of(Path(path), ground_truth, any_names))
+
+
+def _open_with_names_of(
+    path: Path, ground_truth: SceneGraphDataset, any_names: bool
+) -> SceneGraphDataset:
     suffix = plain_suffix(path)
-    options = ReadOptions(any_names=any_names, category_names=ground_truth.category_names)
+    options = ReadOptions(any_names=any_names, truth=ground_truth)
     # If the ground truth declares no vocabulary, a name that it happens not to use is no error.
     names_must_match = not any_names and (ground_truth.declares_vocabulary or suffix == ".tsv")
     # An Open Images submission (.csv) has only label codes, so it always needs the ground truth.
     if not names_must_match and suffix != ".csv":
         dataset = open_as_stored(path, options)
         # Among detections, only JSON Lines has probability vectors that need the full vocabulary.
-        can_borrow = not any_names or isinstance(dataset, JsonLinesDataset)
+        can_borrow = isinstance(dataset, JsonLinesDataset) or not (any_names or suffix == ".json")
         if dataset.declares_vocabulary or not can_borrow:
             return dataset
         if ground_truth.vocabulary.union(dataset.vocabulary) != ground_truth.vocabulary:
@@ -96,49 +104,72 @@ def open_as_stored(path: Path, options: ReadOptions) -> SceneGraphDataset:
     dataset.split = dataset.split or options.split
     if split:
         dataset.path = path
+    # `check` lists these as problems, and a description may mend what its source has.
+    if not (options.described_by or is_collecting_problems()):
+        warn_of_doubts(dataset)
     return dataset
 
 
 def _open_by_format(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if path.is_dir():
-        if file := find_raw_vg_file(path):
-            return read_raw_vg(file, options)
-        if is_yolo(path):
-            return YoloFolder(path, options)
+        return _open_folder(path, options)
     if not path.is_file():
-        cause = "this is a folder" if path.is_dir() else "there is no such file"
-        raise InputError(f"{path}: {cause}; expected {_EXPECTED}")
+        raise InputError(f"{path}: there is no such file; expected {_EXPECTED}")
     suffix = plain_suffix(path)
-    if suffix in (".yaml", ".yml"):
-        return _open_yaml(path, options)
-    if suffix in (".jsonl", ".ndjson"):
-        names = read_label_map(options.names) if options.names else options.fallback
-        return JsonLinesDataset(path, names, options.image_root)
-    if suffix in (".h5", ".hdf5"):
-        return VgH5Dataset(path, options)
     if suffix == ".npz":
         names = vocabulary_beside(path) or options.fallback
         if names is None:
             raise InputError(f"{path}: there is no extract.json beside it; pass vocabulary=")
         return NpzFiles(path, [path], names)
-    opener = {".tsv": _open_table, ".csv": _open_csv, ".json": _open_json}.get(suffix)
-    dataset = opener(path, options) if opener else None
-    if dataset is None:
+    if suffix not in _OPENERS:
+        start = read_start(path)
+        with located(path):
+            check_not_pickled(start)
         raise InputError(f"{path}: unknown format; expected {_EXPECTED}")
-    return dataset
+    return _OPENERS[suffix](path, options)
 
 
-def _read_start(path: Path) -> bytes:
-    with open_binary(path) as file:
-        return file.read(1 << 16)
+def _open_folder(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    if file := find_raw_vg_file(path):
+        with taken_for(RAW_VISUAL_GENOME):
+            return read_raw_vg(file, options)
+    if is_yolo(path):
+        with taken_for("YOLO's labels"):
+            return read_yolo_folder(path, options)
+    if image_files(path):
+        with taken_for(PLAIN):
+            return read_plain_folder(path, options)
+    raise InputError(
+        f"{path}: this is a folder, without YOLO's labels or a JSON file for each image; expected "
+        f"{_EXPECTED}"
+    )
+
+
+def _open_lines(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    if not is_ours(path):
+        with taken_for(PLAIN):
+            return read_plain_lines(path, options)
+    names = read_label_map(options.names) if options.names else options.fallback
+    with taken_for("sgg_d2's JSON Lines"):
+        return JsonLinesDataset(path, names, options.image_root)
+
+
+def _open_h5(path: Path, options: ReadOptions) -> SceneGraphDataset:
+    with taken_for("an h5 file like VG150's"):
+        return VgH5Dataset(path, options)
 
 
 def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
-    """Open a YAML file, which is a description if it has a `source`, and else a TSV dataset."""
+    """Open a YAML file: YOLO's, a description if it has a `source`, or else a TSV dataset."""
     entries = read_yaml(path)
+    if is_data_yaml(entries):
+        with taken_for("YOLO's data.yaml"):
+            return read_data_yaml(path, entries, options)
     has_source = isinstance(entries, dict) and "source" in entries
     if not has_source or entries.keys() & {"img", "label"}:
-        return TsvDataset(path, options.fallback)
+        names = read_label_map(options.names) if options.names else options.fallback
+        with taken_for("a TSV dataset"):
+            return TsvDataset(path, names)
     if path.resolve() in options.described_by:
         raise InputError(f"{path}: its source leads back to itself")
     with located(path):
@@ -163,28 +194,21 @@ def _open_table(path: Path, options: ReadOptions) -> SceneGraphDataset:
 
 
 def _open_csv(path: Path, options: ReadOptions) -> SceneGraphDataset:
-    start = _read_start(path)[:4096].lower()
+    start = read_start(path)[:4096].lower()
     if b"predictionstring" in start:
         return Submission(path, options.fallback)
     if b"labelname1" in start:
-        return read_open_images(path, options)
-    return read_triplet_csv(path, options)
+        with taken_for("Open Images' relationships"):
+            return read_open_images(path, options)
+    with taken_for("a CSV of triplets"):
+        return read_triplet_csv(path, options)
 
 
-def _open_json(path: Path, options: ReadOptions) -> SceneGraphDataset | None:
-    """Open a JSON file, or return None if its format is not recognised."""
-    start = _read_start(path)
-    # A JSON list may be too large to parse twice, so its format is detected from its first bytes.
-    if re.match(rb"(\xef\xbb\xbf)?\s*\[", start):
-        if re.search(rb'"(objects|relationships)"\s*:', start) or find_raw_vg_file(
-            path.parent, path
-        ):
-            return read_raw_vg(path, options)
-        is_empty = not start.strip(b"\xef\xbb\xbf[] \t\r\n")
-        return read_coco_results(path, options) if b'"bbox"' in start or is_empty else None
-    content = read_json(path)
-    if is_coco(content):
-        return read_coco(path, content, options.image_root)
-    if is_vrd(content):
-        return read_vrd(path, content, options.image_root)
-    return read_gqa(path, content, options.image_root) if is_gqa(content) else None
+_OPENERS = {
+    **dict.fromkeys((".yaml", ".yml"), _open_yaml),
+    **dict.fromkeys((".jsonl", ".ndjson"), _open_lines),
+    **dict.fromkeys((".h5", ".hdf5"), _open_h5),
+    ".json": open_json,
+    ".tsv": _open_table,
+    ".csv": _open_csv,
+}

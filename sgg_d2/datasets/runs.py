@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from ..dataset import SceneGraphDataset
 from ..graph import MODES, SceneGraph
+from ..transforms.resizing import at_size
 from ..utils.errors import InputError, abbreviate, located
 from ..vocabulary import Vocabulary
 from .open import SUFFIXES, open_predictions
@@ -51,6 +52,7 @@ class Run:
             return SceneGraph.empty(vocabulary=self.names, image_id=gt_graph.image_id)
         graph = self.predictions[row]
         with located(self.predictions.place(row)):
+            graph = at_size(graph, gt_graph.width, gt_graph.height)
             return graph.with_vocabulary(self.names).in_units_of(gt_graph)
 
 

@@ -5,42 +5,49 @@ A reader collects each image in a `GraphBuilder`, and keeps the finished graphs 
 Python objects, because reading an object changes its reference count.
 """
 
+import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from sys import intern
 from typing import Any
 
 import numpy as np
 
 from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
-from ..utils.errors import skippable
+from ..utils.errors import DanglingRelation, InputError, brief, check_choice, located, skippable
 from ..utils.images import image_size
-from ..vocabulary import Vocabulary
+from ..vocabulary import Vocabulary, clean_name
+from .options import ReadOptions
+from .text.csv import MAX_NORMALIZED
 
 _ARRAY_FIELDS = ("boxes", "labels", "attributes", "pairs", "triplet_pairs", "predicates")
-_OPTIONAL_FIELDS = ("verified_labels", "scores")
+_OPTIONAL_FIELDS = ("verified_labels", "scores", "triplet_scores", "predicate_probs")
 
 
 class _RaggedArray:
-    """Arrays of different lengths, stored end to end."""
+    """Arrays of different lengths, stored end to end. Some may be None."""
 
-    def __init__(self, parts: Sequence[np.ndarray]) -> None:
-        self._values = np.concatenate(parts) if parts else np.zeros(0)
-        self._starts = np.cumsum([0, *map(len, parts)])
+    def __init__(self, parts: Sequence[np.ndarray | None]) -> None:
+        present = [part for part in parts if part is not None]
+        self._values = np.concatenate(present) if present else np.zeros(0)
+        self._starts = np.cumsum([0, *(0 if part is None else len(part) for part in parts)])
+        self._is_none = np.array([part is None for part in parts])
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int) -> np.ndarray | None:
+        if self._is_none[index]:
+            return None
         return self._values[self._starts[index] : self._starts[index + 1]].copy()
 
 
 class PackedDataset(SceneGraphDataset):
     """A dataset that holds its graphs in a few flat arrays.
 
-    It keeps image ids, paths and sizes, boxes, labels, attributes and triplets; also box scores
-    and verified labels, if every graph has them. An unknown size is read from the image file, if
-    that exists. Normalised boxes become pixels whenever the size is known.
+    It keeps image ids, paths and sizes, boxes, labels, attributes and triplets; also the scores
+    of boxes and triplets, predicate probabilities and verified labels. An unknown size is read from
+    the image file, if that exists. Normalised boxes become pixels whenever the size is known.
     """
 
     def __init__(self, path: Path, vocabulary: Vocabulary, graphs: Iterable[SceneGraph]) -> None:
@@ -54,7 +61,7 @@ class PackedDataset(SceneGraphDataset):
         self._arrays = {}
         for name in (*_ARRAY_FIELDS, *_OPTIONAL_FIELDS):
             parts = [getattr(graph, name) for graph in graphs]
-            if all(part is not None for part in parts):
+            if any(part is not None for part in parts):
                 self._arrays[name] = _RaggedArray(parts)
 
     def __len__(self) -> int:
@@ -66,8 +73,11 @@ class PackedDataset(SceneGraphDataset):
     def _read_id(self, index: int) -> str:
         return str(self._ids[index])
 
+    def image_path_at(self, index: int) -> str | None:
+        return str(self._paths[index]) or None
+
     def _read(self, index: int) -> SceneGraph:
-        image_path = str(self._paths[index]) or None
+        image_path = self.image_path_at(index)
         width, height = self._sizes[index].tolist()
         if not width:
             width, height = (image_path and image_size(image_path)) or (None, None)
@@ -96,6 +106,8 @@ class GraphBuilder:
         labels: The class name of each object.
         attributes: Rows of object index and attribute name.
         relations: Rows of subject index, object index and predicate name.
+        scores, relation_scores: By index. If only some have one, the others get 1.
+        split: The split that the image is in, if the file has splits.
     """
 
     image_fields: dict[str, Any]
@@ -104,14 +116,58 @@ class GraphBuilder:
     labels: list[str] = field(default_factory=list)
     attributes: list[tuple[int, str]] = field(default_factory=list)
     relations: list[tuple[int, int, str]] = field(default_factory=list)
+    scores: dict[int, float] = field(default_factory=dict)
+    relation_scores: dict[int, float] = field(default_factory=dict)
+    split: str = ""
 
-    def add_object(self, key: Hashable, box: tuple[float, ...], label: str) -> int:
-        """Add an object and return its index. A known `key` keeps its first box and label."""
+    @classmethod
+    def of(
+        cls, image_id: object, file: str | None = None, width: Any = None, height: Any = None
+    ) -> "GraphBuilder":
+        """Begin an image. If its `file` is relative, `set_photo_folder` completes the path."""
+        return cls(
+            {"image_id": str(image_id), "image_path": file, "width": width, "height": height}
+        )
+
+    def add_object(
+        self, key: Hashable, box: tuple[float, ...], label: str, score: float | None = None
+    ) -> int:
+        """Add an object and return its index. A known `key` keeps its first box, label and score."""
+        label = _checked_name(label)
         index = self.object_indices.setdefault(key, len(self.boxes))
         if index == len(self.boxes):
             self.boxes.append(box)
-            self.labels.append(intern(label))
+            self.labels.append(label)
+        if score is not None:
+            self.scores.setdefault(index, score)
         return index
+
+    def add_distinct_object(
+        self, box: tuple[float, ...], label: str, score: float | None = None
+    ) -> tuple:
+        """Add an object unless the image has one with this box and label, and return its key."""
+        key = (_checked_name(label), box)
+        self.add_object(key, box, label, score)
+        return key
+
+    def relate(
+        self, subject: Hashable, target: Hashable, predicate: str, score: float | None = None
+    ) -> None:
+        """Add a relation between the objects that were added under two keys."""
+        for role, key in (("subject", subject), ("object", target)):
+            if key not in self.object_indices:
+                raise DanglingRelation(f"its {role} {brief(key)} is not among the image's objects")
+        self.add_relation(
+            self.object_indices[subject], self.object_indices[target], predicate, score
+        )
+
+    def add_relation(
+        self, subject: int, target: int, predicate: str, score: float | None = None
+    ) -> None:
+        """Add a relation between two objects, given their indices."""
+        self.relations.append((subject, target, _checked_name(predicate)))
+        if score is not None:
+            self.relation_scores[len(self.relations) - 1] = score
 
     def build(self, vocabulary: Vocabulary) -> SceneGraph:
         """Return the graph, with each name replaced by its id in `vocabulary`."""
@@ -127,42 +183,95 @@ class GraphBuilder:
             boxes=self.boxes,
             labels=vocabulary.ids("objects", self.labels),
             attributes=with_ids("attributes", self.attributes, 1),
+            scores=_score_column(self.scores, len(self.boxes)),
+            triplet_scores=_score_column(self.relation_scores, len(self.relations)),
             **self.image_fields,
         )
 
 
+@lru_cache(maxsize=1 << 16)  # also so that equal names are one object in memory
+def _checked_name(name: str) -> str:
+    if not clean_name(name):
+        raise InputError("a name is empty")
+    return clean_name(name)
+
+
+def _score_column(scores: dict[int, float], count: int) -> list[float] | None:
+    return [scores.get(index, 1.0) for index in range(count)] if scores else None
+
+
+def corners(box: Sequence[float]) -> tuple[float, float, float, float]:
+    """Convert x, y, width and height to x1, y1, x2, y2."""
+    x, y, width, height = box
+    return x, y, x + width, y + height
+
+
+def detect_normalized(images: list[GraphBuilder]) -> None:
+    """Mark the boxes as normalised if no coordinate of any image is above MAX_NORMALIZED."""
+    maxima = [max(box) for image in images for box in image.boxes]
+    normalized = bool(maxima) and max(maxima) <= MAX_NORMALIZED
+    for image in images:
+        image.image_fields["normalized"] = normalized
+
+
 def collect_vocabulary(images: list[GraphBuilder]) -> Vocabulary:
     """Return the names that `images` use, sorted."""
-    return Vocabulary(
-        objects=sorted({name for image in images for name in image.labels}),
-        predicates=sorted({name for image in images for _, _, name in image.relations}),
-        attributes=sorted({name for image in images for _, name in image.attributes}),
+    return Vocabulary.of_used(
+        objects={name for image in images for name in image.labels},
+        predicates={name for image in images for _, _, name in image.relations},
+        attributes={name for image in images for _, name in image.attributes},
     )
 
 
 def build_dataset(
-    path: Path, images: list[GraphBuilder], vocabulary: Vocabulary | None = None
+    path: Path,
+    images: list[GraphBuilder],
+    vocabulary: Vocabulary | None = None,
+    split: str | None = None,
 ) -> PackedDataset:
-    """Return the dataset of a file that declares no vocabulary.
+    """Return the dataset of `images`.
 
-    `vocabulary` defaults to the names that `images` use.
+    Args:
+        vocabulary: The names that the file declares. By default, those that all its images use.
+        split: Keep only the images of this split, if the file has splits.
     """
-    vocabulary = vocabulary or collect_vocabulary(images)
+    names = vocabulary or collect_vocabulary(images)
+    splits = dict.fromkeys(image.split for image in images)
+    if split and any(splits):
+        with located(path):
+            check_choice("the split", split.lower(), splits)
+        images = [image for image in images if image.split == split.lower()]
 
     def graphs() -> Iterator[SceneGraph]:
         for image in images:
             with skippable(f"{path}, image {image.image_fields['image_id']!r}"):
-                yield image.build(vocabulary)
+                yield image.build(names)
 
-    dataset = PackedDataset(path, vocabulary, graphs())
-    dataset.declares_vocabulary = False
+    dataset = PackedDataset(path, names, graphs())
+    dataset.declares_vocabulary = vocabulary is not None
+    dataset.has_splits = any(splits)
     return dataset
+
+
+def set_photo_folder(
+    images: list[GraphBuilder], path: Path, options: ReadOptions, usual: Sequence[str]
+) -> None:
+    """Complete the images' paths, with `options.image_root` or one of the `usual` folders.
+
+    Those are relative to the dataset's folder. The first is taken if none has the photos.
+    """
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    named = [image.image_fields for image in images if image.image_fields["image_path"]]
+    files = [fields["image_path"].replace("\\", "/") for fields in named]
+    root = options.image_root or find_image_folder([folder / name for name in usual], files)
+    for fields, file in zip(named, files):
+        fields["image_path"] = os.path.normpath(root / file)
 
 
 def find_image_folder(candidates: Sequence[Path], file_names: Iterable[str]) -> Path:
     """Return the first folder that holds one of the first 20 files, or else the first folder."""
     sample = list(islice(file_names, 20))
     for folder in candidates:
-        if any((folder / name).is_file() for name in sample):
+        if any(os.path.isfile(folder / name) for name in sample):
             return folder
     return candidates[0]

@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 
 from ..utils.errors import DanglingRelation, skippable
-from .builder import GraphBuilder, PackedDataset, build_dataset, find_image_folder
+from .builder import GraphBuilder, PackedDataset, build_dataset, corners, find_image_folder
 from .text.json import PixelCount, convert_typed
 
 
 class _Relation(msgspec.Struct, gc=False):
     name: str
     object: int | str
+    score: float | None = None
+    confidence: float | None = None
 
 
 class _Object(msgspec.Struct, gc=False):
@@ -24,6 +26,8 @@ class _Object(msgspec.Struct, gc=False):
     attributes: list[str] | None = None
     # The released files have a list here, and the example on GQA's site has a mapping.
     relations: list[_Relation] | dict[str, _Relation] | None = None
+    score: float | None = None
+    confidence: float | None = None
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -62,25 +66,32 @@ def read_gqa(path: Path, content: dict, image_root: Path | None) -> PackedDatase
                 "height": record.height,
             }
         )
-        _add_objects(image, record.objects, place)
-        images.append(image)
+        with skippable(place):
+            _add_objects(image, record.objects)
+            images.append(image)
+        _add_relations(image, record.objects, place)
     return build_dataset(path, images)
 
 
-def _add_objects(image: GraphBuilder, objects: dict[str, _Object], place: str) -> None:
-    """Add all objects, and then their relations, which may point to later objects."""
+def _add_objects(image: GraphBuilder, objects: dict[str, _Object]) -> None:
     for key, obj in objects.items():
-        index = image.add_object(key, (obj.x, obj.y, obj.x + obj.w, obj.y + obj.h), obj.name)
+        box = corners((obj.x, obj.y, obj.w, obj.h))
+        index = image.add_object(key, box, obj.name, _score(obj))
         image.attributes += [(index, name) for name in obj.attributes or ()]
+
+
+def _add_relations(image: GraphBuilder, objects: dict[str, _Object], place: str) -> None:
     for key, obj in objects.items():
         relations = obj.relations.values() if isinstance(obj.relations, dict) else obj.relations
         for relation in relations or ():
-            object_index = image.object_indices.get(str(relation.object))
-            if object_index is not None:
-                image.relations.append((image.object_indices[key], object_index, relation.name))
-                continue
             with skippable(f"{place}, object {key!r}"):
-                raise DanglingRelation(
-                    f"its relation {relation.name!r} points to {relation.object!r}, which is not "
-                    "among the image's objects"
-                )
+                if str(relation.object) not in image.object_indices:
+                    raise DanglingRelation(
+                        f"its relation {relation.name!r} points to {relation.object!r}, which is "
+                        "not among the image's objects"
+                    )
+                image.relate(key, str(relation.object), relation.name, _score(relation))
+
+
+def _score(record: _Object | _Relation) -> float | None:
+    return record.confidence if record.score is None else record.score

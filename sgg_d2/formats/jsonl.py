@@ -4,7 +4,9 @@ docs/formats.md describes the format.
 """
 
 import os
+import re
 from base64 import b64encode
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -26,10 +28,11 @@ from ..utils.errors import (
     located,
     skippable,
 )
-from ..utils.files import StrPath, parse_json, portable_path
-from ..utils.images import image_size
+from ..utils.files import StrPath, parse_json, portable_path, read_start
+from ..utils.images import has_image_suffix, image_size
 from ..utils.outputs import atomic_write
 from ..vocabulary import KINDS, Vocabulary
+from .keys import PHOTO_KEYS, lacks_scores, with_score_key
 from .objects import ObjectSchema, format_objects, parse_objects
 from .text.json import (
     Decoder,
@@ -47,6 +50,12 @@ from .text.lines import LineFile
 FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1
 UNREADABLE_PREFIX = b'{"unreadable":'  # starts the line of an image that a job could not read
+
+EXAMPLE_LINE = (
+    '{"image": "a.jpg", "objects": [{"box": [5, 2, 25, 30], "label": "person"}, '
+    '{"box": [0, 15, 63, 47], "label": "horse"}], '
+    '"triplets": [{"subject": 0, "predicate": "on", "object": 1, "score": 0.9}]}'
+)
 
 _SCHEMA = ObjectSchema(
     box="box",
@@ -75,11 +84,12 @@ class _Pair(msgspec.Struct, gc=False):
     feature: Vector = None
 
 
-class _Identity(msgspec.Struct, kw_only=True):
-    """The keys of a line that identify its image."""
-
-    id: Any = None
-    image: str | None = None
+# The keys of a line that identify its image. Our own are "id" and "image".
+_Identity: Any = msgspec.defstruct(
+    "Identity",
+    [("id", Any, None), ("image", str | None, None), *((key, Any, None) for key in PHOTO_KEYS[1:])],
+    kw_only=True,
+)
 
 
 class _Line(_Identity, kw_only=True):
@@ -97,7 +107,37 @@ class _Line(_Identity, kw_only=True):
 
 
 _decode_identity = Decoder(_Identity)
-_decode_line = Decoder(_Line)
+_decode_own_keys = Decoder(_Line)
+
+
+def _decode_line(text: bytes) -> _Line:
+    """Decode a line. Where it has no "score", one under another name is taken."""
+    line = _decode_own_keys(text)
+    unscored = [key for key in ("objects", "triplets") if lacks_scores(getattr(line, key), "score")]
+    if unscored and (renamed := with_score_key(text, "score")) != text:
+        rescored = _decode_own_keys(renamed)
+        for key in unscored:
+            setattr(line, key, getattr(rescored, key))
+    return line
+
+
+def is_ours(path: Path) -> bool:
+    """Return whether a .jsonl file is in this format, and not in the plain one that people invent."""
+    start = read_start(path).removeprefix(BOM_UTF8).lstrip()
+    with located(path):
+        if start.startswith(b"["):
+            raise InputError("it is a JSON array, and not one image on each line; name it .json")
+        if start.startswith((b"//", b"#")):
+            raise InputError("it starts with a comment, which JSON Lines cannot have")
+        if re.search(rb"\}\r\{", start):
+            raise InputError("its lines end with a carriage return alone; save it with LF or CRLF")
+    if FORMAT.encode() in start.partition(b"\n")[0]:
+        return True
+    keys = set(re.findall(rb'"(\w+)"\s*:', start))
+    has_other_objects = bool(keys & {b"bbox", b"bounding_box", b"name", b"class"})
+    has_our_objects = {b"box", b"label"} <= keys
+    has_other_relations = bool(keys & {b"relationships", b"relations"})
+    return not has_other_relations and (has_our_objects or not has_other_objects)
 
 
 class JsonLinesDataset(SceneGraphDataset):
@@ -114,6 +154,7 @@ class JsonLinesDataset(SceneGraphDataset):
         self._image_root = image_root or path.absolute().parent
         self._lines = LineFile(path)
         self._header_rows = 0
+        self._identities: dict[int, tuple[str, str | None]] = {}
         if len(self._lines):
             first = None
             with skippable(self.place(0)):
@@ -146,10 +187,16 @@ class JsonLinesDataset(SceneGraphDataset):
             with skippable(self.place(index)):
                 line = _decode_line(self._lines[index + self._header_rows])
                 objects = line.objects or ()
-                used["objects"].update([obj.label for obj in objects], line.verified_labels or ())
-                used["attributes"].update(*(obj.attributes or () for obj in objects))
-                used["predicates"].update(triplet.predicate for triplet in line.triplets or ())
-        return Vocabulary.from_dict({kind: sorted(names) for kind, names in used.items()})
+                of_line = {
+                    "objects": {*(obj.label for obj in objects), *(line.verified_labels or ())},
+                    "attributes": {name for obj in objects for name in obj.attributes or ()},
+                    "predicates": {triplet.predicate for triplet in line.triplets or ()},
+                }
+                for kind, names in of_line.items():
+                    used[kind] |= names
+                    if not all(map(str.strip, names)):
+                        raise InputError(f"the name of one {KINDS[kind]} is empty")
+        return Vocabulary.of_used(**used)
 
     def __len__(self) -> int:
         return len(self._lines) - self._header_rows
@@ -157,10 +204,21 @@ class JsonLinesDataset(SceneGraphDataset):
     def place(self, index: int) -> str:
         return self._lines.place(index + self._header_rows)
 
+    def _identity(self, index: int) -> tuple[str, str | None]:
+        """Return a line's image id and photo. Joining asks for both, so they are kept."""
+        if index not in self._identities:
+            text = self._lines[index + self._header_rows]
+            with located(self.place(index)):
+                identity = _decode_identity(text)
+                self._identities[index] = _image_id(identity), _photo(identity)
+        return self._identities[index]
+
     def _read_id(self, index: int) -> str:
-        text = self._lines[index + self._header_rows]
-        with located(self.place(index)):
-            return _image_id(_decode_identity(text))
+        return self._identity(index)[0]
+
+    def image_path_at(self, index: int) -> str | None:
+        photo = self._identity(index)[1]
+        return photo and os.path.join(self._image_root, photo)
 
     def _read(self, index: int) -> SceneGraph:
         text = self._lines[index + self._header_rows]
@@ -185,8 +243,8 @@ class JsonLinesDataset(SceneGraphDataset):
             "height": line.height,
             "normalized": bool(line.normalized),
         }
-        if line.image is not None:
-            fields["image_path"] = os.path.join(self._image_root, line.image)
+        if (photo := _photo(line)) is not None:
+            fields["image_path"] = os.path.join(self._image_root, photo)
         data = line.image_data
         if data is not None:
             fields["image_loader"] = partial(decode_base64, f'{place}: "image_data"', data)
@@ -198,10 +256,19 @@ class JsonLinesDataset(SceneGraphDataset):
         return fields
 
 
-def _image_id(line: _Identity) -> str:
-    if line.id is None and line.image is None:
+def _photo(line: Any) -> str | None:
+    if line.image is not None:
+        return line.image
+    # Other keys may hold anything, so only the name of an image file counts.
+    names = (getattr(line, key) for key in PHOTO_KEYS)
+    return next((x for x in names if isinstance(x, str) and has_image_suffix(x)), None)
+
+
+def _image_id(line: Any) -> str:
+    image_id = _photo(line) if line.id is None else line.id
+    if image_id is None:
         raise InputError('there is no "id"')
-    return as_id('"id"', line.image if line.id is None else line.id)
+    return as_id('"id"', image_id)
 
 
 def _parse_pairs(noun: str, columns: dict[str, tuple], object_count: int) -> np.ndarray:

@@ -1,11 +1,12 @@
-"""Read and write the paper's label maps: JSON with indices from 1, or one class name per line."""
+"""Read and write label maps: the paper's JSON, YOLO's YAML, or one class name per line."""
 
 from pathlib import Path
 
 from ..utils.errors import InputError, located
-from ..utils.files import parse_json, read_text
+from ..utils.files import parse_json, plain_suffix, read_json, read_text
+from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
-from .text.json import as_dict
+from .text.json import as_dict, convert_typed
 
 _JSON_KEYS = {
     "objects": "label_to_idx",
@@ -15,7 +16,9 @@ _JSON_KEYS = {
 
 
 def read_label_map(path: Path) -> Vocabulary:
-    """Read a label map. A plain list of names gives object classes only."""
+    """Read a label map. YAML and a plain list of names give object classes only."""
+    if plain_suffix(path) in (".yaml", ".yml"):
+        return _read_yolo_names(path)
     text = read_text(path)
     with located(path):
         if not text.lstrip().startswith(("{", "[")):
@@ -27,6 +30,32 @@ def read_label_map(path: Path) -> Vocabulary:
         return Vocabulary.from_dict(
             {kind: _names_in_order(content, key) for kind, key in _JSON_KEYS.items()}
         )
+
+
+def _read_yolo_names(path: Path) -> Vocabulary:
+    content = read_yaml(path)
+    names = content.get("names") if isinstance(content, dict) else None
+    with located(f'{path}, "names"'):
+        if isinstance(names, dict):
+            if names.keys() != set(range(len(names))):
+                raise InputError("the classes must count from 0 without gaps")
+            names = [names[index] for index in range(len(names))]
+        if isinstance(names, list):  # YAML takes the class 7 for a number
+            names = [str(name) if type(name) is int else name for name in names]
+        return Vocabulary.from_dict({"objects": names})
+
+
+def read_names_by_number(path: Path) -> dict[str, dict[int, str]]:
+    """Read a JSON label map whose numbers may have gaps. Return each kind's names by number."""
+    content = read_json(path)
+    names = {}
+    with located(path):
+        for kind, key in _JSON_KEYS.items():
+            numbers = convert_typed(as_dict("a label map", content).get(key) or {}, dict[str, int])
+            names[kind] = {numbers[name]: name for name in sorted(numbers, key=numbers.get)}
+            if names[kind].get(0, "").startswith("__"):
+                del names[kind][0]
+    return names
 
 
 def _names_in_order(content: dict, key: str) -> list[str]:

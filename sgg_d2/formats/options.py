@@ -1,9 +1,9 @@
 """The options that a reader takes besides its file."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..dataset import SceneGraphDataset
 from ..vocabulary import Vocabulary
 
 
@@ -17,7 +17,8 @@ class ReadOptions:
         image_root: The folder that image file names are relative to. None searches near the file.
         split: The split to open, or None for all images.
         names: A file of class names, for a format that only numbers its classes.
-        category_names: The ground truth's COCO category names by id, for a list of COCO results.
+        image_data: The list of an h5 file's photos, if it is not found beside it.
+        truth: The ground truth, for predictions that leave their names or their sizes to it.
         described_by: The dataset descriptions (YAML files) that led here, to detect a cycle.
     """
 
@@ -26,5 +27,11 @@ class ReadOptions:
     image_root: Path | None = None
     split: str | None = None
     names: Path | None = None
-    category_names: Mapping[str, str] | None = None
+    image_data: Path | None = None
+    truth: SceneGraphDataset | None = None
     described_by: tuple[Path, ...] = ()
+
+    @property
+    def truth_vocabulary(self) -> Vocabulary | None:
+        """The ground truth's vocabulary, or else the `fallback`."""
+        return self.fallback if self.truth is None else self.truth.vocabulary

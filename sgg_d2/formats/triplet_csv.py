@@ -14,19 +14,21 @@ from ..utils.errors import (
     InBothSplits,
     InputError,
     brief,
-    check_choice,
     located,
     skippable,
 )
+from ..vocabulary import clean_name
 from .builder import (
     GraphBuilder,
     PackedDataset,
     build_dataset,
-    collect_vocabulary,
+    corners,
+    detect_normalized,
     find_image_folder,
 )
+from .keys import SCORE_KEYS
 from .options import ReadOptions
-from .text.csv import MAX_NORMALIZED, check_encoding, parse_number, read_rows
+from .text.csv import check_encoding, parse_number, read_rows
 
 _Row = dict[str, str]  # cells by canonical column name
 
@@ -42,6 +44,10 @@ _ROW_ALIASES = {
     "width": ("imagewidth",),
     "height": ("imageheight",),
     "split": (),
+    "score": (
+        *SCORE_KEYS,
+        *(f"{x}{key}" for x in ("triplet", "predicate", "relation") for key in SCORE_KEYS),
+    ),
 }
 # The other accepted spellings of what follows a role's prefix. The bare prefix heads the class.
 _BOX_ALIASES = {
@@ -53,6 +59,7 @@ _BOX_ALIASES = {
     "w": ("width",),
     "h": ("height",),
     "attributes": (),
+    "score": SCORE_KEYS,
 }
 _CANONICAL_NAMES = {
     **{spelling: name for name, aliases in _ROW_ALIASES.items() for spelling in (name, *aliases)},
@@ -75,43 +82,45 @@ def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
     """
     rows = list(_read_rows(path))
     _check_thousands_separators(rows)
+    _drop_scores_in_words(rows)
     files = [row.get("image", "").replace("\\", "/") for _, row in rows]
     folder = path.absolute().parent
     candidates = [folder, folder / "images", folder / path.name.split(".")[0]]
     image_root = options.image_root or find_image_folder(candidates, filter(None, files))
     images: dict[str, GraphBuilder] = {}
-    splits: dict[str, str] = {}
     for (place, row), file in zip(rows, files):
         with skippable(place):
             image_id = row.get("imageid") or file
             if not image_id:
                 raise InputError("the row names no image")
             image_path = str(image_root / file) if file else None
-            image = images.setdefault(
-                image_id, GraphBuilder({"image_id": image_id, "image_path": image_path})
-            )
             split = row.get("split", "").lower()
-            if splits.setdefault(image_id, split) != split:
+            fields = {"image_id": image_id, "image_path": image_path}
+            image = images.setdefault(image_id, GraphBuilder(fields, split=split))
+            if image.split != split:
                 raise InBothSplits(
-                    f"image {image_id!r} is in the split {splits[image_id]!r} in an earlier row"
+                    f"image {image_id!r} is in the split {image.split!r} in an earlier row"
                 )
             if image.image_fields["image_path"] != image_path:
                 raise InputError(f"image {image_id!r} has a different file in an earlier row")
             _add_row(image, row)
 
     all_images = list(images.values())
-    box_maxima = [max(box) for image in all_images for box in image.boxes]
-    normalized = bool(box_maxima) and max(box_maxima) <= MAX_NORMALIZED
-    for image in all_images:
-        image.image_fields["normalized"] = normalized
-    selected = all_images
-    if options.split and any(splits.values()):
-        with located(path):
-            check_choice("the split", options.split.lower(), dict.fromkeys(splits.values()))
-        selected = [image for key, image in images.items() if splits[key] == options.split.lower()]
-    dataset = build_dataset(path, selected, collect_vocabulary(all_images))
-    dataset.has_splits = any(splits.values())
-    return dataset
+    detect_normalized(all_images)
+    return build_dataset(path, all_images, split=options.split)
+
+
+def _drop_scores_in_words(rows: list[tuple[str, _Row]]) -> None:
+    """Ignore a column such as "confidence" if it has no number, but only words such as "high"."""
+    for name in ("score", *(f"{role}score" for role in _ROLES)):
+        if not any(re.search(r"\d", row.get(name, "")) for _, row in rows):
+            for _, row in rows:
+                row.pop(name, None)
+
+
+def _score(row: _Row, role: str = "") -> float | None:
+    text = row.get(f"{role}score")
+    return parse_number(f"the {role or 'triplet'}'s score", text) if text else None
 
 
 def _read_rows(path: Path) -> Iterator[tuple[str, _Row]]:
@@ -140,9 +149,11 @@ def _read_header(
 ) -> tuple[list[str], dict[str, int]]:
     """Consume `lines` up to the header; return its cells and the index of each known column."""
     first_place = None
+    first_cells = ""
     for line, cells in lines:
         place = f"{path}, line {line}"
         first_place = first_place or place
+        first_cells = first_cells or ", ".join(cells)
         with located(place):
             columns = _find_columns(cells)
             if len(columns) >= 3:  # A title or Excel's "sep=" line may come before the header.
@@ -150,7 +161,7 @@ def _read_header(
                 return cells, columns
     raise InputError(
         f"{first_place or path}: unknown format; the header must name image, subject, predicate, "
-        "object and their boxes, or Open Images' columns"
+        f"object and their boxes, or Open Images' columns. It starts with: {brief(first_cells, 120)}"
     )
 
 
@@ -215,7 +226,7 @@ def _add_row(image: GraphBuilder, row: _Row) -> None:
     if subject_index is not None and object_index is not None:
         if not predicate:
             raise InputError("the predicate is empty; put each unrelated box in a separate row")
-        image.relations.append((subject_index, object_index, predicate))
+        image.add_relation(subject_index, object_index, predicate, _score(row))
     elif predicate:
         raise DanglingRelation(f"the predicate {brief(predicate)} needs a subject and an object")
 
@@ -233,10 +244,9 @@ def _add_object(image: GraphBuilder, row: _Row, role: str) -> int | None:
         return None
     box = tuple(parse_number(f"{role}_{name}", row[role + name]) for name in layout)
     if layout is _XYWH:
-        x, y, width, height = box
-        box = (x, y, x + width, y + height)
-    index = image.add_object((label, box), box, label)
-    for name in map(str.strip, re.split("[|;,]", row.get(f"{role}attributes", ""))):
+        box = corners(box)
+    index = image.object_indices[image.add_distinct_object(box, label, _score(row, role))]
+    for name in map(clean_name, re.split("[|;,]", row.get(f"{role}attributes", ""))):
         if name and (index, name) not in image.attributes:
             image.attributes.append((index, name))
     return index

@@ -14,7 +14,8 @@ from ..utils.errors import InputError, located, skippable
 from ..utils.files import read_json
 from ..vocabulary import Vocabulary
 from .builder import PackedDataset, find_image_folder
-from .text.json import as_dict, as_list, get_box_column, get_column
+from .keys import score_in
+from .text.json import all_or_none, as_dict, as_list, get_box_column, get_column
 
 
 def is_vrd(content: Any) -> bool:
@@ -87,7 +88,13 @@ def _parse_triplets(triplets: list, vocabulary: Vocabulary) -> dict[str, Any]:
         for s, o, predicate in zip(subjects, objects, predicates)
     ]
     distinct = np.array(list(index_of)).reshape(-1, 5)
-    return {"boxes": distinct[:, :4], "labels": distinct[:, 4], "relations": relations}
+    scores = all_or_none("triplet", "score", tuple(map(score_in, triplets)))
+    return {
+        "boxes": distinct[:, :4],
+        "labels": distinct[:, 4],
+        "relations": relations,
+        "triplet_scores": scores,
+    }
 
 
 def _parse_role(triplets: list, role: str, vocabulary: Vocabulary) -> list[tuple]:

@@ -16,6 +16,7 @@ from ..datasets.detections import GivenBoxes
 from ..datasets.images import InputImage, InputImages
 from ..distributed import check_shared_folder, gather_without_timeout
 from ..graph import SceneGraph
+from ..transforms.resizing import at_size
 from ..utils.errors import InputError, StaleIndexError, located
 from ..utils.files import digest
 from ..utils.images import check_image_size, decode_with_orientation
@@ -138,9 +139,8 @@ class ImageJob:
             size = pixels.shape[1], pixels.shape[0]
             check_image_size(photo.place, size, photo.size or size)
             if given is not None:
-                check_image_size(
-                    photo.place, size, (given.width or size[0], given.height or size[1])
-                )
+                with located(f"the given boxes of {photo.place}"):
+                    given = at_size(given, *size)
                 given = self._on_stored_pixels(given, size, orientation)
             if not photo.standalone:  # a dataset's pictures are used as stored, like its labels
                 orientation = AS_STORED

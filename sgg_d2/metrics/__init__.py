@@ -1,10 +1,11 @@
-"""Score predictions from any codebase under a named protocol."""
+"""Score predictions under a named protocol."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..dataset import InMemoryDataset, SceneGraphDataset, unify_vocabulary
 from ..graph import SceneGraph
+from ..joining import on_images_of
 from ..utils.errors import InputError, abbreviate
 from .parallel import add_predictions
 from .scorer import Scorer
@@ -29,12 +30,13 @@ def evaluate(
     workers: int = 1,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Score predictions against the ground truth, matching images by id and classes by name.
+    """Score predictions against the ground truth, matching classes by name.
 
     Args:
         truth: The ground truth: a dataset from `open_dataset`, or graphs, which are then held in
             memory.
-        predictions: A dataset, or any graphs. They are read once and not kept. Graphs without a
+        predictions: A dataset, or any graphs. They are read once and not kept. A dataset's images are
+            matched by their files and then by id, and other graphs by id. Graphs without a
             vocabulary are taken to use that of the ground truth.
         protocol: One of docs/protocols.md. By default the ground truth's format picks it.
         mode: What the model was given. The default is what the file states, or else "sgdet".
@@ -59,6 +61,7 @@ def evaluate(
     """
     truth = truth if isinstance(truth, SceneGraphDataset) else InMemoryDataset(truth)
     if isinstance(predictions, SceneGraphDataset):
+        predictions = on_images_of(truth, predictions)
         source = str(predictions.path)
         vocabulary = predictions.vocabulary
         if mode and predictions.mode and mode != predictions.mode:
@@ -91,6 +94,8 @@ def evaluate(
             f"{abbreviate(truth.positions, 3) or 'none'}"
         )
     result = scorer.result(ci, seed)
+    if isinstance(predictions, SceneGraphDataset):
+        result["warnings"] += [note for note in predictions.notes if note not in truth.notes]
     if not mode:
         result["warnings"].append("the predictions state no mode, so they are scored as sgdet")
     return result

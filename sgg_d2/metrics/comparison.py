@@ -66,6 +66,8 @@ class MetricSet:
         scorer = Scorer(self.truth, vocabulary, self.protocol, mode, **options)
         add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
         metrics, warnings = scorer.metrics()
+        if isinstance(predictions, SceneGraphDataset):
+            warnings += [note for note in predictions.notes if note not in warnings]
         if unknown := [key for key in self.keys if key not in metrics]:
             known = abbreviate([key for key in metrics if key.count("/") < 2], 12)
             raise InputError(f"{self.protocol} has no metric {unknown[0]!r}; choose from {known}")

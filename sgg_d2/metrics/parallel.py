@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ..dataset import SceneGraphDataset
 from ..graph import SceneGraph
+from ..joining import ImageName, image_names
 from ..utils.errors import InputError
 from ..utils.system import exit_with_parent
 from .scorer import Scorer
@@ -35,7 +36,8 @@ def add_predictions(
     """
     progress_bar = partial(tqdm, unit=" images", delay=1, leave=False, disable=not progress or None)
     if not isinstance(predictions, SceneGraphDataset):
-        _add_graphs(scorer, truth, enumerate(progress_bar(predictions)), "prediction {}".format)
+        graphs = _with_true_photos(progress_bar(predictions), truth)
+        _add_graphs(scorer, truth, enumerate(graphs), "prediction {}".format)
         return
 
     indices = range(len(predictions))
@@ -49,6 +51,25 @@ def add_predictions(
             total.merge(tally)
             bar.update(len(tally.image_ids))
     scorer.merge(total)
+
+
+def _with_true_photos(
+    graphs: Iterable[SceneGraph], truth: SceneGraphDataset
+) -> Iterator[SceneGraph]:
+    """Yield `graphs`, and raise at one that has the id of one true image and the photo of another."""
+    ids_by_file = None
+    for graph in graphs:
+        index = truth.positions.get(graph.image_id)
+        if index is not None and graph.image_path:
+            file = ImageName("", graph.image_path).file_name
+            if file != ImageName(graph.image_id, truth.image_path_at(index)).file_name:
+                ids_by_file = ids_by_file or {x.file_name: x.id for x in image_names(truth)}
+                if file in ids_by_file:
+                    raise InputError(
+                        f"the prediction for image {graph.image_id!r} names {graph.image_path}, "
+                        f"which is the photo of image {ids_by_file[file]!r}"
+                    )
+        yield graph
 
 
 def _check_new_id(

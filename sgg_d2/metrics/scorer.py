@@ -9,6 +9,7 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..graph import MODES, SceneGraph
 from ..transforms.attribute_triplets import attributes_to_triplets, vocabulary_with_is
+from ..transforms.resizing import at_size
 from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
 from .batch import FlatGraphs, ScoringBatch
@@ -126,7 +127,9 @@ class Scorer:
                 with located(f"image {truth.image_id!r} of {self._truth.path}"):
                     _check_not_inverted(truth)
             if prediction is not None:
-                prediction = prediction.in_units_of(truth)
+                scaled = at_size(prediction, truth.width, truth.height)
+                self._tally.counts["scaled"] += scaled is not prediction
+                prediction = scaled.in_units_of(truth)
             truth = attributes_to_triplets(truth, self._vocabulary) if self._with_is else truth
         if prediction is not None:
             if self._protocol.refuses_inverted_boxes:
@@ -176,8 +179,11 @@ class Scorer:
         """Finish scoring. Return each metric as a function of image weights, and the warnings."""
         self._add_missing_images()
         tally = self.take_tally()
-        warnings = warning_messages(tally, self.settings, self._protocol)
+        warnings = self._warnings(tally)
         return self._protocol.metrics(tally, self.settings), warnings
+
+    def _warnings(self, tally: Tally) -> list[str]:
+        return [*self._truth.notes, *warning_messages(tally, self.settings, self._protocol)]
 
     def result(self, ci: bool = False, seed: int = 0) -> dict[str, Any]:
         """Finish scoring, and return the content of metrics.json. See `evaluate` for arguments."""
@@ -198,7 +204,7 @@ class Scorer:
             "images_skipped": tally.counts["skipped"],
             "images_without_prediction": num_missing,
             "images_not_in_truth": len(tally.image_ids) - (num_images - num_missing),
-            "warnings": warning_messages(tally, self.settings, self._protocol),
+            "warnings": self._warnings(tally),
         }
         if ci:
             cutoffs = self.settings.cutoffs or [0]  # Without cut-offs, no key has a {k} to fill.

@@ -13,6 +13,10 @@ from .tally import Tally
 _MESSAGES = {
     "negative scores": "{n} images have negative scores, as log-probabilities or logits are; "
     "the protocols expect probabilities, and may drop such predictions or rank them wrongly",
+    "unscored": "on {n} images the predicted triplets have no scores, so they rank by their boxes' "
+    "scores, and then in the order of the file",
+    "scaled": "on {n} images the predictions state another size than the ground truth, so their "
+    "boxes are scaled to it",
     "small pred boxes": "the predicted boxes look normalised to 0..1 on {n} images; they are "
     "scored as pixels",
     "small gt boxes": "the true boxes look normalised to 0..1 on {n} images; they are scored as "
@@ -50,10 +54,16 @@ def count_suspect_images(
     ]
     tally.counts["inverted"] += len(np.unique(np.concatenate(inverted)))
     tally.counts["negative scores"] += sum(map(_has_negative_scores, batch.pred.graphs))
+    tally.counts["unscored"] += sum(map(_lacks_triplet_scores, batch.pred.graphs))
     tally.counts["predicted boxes"] += len(batch.pred.boxes)
     tally.counts["predicted pairs"] += sum(len(graph.pairs) for graph in batch.pred.graphs)
     if settings.mode != "sgdet":
         tally.counts["other boxes"] += int(batch.differs_from_given(settings.labels_given).sum())
+
+
+def _lacks_triplet_scores(graph: SceneGraph) -> bool:
+    has_scores = graph.triplet_scores is not None or graph.predicate_probs is not None
+    return len(graph.predicates) > 0 and not has_scores
 
 
 def _has_negative_scores(graph: SceneGraph) -> bool:

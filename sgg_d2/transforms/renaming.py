@@ -21,7 +21,7 @@ DROPPED = "-"  # In a file of predicate merges, this new name means "drop these 
 
 def plain_name(name: str) -> str:
     """Normalise a name for comparison: fold its case, and treat "_" and "-" as spaces."""
-    name = unicodedata.normalize("NFC", name)  # macOS may store an accent apart from its letter.
+    name = unicodedata.normalize("NFKC", name)  # for accents, and for full-width letters
     return " ".join(re.split(r"[\s_-]+", name.casefold())).strip()
 
 

@@ -57,6 +57,28 @@ class located:
             raise type(error)(f"{self._place}: {error}") from None
 
 
+@contextmanager
+def taken_for(format_name: str) -> Iterator[None]:
+    """Add the format that a file was taken for to any InputError, also to those collected."""
+    problems = _problems.get()
+    known = len(problems or ())
+
+    def with_format(error: InputError) -> InputError:
+        return type(error)(f"{error} (read as {format_name})")
+
+    try:
+        yield
+    except InputError as error:
+        raise with_format(error) from None
+    if problems:
+        problems[known:] = map(with_format, problems[known:])
+
+
+def is_collecting_problems() -> bool:
+    """Return whether this is inside `collecting_problems`."""
+    return _problems.get() is not None
+
+
 _problems: ContextVar[list[InputError] | None] = ContextVar("problems", default=None)
 
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -122,11 +123,28 @@ def open_binary(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def read_start(path: Path) -> bytes:
+    """Return the first 64 KB of a plain or gzipped file."""
+    with open_binary(path) as file:
+        return file.read(1 << 16)
+
+
+def check_not_pickled(start: bytes) -> None:
+    """Raise an InputError if a file's first bytes are those of a pickle, or of torch's archive."""
+    is_torch_archive = start.startswith(b"PK") and b"data.pkl" in start[:1024]
+    if is_torch_archive or re.match(rb"\x80[\x02-\x05]", start):
+        raise InputError(
+            "it is a pickle, and loading one can run code; export it from the codebase that wrote "
+            'it, as "From a pickle" in docs/formats.md shows'
+        )
+
+
 def decode_text(data: bytes) -> str:
     """Decode UTF-8 with or without a byte order mark, or raise an InputError."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
+        check_not_pickled(data)
         raise InputError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
 
 

@@ -28,6 +28,11 @@ IMAGE_SUFFIXES = {
 _ORIENTATION_TAG = 0x0112
 
 
+def has_image_suffix(name: str) -> bool:
+    """Return whether a file name ends as an image's does."""
+    return f".{name.rpartition('.')[2]}".lower() in IMAGE_SUFFIXES and "." in name
+
+
 def read_image_bytes(path: str | PathLike[str]) -> bytes:
     """Return the bytes of an image file, or raise an InputError that names it."""
     try:

@@ -13,8 +13,8 @@ from PIL import Image
 from sgg_d2 import ClassMapper, InputError, SceneGraph, Vocabulary, open_dataset, write_jsonl
 from sgg_d2.datasets.convert import convert
 from sgg_d2.datasets.detections import join_detections
-from sgg_d2.datasets.joining import ImageName, match_images
 from sgg_d2.datasets.open import open_predictions
+from sgg_d2.joining import ImageName, match_images
 
 open_detections = partial(open_predictions, any_names=True)
 NAMES = Vocabulary(["horse", "Traffic light", "man"])

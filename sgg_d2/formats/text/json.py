@@ -19,6 +19,7 @@ import numpy as np
 from ...utils.arrays import floats
 from ...utils.errors import InputError, brief, located
 from ...utils.files import open_binary, parse_json
+from ..keys import with_score_key
 
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 PixelCount = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # an image's width or height
@@ -99,9 +100,12 @@ def _as_input_error(error: Exception) -> InputError:
 
 
 def read_typed(path: Path, record_type: Any) -> Any:
-    """Read a whole JSON file as `record_type`, such as a list of msgspec Structs."""
+    """Read a whole JSON file as `record_type`, such as a list of msgspec Structs.
+
+    A field called "score" also takes a number under any other of the SCORE_KEYS.
+    """
     with open_binary(path) as file:
-        data = file.read()
+        data = with_score_key(file.read(), "score")
     with located(path):
         return Decoder(record_type)(data.removeprefix(BOM_UTF8))
 
@@ -112,6 +116,14 @@ def convert_typed(value: Any, record_type: Any) -> Any:
         return msgspec.convert(value, record_type, strict=False)
     except msgspec.ValidationError as error:
         raise _as_input_error(error) from None
+
+
+def check_parallel(record: Any, *keys: str) -> None:
+    """Raise an InputError unless the record's lists under `keys` are equally long."""
+    first, *others = (len(getattr(record, key)) for key in keys)
+    for key, length in zip(keys[1:], others):
+        if length != first:
+            raise InputError(f'"{key}" has {length} entries, but "{keys[0]}" has {first}')
 
 
 def to_columns(records: Sequence[Any], record_type: Any) -> dict[str, tuple]:

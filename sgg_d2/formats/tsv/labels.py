@@ -10,6 +10,7 @@ from ...utils.arrays import check_range, pack_numbers, pixel_count
 from ...utils.errors import DanglingRelation, InputError, brief, located
 from ...utils.files import parse_json
 from ...vocabulary import Vocabulary
+from ..keys import lacks_scores, with_score_key
 from ..objects import ObjectSchema, format_objects, parse_objects
 from ..text.json import Decoder, Index, Vector, all_or_none, set_column, stack_vectors, to_columns
 from .table import TsvFile
@@ -50,7 +51,23 @@ _decode_boxes = _label_decoder(_SCHEMA.detection_type)
 
 
 def _decode_label(text: bytes, boxes_only: bool) -> tuple[list, list[_Relation] | None]:
-    """Return the object records and the relation records of a row."""
+    """Return the object records and the relation records of a row.
+
+    Where they have no "conf", a score under another name is taken.
+    """
+    objects, relations = _decode_own_keys(text, boxes_only)
+    unscored_objects = lacks_scores(objects, "score")
+    unscored_relations = lacks_scores(relations, "conf")
+    if (unscored_objects or unscored_relations) and (
+        renamed := with_score_key(text, "conf")
+    ) != text:
+        rescored = _decode_own_keys(renamed, boxes_only)
+        objects = rescored[0] if unscored_objects else objects
+        relations = rescored[1] if unscored_relations else relations
+    return objects, relations
+
+
+def _decode_own_keys(text: bytes, boxes_only: bool) -> tuple[list, list[_Relation] | None]:
     label = _decode_boxes(text) if boxes_only else _decode_everything(text)
     if isinstance(label, list):
         return label, None
@@ -92,22 +109,24 @@ def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -
 
 
 def vocabulary_in_use(tsv: TsvFile, boxes_only: bool = False) -> Vocabulary:
-    """Return the sorted classes and attributes that a TSV uses, for lack of a label map.
+    """Return the sorted names that a TSV uses, for lack of a label map.
 
-    Predicates are never collected, and with `boxes_only` neither are attributes.
+    With `boxes_only`, those are only its classes.
     """
     classes: set[str] = set()
     attributes: set[str] = set()
+    predicates: set[str] = set()
     for row in range(len(tsv)):
         text = tsv.columns(row)[0]
         with located(tsv.place(row)):
-            objects, _ = _decode_label(text, boxes_only)
+            objects, relations = _decode_own_keys(text, boxes_only)
+        predicates.update(x.predicate for x in relations or () if x.predicate)
         for obj in objects:
             classes.add(obj.label)
             if not boxes_only and obj.attributes:
                 scores = obj.attribute_scores or [1] * len(obj.attributes)
                 attributes.update(name for name, score in zip(obj.attributes, scores) if score)
-    return Vocabulary(sorted(classes), attributes=sorted(attributes))
+    return Vocabulary.of_used(objects=classes, predicates=predicates, attributes=attributes)
 
 
 def _parse_relations(relations: list, object_count: int, vocabulary: Vocabulary) -> dict[str, Any]:

@@ -41,6 +41,9 @@ class TsvRows(SceneGraphDataset):
     def place(self, index: int) -> str:
         return self.tsv.place(index)
 
+    def image_path_at(self, index: int) -> None:
+        return None
+
     def _read_id(self, index: int) -> str:
         return self.tsv.key(index)
 
@@ -60,7 +63,7 @@ class TsvDataset(SceneGraphDataset):
 
     Args:
         path: The YAML file.
-        vocabulary: Used if the YAML file names no label map.
+        vocabulary: Used if the YAML file names no label map. None takes the names in use.
     """
 
     def __init__(self, path: Path, vocabulary: Vocabulary | None) -> None:
@@ -73,7 +76,8 @@ class TsvDataset(SceneGraphDataset):
         self._sizes = self._open_tsv("hw")
         self._labels = self._open_tsv("label")
         if vocabulary is None and self._labels is not None:
-            raise InputError(f'{path}: there is no "labelmap" key')
+            vocabulary = vocabulary_in_use(self._labels)
+            self.declares_vocabulary = False
         self.vocabulary = vocabulary or Vocabulary()
         primary = self._labels if self._sizes is None else self._sizes
         self._primary = self._images if primary is None else primary
@@ -152,6 +156,9 @@ class TsvDataset(SceneGraphDataset):
     def place(self, index: int) -> str:
         tsv = self._primary if self._labels is None else self._labels
         return tsv.place(tsv.row_matching(self._primary, self._rows[index]))
+
+    def image_path_at(self, index: int) -> None:
+        return None
 
     def _read_id(self, index: int) -> str:
         return self._primary.key(self._rows[index])

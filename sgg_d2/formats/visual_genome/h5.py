@@ -37,6 +37,10 @@ class VgH5Dataset(SceneGraphDataset):
     """
 
     has_splits = True
+    cause_of_stray_boxes = (
+        "boxes_1024 may hold corners in the photo's pixels, where VG150 has centre x, centre y, "
+        "width and height on a longer side of 1024"
+    )
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path = path
@@ -44,10 +48,10 @@ class VgH5Dataset(SceneGraphDataset):
         with located(path):
             self._arrays = _read_arrays(path)
             self._rows = _rows_of_split(options.split, self._arrays)
-        self.vocabulary = _read_vocabulary(path, options.names, "attributes" in self._arrays)
+        self.vocabulary = _read_vocabulary(path, options.names, self._arrays.get("attributes"))
         folder = path.absolute().parent
-        image_data = folder / "image_data.json"
-        self._ids, self._sizes = read_image_data(image_data)
+        image_data = options.image_data or _find_image_data(path)
+        self._ids, self._sizes, self._photo_names = read_image_data(image_data)
         count = len(self._arrays["split"])
         if len(self._ids) != count:
             keep = ~np.isin(self._ids, _CORRUPT_IDS)
@@ -55,6 +59,7 @@ class VgH5Dataset(SceneGraphDataset):
                 raise InputError(f"{image_data} has {len(keep)} images, but {path} has {count}")
             self._ids = self._ids[keep]
             self._sizes = self._sizes[keep]
+            self._photo_names = self._photo_names[keep]
         self._photos = PhotoFolders(folder, options.image_root)
 
     def __len__(self) -> int:
@@ -66,11 +71,14 @@ class VgH5Dataset(SceneGraphDataset):
     def _read_id(self, index: int) -> str:
         return str(self._ids[self._rows[index]])
 
+    def image_path_at(self, index: int) -> str:
+        return self._photos.find(str(self._photo_names[self._rows[index]]))[0]
+
     def _read(self, index: int) -> SceneGraph:
         arrays = self._arrays
         row = self._rows[index]
         image_id = self._read_id(index)
-        image_path, exists = self._photos.find(image_id)
+        image_path, exists = self._photos.find(str(self._photo_names[row]))
         # Boxes are relative to the longer side. The photo gives its size if it can, because a few
         # of the sizes in image_data.json are wrong.
         width, height = (exists and image_size(image_path)) or self._sizes[row].tolist()
@@ -147,7 +155,9 @@ def _read_arrays(path: Path) -> dict[str, Any]:
     try:
         with h5py.File(os.fspath(path), "r", locking=False) as file:
             scale = 512 if "boxes_512" in file and "boxes_1024" not in file else 1024
-            arrays: dict[str, Any] = {"scale": scale, "split": read("split")}
+            # In such a file, "split" divides the images for training a detector.
+            split = "split_rel" if file.get("split_rel", getlink=True) else "split"
+            arrays: dict[str, Any] = {"scale": scale, "split": read(split)}
             arrays.update({name: read(name, len(arrays["split"])) for name in _RANGE_ARRAYS})
             arrays.update(labels=read("labels"), predicates=read("predicates"))
             arrays["boxes"] = read(f"boxes_{scale}", len(arrays["labels"]), 4)
@@ -180,20 +190,44 @@ def _rows_of_split(split: str | None, arrays: dict[str, Any]) -> np.ndarray:
     return rows[split]
 
 
-def _read_vocabulary(path: Path, label_map: Path | None, has_attributes: bool) -> Vocabulary:
+def _only_file_beside(path: Path, pattern: str) -> list[Path]:
+    """Return the file that matches `pattern`, or none if there are several: it must not be a guess."""
+    files = list(path.parent.glob(pattern))
+    return files if len(files) == 1 else []
+
+
+def _find_image_data(path: Path) -> Path:
+    usual = path.absolute().with_name("image_data.json")
+    files = [usual] if usual.exists() else _only_file_beside(path, "*image_data*.json")
+    if not files:
+        raise InputError(
+            f"{path}: there is no image_data.json beside it, with the image_id, width and height "
+            'of each of its rows in order; a description can name another file as "image_data"'
+        )
+    return files[0]
+
+
+def _read_vocabulary(
+    path: Path, label_map: Path | None, attributes: np.ndarray | None
+) -> Vocabulary:
     """Read `label_map`, or else the first dictionary file beside the h5 file that suits it."""
     if label_map:
         files = [label_map]
     else:
-        files = sorted(path.parent.glob("*dicts*.json"))
+        files = sorted(path.parent.glob("*dicts*.json")) or _only_file_beside(path, "*dict*.json")
         namesake = path.with_name(f"{path.stem.replace('SGG', 'SGG-dicts')}.json")
         if namesake.exists():
             files.insert(0, namesake)
     if not files:
-        raise InputError(f"{path}: its dictionaries, such as VG-SGG-dicts.json, are not beside it")
+        raise InputError(
+            f"{path}: its dictionaries, such as VG-SGG-dicts.json, are not beside it; a description "
+            'can name them as "names"'
+        )
     for vocabulary in map(read_label_map, files):
-        if not has_attributes:
+        if attributes is None:
             return Vocabulary(vocabulary.objects, vocabulary.predicates)
         if vocabulary.attributes:
             return vocabulary
-    raise InputError(f'{path} has attributes, but {files[0]} has no "attribute_to_idx"')
+    if attributes is not None and attributes.any():
+        raise InputError(f'{path} has attributes, but {files[0]} names none in "attribute_to_idx"')
+    return read_label_map(files[0])  # Tang's code needs the array, so people fill it with zeros

@@ -7,9 +7,10 @@ import msgspec
 import numpy as np
 
 from ...utils.errors import InputError
+from ...utils.images import has_image_suffix
 from ..text.json import PixelCount, read_typed
 
-_FOLDER_NAMES = ("VG_100K", "VG_100K_2", "images", "images2")
+_FOLDER_NAMES = ("VG_100K", "VG_100K_2", "images", "images2", "data")
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -17,24 +18,27 @@ class _Image(msgspec.Struct, gc=False):
     height: PixelCount
     image_id: int | str | None = None
     id: int | str | None = None  # Release 1.0 has this in place of "image_id".
+    file_name: str | None = None
 
 
-def read_image_data(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def read_image_data(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Read image_data.json.
 
     Returns:
-        The (n,) image ids as text, and the (n, 2) widths and heights in pixels.
+        The (n,) image ids as text, the (n, 2) widths and heights in pixels, and the (n,) names
+        by which to find the photos: the file names if it has them, or else the ids.
     """
     images = read_typed(path, list[_Image])
     ids = [image.id if image.image_id is None else image.image_id for image in images]
     if None in ids:
         raise InputError(f'{path}: entry {ids.index(None)} has no "image_id"')
     sizes = np.array([(image.width, image.height) for image in images], dtype=np.int32)
-    return np.array(list(map(str, ids)), dtype=str), sizes.reshape(-1, 2)
+    files = [image.file_name or image_id for image, image_id in zip(images, ids)]
+    return np.array(ids, dtype=str), sizes.reshape(-1, 2), np.array(files, dtype=str)
 
 
 class PhotoFolders:
-    """Finds photos by id. The official download has two folders, which many people merge.
+    """Finds photos by id or by name. The official download has two folders, which many people merge.
 
     Args:
         dataset_folder: The folder of the annotations. The photos are looked for near it.
@@ -52,9 +56,10 @@ class PhotoFolders:
 
     def find(self, image_id: str) -> tuple[str, bool]:
         """Return a photo's path and whether it exists. A missing photo gets the usual path."""
-        for suffix in (".jpg", ".png", ".JPG", ".jpeg", ""):
+        suffixes = [""] if has_image_suffix(image_id) else [".jpg", ".png", ".JPG", ".jpeg", ""]
+        for suffix in suffixes:
             for folder in self._folders:
-                path = f"{folder}/{image_id}{suffix}"
+                path = os.path.join(folder, image_id + suffix)
                 if os.path.isfile(path):
                     return path, True
-        return f"{self._default}/{image_id}.jpg", False
+        return os.path.join(self._default, image_id + suffixes[0]), False

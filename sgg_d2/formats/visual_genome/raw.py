@@ -29,6 +29,7 @@ class _Object(msgspec.Struct, gc=False):
     names: list[str] | None = None
     attributes: list[str] | None = None
     merged_object_ids: list[int | str] | None = None
+    score: float | None = None
 
 
 class _Relationship(msgspec.Struct, gc=False):
@@ -37,6 +38,7 @@ class _Relationship(msgspec.Struct, gc=False):
     object: _Object | None = None
     subject_id: int | str | None = None  # scene_graphs.json has ids in place of whole objects.
     object_id: int | str | None = None
+    score: float | None = None
 
 
 class _Record(msgspec.Struct, gc=False):
@@ -45,6 +47,8 @@ class _Record(msgspec.Struct, gc=False):
     objects: list[_Object] | None = None
     attributes: list[_Object] | None = None
     relationships: list[_Relationship] | None = None
+    file_name: str | None = None
+    image_path: str | None = None
 
 
 def find_raw_vg_file(folder: Path, file: Path | None = None) -> Path | None:
@@ -75,7 +79,7 @@ def read_raw_vg(path: Path, options: ReadOptions) -> PackedDataset:
     photos = PhotoFolders(folder, options.image_root)
     sizes = {}
     if (folder / "image_data.json").exists():
-        ids, size_rows = read_image_data(folder / "image_data.json")
+        ids, size_rows, _ = read_image_data(folder / "image_data.json")
         sizes = dict(zip(ids.tolist(), size_rows.tolist()))
     images: dict[str, GraphBuilder] = {}
     for file in files:
@@ -89,7 +93,7 @@ def read_raw_vg(path: Path, options: ReadOptions) -> PackedDataset:
             image_id = str(image_id)
             if image_id not in images:
                 width, height = sizes.get(image_id, (None, None))
-                image_path, _ = photos.find(image_id)
+                image_path, _ = photos.find(record.file_name or record.image_path or image_id)
                 images[image_id] = GraphBuilder(
                     {
                         "image_id": image_id,
@@ -128,7 +132,7 @@ def _add_record(image: GraphBuilder, record: _Record, place: str) -> None:
             subject_index = _object_index(image, "subject", relation.subject, relation.subject_id)
             object_index = _object_index(image, "object", relation.object, relation.object_id)
             predicate = _normalize_name(relation.predicate)
-            image.relations.append((subject_index, object_index, predicate))
+            image.add_relation(subject_index, object_index, predicate, relation.score)
 
 
 def _object_index(
@@ -154,7 +158,7 @@ def _add_object(image: GraphBuilder, obj: _Object, always_new: bool = False) -> 
     key: object = (box, label) if object_id is None else str(object_id)
     if always_new and key in image.object_indices:
         key = object()
-    return image.add_object(key, box, label)
+    return image.add_object(key, box, label, obj.score)
 
 
 @lru_cache(maxsize=1 << 20)

@@ -1,0 +1,53 @@
+"""Read the rel.json that RelTR and EGTR keep beside plain COCO files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ...utils.errors import InputError, skippable
+from ...utils.files import plain_stem
+from ..builder import GraphBuilder
+from ..numbered import name_of
+from ..text.json import Index, read_typed
+
+NAME = "rel.json"
+
+_Relations = dict[str, list[tuple[Index, Index, Index]]]  # by image id; objects by their position
+
+
+class _File(msgspec.Struct):
+    rel_categories: list[str]
+    train: _Relations | None = None
+    val: _Relations | None = None
+    test: _Relations | None = None
+
+
+class RelJson(NamedTuple):
+    """The part of the rel.json at `path` that is about one COCO file."""
+
+    path: Path
+    predicates: dict[int, str]
+    relations: _Relations
+
+    @classmethod
+    def beside(cls, coco_file: Path) -> "RelJson | None":
+        """Read the relations of a train.json, val.json or test.json, if it has a rel.json."""
+        path = coco_file.with_name(NAME)
+        split = next((x for x in ("train", "val", "test") if x in plain_stem(coco_file)), None)
+        if split is None or not path.is_file():
+            return None
+        file = read_typed(path, _File)
+        if getattr(file, split) is None:
+            raise InputError(f'{path} has no "{split}", for {coco_file}')
+        numbered = enumerate(file.rel_categories)
+        predicates = {i: name for i, name in numbered if i or not name.startswith("__")}
+        return cls(path, predicates, getattr(file, split))
+
+    def add_to(self, images: Mapping[str, GraphBuilder]) -> None:
+        """Give each image its relations. Those of images that are not there are not needed."""
+        for image_id, image in images.items():
+            for subject, target, predicate in self.relations.get(image_id, ()):
+                with skippable(f"{self.path}, image {image_id}"):
+                    image.relate(subject, target, name_of("predicate", predicate, self.predicates))
