@@ -132,7 +132,7 @@ class GraphBuilder:
     def add_object(
         self, key: Hashable, box: tuple[float, ...], label: str, score: float | None = None
     ) -> int:
-        """Add an object and return its index. A known `key` keeps its first box, label and score."""
+        """Add an object and return its index. A known `key` keeps its first values."""
         label = _checked_name(label)
         index = self.object_indices.setdefault(key, len(self.boxes))
         if index == len(self.boxes):

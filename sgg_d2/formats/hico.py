@@ -110,8 +110,10 @@ def read_hico_list(path: Path, content: list, options: ReadOptions) -> PackedDat
             'description with "names" can give them words; see docs/formats.md.'
         )
     _find_photos(images, path, options)
-    vocabulary = names and Vocabulary(**{kind: [*x.values()] for kind, x in names.items()})
-    return build_dataset(path, images, vocabulary or None)
+    vocabulary = None
+    if names:
+        vocabulary = Vocabulary.from_dict({kind: [*x.values()] for kind, x in names.items()})
+    return build_dataset(path, images, vocabulary)
 
 
 def _find_photos(images: list[GraphBuilder], path: Path, options: ReadOptions) -> None:

@@ -84,15 +84,16 @@ class _Pair(msgspec.Struct, gc=False):
     feature: Vector = None
 
 
+_OPTIONAL_TEXT: Any = str | None
 # The keys of a line that identify its image. Our own are "id" and "image".
 _Identity: Any = msgspec.defstruct(
     "Identity",
-    [("id", Any, None), ("image", str | None, None), *((key, Any, None) for key in PHOTO_KEYS[1:])],
+    [(key, _OPTIONAL_TEXT if key == "image" else Any, None) for key in ("id", *PHOTO_KEYS)],
     kw_only=True,
 )
 
 
-class _Line(_Identity, kw_only=True):
+class _Line(_Identity, kw_only=True):  # type: ignore[call-arg]
     objects: list[_SCHEMA.record_type] | None  # type: ignore[name-defined]
     triplets: list[_Triplet] | None = None
     pairs: list[_Pair] | None = None
@@ -122,7 +123,7 @@ def _decode_line(text: bytes) -> _Line:
 
 
 def is_ours(path: Path) -> bool:
-    """Return whether a .jsonl file is in this format, and not in the plain one that people invent."""
+    """Return whether a .jsonl file is in this format, and not plain JSON with other keys."""
     start = read_start(path).removeprefix(BOM_UTF8).lstrip()
     with located(path):
         if start.startswith(b"["):

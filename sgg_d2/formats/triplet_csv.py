@@ -161,7 +161,8 @@ def _read_header(
                 return cells, columns
     raise InputError(
         f"{first_place or path}: unknown format; the header must name image, subject, predicate, "
-        f"object and their boxes, or Open Images' columns. It starts with: {brief(first_cells, 120)}"
+        f"object and their boxes, or Open Images' columns. "
+        f"It starts with: {brief(first_cells, 120)}"
     )
 
 

@@ -35,7 +35,7 @@ def evaluate(
     Args:
         truth: The ground truth: a dataset from `open_dataset`, or graphs, which are then held in
             memory.
-        predictions: A dataset, or any graphs. They are read once and not kept. A dataset's images are
+        predictions: A dataset, or any graphs. They are not kept. A dataset's images are
             matched by their files and then by id, and other graphs by id. Graphs without a
             vocabulary are taken to use that of the ground truth.
         protocol: One of docs/protocols.md. By default the ground truth's format picks it.

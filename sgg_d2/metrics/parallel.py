@@ -56,7 +56,7 @@ def add_predictions(
 def _with_true_photos(
     graphs: Iterable[SceneGraph], truth: SceneGraphDataset
 ) -> Iterator[SceneGraph]:
-    """Yield `graphs`, and raise at one that has the id of one true image and the photo of another."""
+    """Yield `graphs`, and raise at one with the id of one image and the photo of another."""
     ids_by_file = None
     for graph in graphs:
         index = truth.positions.get(graph.image_id)

@@ -102,10 +102,12 @@ def _as_input_error(error: Exception) -> InputError:
 def read_typed(path: Path, record_type: Any) -> Any:
     """Read a whole JSON file as `record_type`, such as a list of msgspec Structs.
 
-    A field called "score" also takes a number under any other of the SCORE_KEYS.
+    In a file without the key "score", any other of the SCORE_KEYS stands for it.
     """
     with open_binary(path) as file:
-        data = with_score_key(file.read(), "score")
+        data = file.read()
+    if b'"score"' not in data:
+        data = with_score_key(data, "score")
     with located(path):
         return Decoder(record_type)(data.removeprefix(BOM_UTF8))
 

@@ -191,7 +191,7 @@ def _rows_of_split(split: str | None, arrays: dict[str, Any]) -> np.ndarray:
 
 
 def _only_file_beside(path: Path, pattern: str) -> list[Path]:
-    """Return the file that matches `pattern`, or none if there are several: it must not be a guess."""
+    """Return the file that matches `pattern`, or none if there are several to guess among."""
     files = list(path.parent.glob(pattern))
     return files if len(files) == 1 else []
 
@@ -220,8 +220,8 @@ def _read_vocabulary(
             files.insert(0, namesake)
     if not files:
         raise InputError(
-            f"{path}: its dictionaries, such as VG-SGG-dicts.json, are not beside it; a description "
-            'can name them as "names"'
+            f"{path}: its dictionaries, such as VG-SGG-dicts.json, are not beside it; a "
+            'description can name them as "names"'
         )
     for vocabulary in map(read_label_map, files):
         if attributes is None:

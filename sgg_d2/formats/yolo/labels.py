@@ -1,4 +1,4 @@
-"""Read YOLO's text files: one per image, with a class number and a normalised shape on each line."""
+"""Read YOLO's text files: one per image, with a class and a normalised shape on each line."""
 
 from collections import Counter
 from collections.abc import Sequence
