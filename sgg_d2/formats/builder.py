@@ -6,7 +6,7 @@ Python objects, because reading an object changes its reference count.
 """
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -250,7 +250,17 @@ def build_dataset(
     dataset = PackedDataset(path, names, graphs())
     dataset.declares_vocabulary = vocabulary is not None
     dataset.has_splits = any(splits)
+    dataset.notes = missing_score_notes(path, images)
     return dataset
+
+
+def missing_score_notes(path: Path, images: Collection[GraphBuilder]) -> tuple[str, ...]:
+    """Return a note if only some of the relations have a score."""
+    scored = sum(len(image.relation_scores) for image in images)
+    unscored = sum(len(image.relations) for image in images) - scored
+    if not (scored and unscored):
+        return ()
+    return (f"{unscored:,} triplets of {path} have no score though others do, and count as 1",)
 
 
 def set_photo_folder(

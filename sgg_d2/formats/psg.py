@@ -1,7 +1,7 @@
 """Read the boxes and relations of PSG (Yang et al., 2022). Its masks are not read."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -21,7 +21,7 @@ _NOTE = (
 class _Annotation(msgspec.Struct, gc=False):
     bbox: Box
     category_id: Index
-    bbox_mode: Literal[0, 1] = 0  # Detectron2's: corners; or x, y, width and height
+    bbox_mode: Annotated[int, msgspec.Meta(ge=0, le=1)] = 0  # corners; or x, y, width and height
 
 
 class _Image(msgspec.Struct, gc=False):

@@ -90,7 +90,8 @@ def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
     images: dict[str, GraphBuilder] = {}
     for (place, row), file in zip(rows, files):
         with skippable(place):
-            image_id = row.get("imageid") or file
+            # A spreadsheet may save the id 101 as 101.0.
+            image_id = re.sub(r"^(\d+)\.0$", r"\1", row.get("imageid", "")) or file
             if not image_id:
                 raise InputError("the row names no image")
             image_path = str(image_root / file) if file else None

@@ -42,7 +42,7 @@ def results_in(folder: Path) -> list[Path]:
 
 
 def losses_file(folder: Path) -> Path:
-    """Return the file that runs add their losses to: metrics.json, unless that is someone else's."""
+    """Return the file that runs add their losses to: metrics.json, unless that is the user's."""
     path = folder / "metrics.json"
     if not path.exists():
         return path

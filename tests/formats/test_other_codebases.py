@@ -187,6 +187,14 @@ def test_scores_are_read_in_coco_visual_genome_and_tsv(key, files, tmp_path):
         assert (graph.triplet_scores[0], *graph.scores[:2]) == (0.5, 1, 0.25)
 
 
+def test_a_spreadsheets_ids_and_empty_scores(files):
+    path = files / "scores-ignored/pred.csv"
+    path.write_text(path.read_text().replace("101,", "101.0,").replace(",0.9", ","))
+    result = scored(path.with_name("truth.jsonl"), path)
+    assert result["metrics"]["motifs/R@1"] == 0.75
+    assert "1 triplets of" in str(result["warnings"])
+
+
 def test_missing_scores_and_scaled_boxes_get_a_note(files):
     folder = files / "evaluate-resized-boxes"
     truth, predictions = folder / "truth.jsonl", folder / "pred.jsonl"
@@ -273,7 +281,7 @@ def test_a_refusal_names_its_cause(path, message, files):
 def test_an_unknown_format_names_its_keys_and_the_nearest(tmp_path):
     (tmp_path / "a.json").write_text('{"data": [], "thing_classes": [], "mine": 1}')
     with pytest.raises(
-        InputError, match="'mine'.* PSG, which also needs 'predicate_classes'"
+        InputError, match=r"'mine'.* PSG, which also needs 'predicate_classes'"
     ) as error:
         open_dataset(tmp_path / "a.json")
     (tmp_path / "a.jsonl").write_text(str(error.value).partition("for each image: ")[2])

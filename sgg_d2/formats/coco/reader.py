@@ -11,7 +11,7 @@ from ...graph import SceneGraph
 from ...utils.arrays import floats
 from ...utils.errors import DanglingRelation, InputError, UnknownName, located, skippable
 from ...vocabulary import Vocabulary, clean_name
-from ..builder import GraphBuilder, PackedDataset, corners, find_image_folder
+from ..builder import GraphBuilder, PackedDataset, corners, find_image_folder, missing_score_notes
 from ..keys import PHOTO_KEYS, first_value, score_in
 from ..options import ReadOptions
 from ..text.json import as_dict, as_id, as_list, get_column
@@ -83,6 +83,7 @@ def read_coco(path: Path, content: dict, options: ReadOptions) -> PackedDataset:
 
     dataset = PackedDataset(path, vocabulary, graphs())
     dataset.cause_of_stray_boxes = '"bbox" may hold corners, where COCO has x, y, width and height'
+    dataset.notes = missing_score_notes(path, sections["images"].values())
     dataset.category_names = sections["categories"]
     dataset.unread = tuple(
         f'the annotations\' "{key}"'

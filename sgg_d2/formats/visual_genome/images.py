@@ -38,7 +38,7 @@ def read_image_data(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class PhotoFolders:
-    """Finds photos by id or by name. The official download has two folders, which many people merge.
+    """Finds photos by id or name. The official download has two folders, which many merge.
 
     Args:
         dataset_folder: The folder of the annotations. The photos are looked for near it.
