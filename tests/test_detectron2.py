@@ -297,7 +297,7 @@ def test_the_relation_stage_in_a_model_of_ones_own(shapes, tmp_path):
     assert losses["loss_pred_classifier"] > 0
     assert backbone.input_size == (96, 96)
     prior = torch.from_numpy(TrainingStatistics(cfg, stage.vocabulary).prior).float()
-    torch.testing.assert_close(stage.head.frequency_bias.values.detach(), (prior + 1e-3).log())
+    torch.testing.assert_close(stage.head.frequency_bias.bias.detach(), (prior + 1e-3).log())
 
     (output,) = model.eval()([random_input(3)])
     assert len(to_scene_graph(output).triplets()) == 6

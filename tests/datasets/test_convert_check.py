@@ -69,7 +69,9 @@ def test_convert_replaces_nothing_unasked(tmp_path, capsys):
     (tmp_path / "a.label.tsv").write_text("mine")
     assert run("convert", source, tmp_path / "a.yaml") == 1
     assert run("convert", source, source, "--overwrite") == 1
+    assert run("convert", source, tmp_path / "a.yaml", "--overwrite") == 1
     assert (tmp_path / "a.label.tsv").read_text() == "mine"
+    (tmp_path / "a.yaml").write_text("label: a.label.tsv")
     assert run("convert", source, tmp_path / "a.yaml", "--overwrite") == 0
     assert "none of the files is there" in capsys.readouterr().err
 

@@ -72,8 +72,8 @@ def weights(path):
 
 
 def results(folder):
-    """All but the logs, which only grow."""
-    logs = ("log.txt", "events.", "metrics.json", ".lock")
+    """All but the logs and the record of files."""
+    logs = ("log.txt", "events.", "metrics.json", ".lock", ".run-files")
     return {name: x for name, x in contents(folder).items() if not name.startswith(logs)}
 
 
@@ -128,7 +128,7 @@ def test_ctrl_c_saves_the_last_step(part, train, finished, tmp_path):
     [
         (["--resume"], 60_000, "model_0000007.pth"),
         (["--resume"], 5_000, "config.yaml"),
-        (["--resume"], 300, "config.yaml"),
+        (["--resume"], 300, ".run-files"),
         (["--eval-only"], 9_000, ""),
     ],
 )

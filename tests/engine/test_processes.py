@@ -150,7 +150,7 @@ def test_an_error_in_one_spawned_process_is_one_line(shapes, tmp_path):
     write_jsonl(tmp_path / "test.jsonl", [*graphs, last])
     settings = [GIVEN, on_data(shapes, tmp_path), {"DATASETS.TEST": tmp_path / "test.jsonl"}]
     line = refused(command(*train("--num-gpus", 2, settings=settings), before=spawning))
-    assert line.startswith(f"sgg-d2 train: error: {tmp_path}/broken.png: cannot decode")
+    assert f"test.jsonl, line 5: {tmp_path}/broken.png: cannot decode" in line
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """train_net.py from end to end."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,9 +24,11 @@ from tiny_models import (
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.catalog.datasets import load_dataset
 from sgg_d2.config.loading import config_path
+from sgg_d2.data import build_train_loader
 from sgg_d2.engine import SceneGraphTrainer, load_config
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.metrics.protocols import PROTOCOLS
+from sgg_d2.utils.errors import message_of
 from sgg_d2.utils.files import read_json
 
 
@@ -211,13 +214,27 @@ def test_a_test_picture_of_another_size_is_found_before_training(shapes, tmp_pat
 
 
 def test_an_error_in_a_loader_worker_is_one_line(shapes, tmp_path):
+    graph = open_dataset(shapes / "test.jsonl")[0]
+    graph.image_path = shutil.copy(graph.image_path, tmp_path / "photo.png").as_posix()
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"{split}.jsonl", [graph])
+    loader = build_train_loader(
+        tiny_config(on_data(tmp_path, tmp_path), {"DATALOADER.NUM_WORKERS": 1})
+    )
+    (tmp_path / "photo.png").write_text("damaged after the check")
+    with pytest.raises(InputError) as error:
+        next(iter(loader))
+    assert message_of(error.value).startswith(f"{tmp_path}/photo.png: cannot decode")
+
+
+def test_a_bad_photo_is_one_line(shapes, tmp_path):
     (tmp_path / "broken.png").write_text("not a picture")
     graph = replace(open_dataset(shapes / "test.jsonl")[0], image_path=str(tmp_path / "broken.png"))
     for split in ("train", "test"):
         write_jsonl(tmp_path / f"{split}.jsonl", [graph])
     run = train_net(settings=[on_data(tmp_path, tmp_path), {"DATALOADER.NUM_WORKERS": 1}])
     assert run.returncode == 1 and "Traceback" not in run.stdout
-    assert run.stderr.startswith(f"train_net.py: error: {tmp_path}/broken.png: cannot decode")
+    assert f"line 2: {tmp_path}/broken.png: cannot decode" in run.stderr
     assert run.stderr.count("\n") == 1
 
 
@@ -241,7 +258,7 @@ def test_the_baselines_on_real_data(config, folder, k, recall, mean_recall, tmp_
     truth = load_dataset(cfg.DATASETS.TEST[0])
     found = list(open_dataset(next(tmp_path.glob("inference/*/*/predictions.jsonl"))))
     metrics = evaluate(truth, found, per_predicate=True)["metrics"]
-    each = [metrics[f"motifs/R@{k}/{name}"] for name in truth.vocabulary.predicates]
+    each = [metrics[f"motifs/R@{k}/{name}"] or 0 for name in truth.vocabulary.predicates]
     assert round(100 * sum(each) / len(each), 2) == mean_recall
     with_rows = [truth.get(graph.image_id) for graph in found if len(graph.pairs)]
     metrics = evaluate(with_rows, found, per_predicate=True)["metrics"]

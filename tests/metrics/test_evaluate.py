@@ -6,6 +6,7 @@ from helpers import TSV_SAMPLE, write_lines
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.cli import main
+from sgg_d2.metrics.report import summary
 
 NAMES = Vocabulary(["person", "horse"], ["on", "near", "to the left of"])
 
@@ -61,7 +62,7 @@ def test_a_model_may_know_more_names_than_the_truth(truth):
 
 
 def test_no_predictions_score_zero(truth):
-    assert set(evaluate(truth, [])["metrics"].values()) == {0}
+    assert set(summary(evaluate(truth, [])).values()) == {0}
 
 
 def test_refusals(truth):

@@ -14,6 +14,7 @@ from sgg_d2.cli import main
 from sgg_d2.dataset import InMemoryDataset
 from sgg_d2.metrics import parallel
 from sgg_d2.metrics.protocols import PROTOCOLS
+from sgg_d2.metrics.report import summary
 from sgg_d2.metrics.scorer import Scorer
 
 NAMES = Vocabulary(["a", "b"], ["p", "q", "r"], ["x", "y"])
@@ -142,7 +143,7 @@ def test_a_model_that_detects_nothing_scores_zero(protocol):
     truth, _ = random_images(1)
     nothing = [SceneGraph(boxes=[], labels=[], image_id=graph.image_id) for graph in truth]
     for predictions in (nothing, []):
-        values = evaluate(truth, predictions, protocol=protocol, ci=True)["metrics"]
+        values = summary(evaluate(truth, predictions, protocol=protocol, ci=True))
         assert {value for key, value in values.items() if "zR" not in key} == {0}
 
 

@@ -184,7 +184,7 @@ def test_reldn_keeps_to_its_sample_sizes():
     [
         (
             {f"{HEAD}.NAME": "Reldn"},
-            "NAME is 'Reldn'; choose from Freq, GRCNN, IMP, Motifs, MSDN, PairTransformer, RelDN",
+            "NAME is 'Reldn'; choose from Freq, GRCNN, IMP, Motifs, MSDN, PairTransformer, Open",
         ),
         ({f"{HEAD}.IN_FEATURES": ["p2"]}, "IN_FEATURES is 'p2'; choose from res3"),
         ({f"{HEAD}.RANKING": "best"}, "choose from constrained, top2"),

@@ -70,10 +70,27 @@ class Case:
                 row[predicate] = probability
         return SceneGraph(pairs=image["pairs"], predicate_probs=probs, **fields)
 
+    def _keys_without_examples(self):
+        prefixes = {
+            "objects": ["objects/AP"],
+            "attributes": ["attributes/AP"],
+            "predicates": ["mR@100", "ngmR@100"],
+        }
+        keys = set()
+        for kind, of_kind in prefixes.items():
+            used = {i for graph in self.truth for i in graph.ids_by_kind()[kind].tolist()}
+            unused = [name for i, name in enumerate(getattr(self.names, kind)) if i not in used]
+            keys.update(f"{prefix}/{name}" for prefix in of_kind for name in unused)
+        return keys
+
     def check(self, result):
         assert (result["protocol"], result["mode"]) == (self.protocol, self.mode)
         # The cases hold each predicate's recall at K = 100 alone.
         metrics = {k: v for k, v in result["metrics"].items() if not re.search("R@[25]0/", k)}
+        # The published evaluators give 0 for a class that has no true example, and we give None.
+        for key in self._keys_without_examples() & metrics.keys():
+            assert metrics[key] is None
+            metrics[key] = 0
         assert metrics == pytest.approx(self.expected, abs=1e-9, rel=0)
 
 

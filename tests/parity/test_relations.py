@@ -155,7 +155,7 @@ def test_fresh_tables(folder):
     table = head.frequency_bias or head.predictor.semantic
     table.fill(case.prior)
     _, convert = ReferenceKeys().source(f"{PREFIX}frequency_bias.bias")
-    assert_close(table.values, convert(case["init/table"]))
+    assert_close(table.bias, convert(case["init/table"]))
 
 
 @each_case(RELDN)

@@ -3,9 +3,11 @@
 import torch
 from detectron2.structures import Boxes, Instances
 
+from sgg_d2.analysis.prior import SparsePrior
 from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.synthetic import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
+from sgg_d2.modeling.relation.prior import PriorTable, SparsePriorTable
 from sgg_d2.structures import Relations
 
 HEAD = "MODEL.ROI_RELATION_HEAD"
@@ -133,8 +135,10 @@ def tiny_model(*settings):
     torch.manual_seed(0)
     model = SceneGraphTrainer.build_model(tiny_config(*settings), VOCABULARY)
     for module in model.modules():
-        if hasattr(module, "fill"):
-            module.fill(torch.rand_like(module.values).softmax(dim=2))
+        if isinstance(module, PriorTable):
+            module.fill(torch.rand_like(module.bias).softmax(dim=2))
+        elif isinstance(module, SparsePriorTable):
+            module.fill(SparsePrior.from_dense(torch.rand(module.shape).softmax(dim=2).numpy()))
     return model
 
 
