@@ -134,7 +134,7 @@ def _better_repeats(graph: SceneGraph, ranked: list[int]) -> np.ndarray:
     """Return, for each triplet, how many pairs before it in `ranked` have the same three words."""
     repeats = np.zeros(len(graph.predicates))
     relations = graph.relations.tolist()
-    pairs_by_words = defaultdict(set)
+    pairs_by_words: dict[tuple, set[frozenset]] = defaultdict(set)
     for row in ranked:
         subject, target, predicate = relations[row]
         pair = frozenset((subject, target))
