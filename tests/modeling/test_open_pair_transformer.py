@@ -100,8 +100,9 @@ def test_every_weight_has_a_gradient_whichever_images_have_photos(photos, model)
 
 
 def test_no_photo_gives_the_scores_of_appearance_switched_off(trained):
-    seeing = FeatureExtractor.from_pretrained(trained)
-    blind = FeatureExtractor.from_pretrained(trained, [APPEARANCE, False])
+    uncut = ["TEST.TRIPLETS_PER_IMAGE", 0]
+    seeing = FeatureExtractor.from_pretrained(trained, uncut)
+    blind = FeatureExtractor.from_pretrained(trained, [*uncut, APPEARANCE, False])
     assert blind.model.relation_backbone is None and "features" not in blind.fields
     x = as_given(random_input(2), "predcls")
     with torch.no_grad():
