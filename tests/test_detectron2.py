@@ -241,7 +241,7 @@ def test_the_evaluator_matches_predicates_by_name(shapes, tmp_path):
     graphs = [x.with_vocabulary(reordered) for x in open_dataset(shapes / "test.jsonl")]
     write_jsonl(tmp_path / "reordered.jsonl", graphs)
     cfg = tiny_config(FREQ, on_data(shapes, tmp_path))
-    model = SceneGraphTrainer.load_model(cfg)
+    model = tiny_model(FREQ).eval()  # a counted prior has ties, which go to the truth's first name
     register_scene_graphs("same_order", shapes / "test.jsonl")
     register_scene_graphs("other_order", tmp_path / "reordered.jsonl")
 
