@@ -23,7 +23,17 @@ from detectron2.utils.events import EventStorage
 from helpers import save_example_files
 from PIL import Image
 from processes import script
-from tiny_models import BLIND, FREQ, HEAD, as_given, named, on_data, random_input, tiny_config
+from tiny_models import (
+    BLIND,
+    FREQ,
+    HEAD,
+    as_given,
+    named,
+    on_data,
+    random_input,
+    tiny_config,
+    tiny_model,
+)
 
 from sgg_d2 import InputError, add_sgg_config, open_dataset, register_scene_graphs, write_jsonl
 from sgg_d2.catalog.dicts import to_dataset_dict

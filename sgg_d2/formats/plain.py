@@ -114,6 +114,9 @@ def _read(
     images = []
     for place, entry, default_id in entries:
         with skippable(place):
+            lists = [key for key in _IMAGE_KEYS["relationships"] if key in as_dict("it", entry)]
+            if len(lists) > 1:
+                raise InputError(f"it has {' and '.join(map(repr, lists))}; keep only one")
             images.append(_build(_convert(entry, _IMAGE_KEYS, _Image), default_id))
     detect_normalized(images)
     set_photo_folder(images, path, options, [".", "images", "../images", ".."])

@@ -204,12 +204,12 @@ def test_coco_keeps_its_category_ids_and_predictions_their_header(tmp_path, caps
     assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b.jsonl").read_text()
 
 
-def test_an_accent_stored_apart_is_another_spelling_of_the_same_name(tmp_path, capsys):
+def test_an_accent_stored_apart_is_the_same_name(tmp_path, capsys):
     joined, apart = "caf\u00e9", "cafe\u0301"
     objects = [{"box": [0, 0, 4, 4], "label": name} for name in (joined, apart, "cafe")]
     source = write_lines(
         tmp_path / "a.jsonl", {"id": "a", "width": 8, "height": 8, "objects": objects}
     )
-    assert [kind for kind, _ in problems(capsys, source, "--no-images")] == ["two spellings"]
+    assert open_dataset(source).vocabulary.objects == ("cafe", joined)
     classes = ClassMapper(Vocabulary(objects=["dog", joined], predicates=["on"]))
     assert classes.ids([apart, "cafe"]).tolist() == [1, -1]

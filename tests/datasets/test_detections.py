@@ -114,7 +114,7 @@ def test_yolos_boxes_are_turned_back_onto_the_stored_pixels(truth, tmp_path):
     [
         ("3 0.5 0.5 0.1 0.1", "the class '3' is not a number from 0 to 2"),
         ("0 10 10 5 5", "values must be normalised"),
-        ("0 0.1 0.1 0.2 0.2 0.3 0.3", "7 values"),
+        ("0 0.1 0.1 0.2", "4 values"),
     ],
 )
 def test_bad_yolo(line, message, tmp_path):
@@ -128,7 +128,7 @@ def test_bad_yolo(line, message, tmp_path):
     [
         (
             {"id": 7, "width": 256, "height": 512},
-            "line 1: the image is 256 x 512 here, but 512 x 256 in ",
+            "line 1: the image is 256 x 512 here, but really 512 x 256",
         ),
         ({"id": 8}, "share no image"),
         (
@@ -164,7 +164,7 @@ def test_a_row_is_never_given_to_another_photo(tmp_path):
     assert match_images(wanted, [ImageName(x, None, True) for x in "12"]) == {"2": "1"}  # YOLO's
     assert match_images(wanted, [ImageName("1"), ImageName("2")]) == {"1": "1", "2": "2"}
     assert match_images(wanted, [ImageName("1", str(tmp_path / "other.jpg"))]) == {}
-    assert match_images(wanted, [ImageName("1", "moved/renamed.jpg")]) == {"1": "1"}
+    assert match_images(wanted, [ImageName("1", "moved/renamed.jpg")]) == {}
     dotted = [ImageName("a", "p.jpg"), ImageName("b", "p.final.jpg")]
     assert match_images(dotted, [ImageName("p.final", None, True)]) == {"b": "p.final"}
 

@@ -302,11 +302,11 @@ def test_empty_predictions_and_empty_truth(mode, labelled_subjects):
     "pred, limit, warning",
     [
         (image([[0, 1, 0]], predicate_probs=[[1, 0, 0, 0]]), 2, None),
-        (image([[0, 1, 0], [0, 1, 1], [0, 1, 2]]), 0, None),
+        (image([[0, 1, 0], [0, 1, 1], [0, 1, 2]], triplet_scores=[1] * 3), 0, None),
         (image([[0, 1, 0]], predicate_probs=[[1, 0, 0, 0]]), "all", None),
         (image([[0, 1, 0]], predicate_probs=[[1, 0, 0, 0]]), 1, "1 images were cut to their best"),
         (image([[1, 0, 0]], predicate_probs=[[1, 0, 0, 0]]), None, "pairs that have no prediction"),
-        (image([[0, 1, 0]]), None, "only their stored triplets compete"),
+        (image([[0, 1, 0]], triplet_scores=[1]), None, "only their stored triplets compete"),
         (
             image(
                 [[0, 1, 0]], vocabulary=OTHER_NAMES, labels=[2] * 3, predicate_probs=[[1, 0, 0, 0]]

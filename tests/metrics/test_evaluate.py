@@ -27,7 +27,7 @@ def truth(tmp_path):
 def test_the_result_accounts_for_every_image(truth):
     result = evaluate(truth, [graph("a", [[0, 1, 0]]), graph("z")], mode="predcls")
     assert result.pop("metrics")["motifs/R@20"] == (1 / 2 + 0) / 2
-    assert "discards 'to the left of'" in result.pop("warnings")[0]
+    assert "discards 'to the left of'" in result.pop("warnings")[-1]
     assert result == {
         "protocol": "sg-benchmark-vg",
         "mode": "predcls",
@@ -79,7 +79,7 @@ EMPTY = {"id": "a", "objects": []}
     "lines, message",
     [
         ([EMPTY, EMPTY], "line 2: image id 'a' is already used at"),
-        ([{**EMPTY, "id": "a.jpg"}], "share no image: the predictions have the ids a.jpg"),
+        ([{**EMPTY, "id": "z.jpg"}], "share no image: the predictions have the ids z.jpg"),
         (
             [{**EMPTY, "objects": [{"box": [0] * 4, "label": "cow"}]}],
             "line 1: unknown object class",
