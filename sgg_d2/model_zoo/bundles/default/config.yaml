@@ -342,6 +342,7 @@ PREDICT:
   BOX_THRESHOLD: 0.6
   DETECTOR: facebook/detr-resnet-50
   DETECTOR_SIZE: 480
+  DETECTOR_THRESHOLD: 0.9
   OBJECT_IS_SUPPORTED:
   - holding
   - wearing
@@ -349,13 +350,14 @@ PREDICT:
   - talking on
   - drinking from
   OVERLAP_FILTER: false
+  REPEAT_DISCOUNT: 0.5
   SUBJECT_IS_SUPPORTED:
   - 'on'
   - riding
   - sitting on
   - lying on
   - standing on
-  THRESHOLD: 0.2
+  THRESHOLD: 0.18
   TOP_K: 8
   VARIED: false
 SEED: 1
