@@ -1,7 +1,7 @@
 """Rebuilds the figures of the cards of the shipped models.
 
     python benchmarks/default_model.py scores [--split test]
-    python benchmarks/default_model.py sheets [--split test] [--wrong NUMBER...]
+    python benchmarks/default_model.py sheets [--split test] [--sample 1] [--wrong NUMBER...]
 
 Needs VRD, V-COCO and gqa-photos under $DETECTRON2_DATASETS. `scores` tests the models on true
 boxes. `sheets` runs `predict` on 40 of GQA's photos, and draws what it shows. Judge the sheets by
@@ -99,9 +99,9 @@ def scores(split: str, out: Path) -> None:
         print(f"\n{recall_table(out)}")
 
 
-def sheets(split: str, out: Path, wrong: list[int] | None) -> None:
+def sheets(split: str, out: Path, sample: int, wrong: list[int] | None) -> None:
     photos = [graph.image_path or "" for graph in open_dataset(f"gqa_photos_{split}")]
-    photos = photos[:: len(photos) // PHOTOS][:PHOTOS]
+    photos = photos[sample :: len(photos) // PHOTOS][:PHOTOS]
     graphs = {}
     for model in ("default", "default-v1"):
         options = ["--model", model, "--out", str(out / model), "--pictures", "none", "--quiet"]
@@ -120,13 +120,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Score the default model, or draw its claims.")
     parser.add_argument("task", choices=("scores", "sheets"))
     parser.add_argument("--split", choices=("val", "test"), default="test")
+    parser.add_argument("--sample", type=int, default=1, help="which 40 photos, from 0")
     parser.add_argument("--wrong", metavar="NUMBER", type=int, nargs="*")
     parser.add_argument("--out", type=Path, default="output/benchmarks/default")
     args = parser.parse_args()
     if args.task == "scores":
         scores(args.split, args.out / args.split)
     else:
-        sheets(args.split, args.out / args.split, args.wrong)
+        out = args.out / args.split / f"sample{args.sample}"
+        sheets(args.split, out, args.sample, args.wrong)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ PREDICT:
   BOX_THRESHOLD: 0.6
   THRESHOLD: 0.18
   ATTRIBUTE_THRESHOLD: 0.5
+  MIN_DESCRIBED: 0.3
   TOP_K: 8
   REPEAT_DISCOUNT: 0.5
   SUBJECT_IS_SUPPORTED: ["on", riding, sitting on, lying on, standing on]

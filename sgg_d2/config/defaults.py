@@ -54,6 +54,8 @@ def _add_predict(cfg: CfgNode) -> None:
     node.TOP_K = 10
     # The lowest score of an attribute.
     node.ATTRIBUTE_THRESHOLD = 0.0
+    # Takes the place of MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED.
+    node.MIN_DESCRIBED = 0.0
     # Relate only boxes that overlap, whatever the head was trained and tested on.
     node.OVERLAP_FILTER = False
     # Leave out triplets within one class, and those that relate two classes once more.
@@ -115,6 +117,8 @@ def _add_attribute_head(cfg: CfgNode) -> None:
     node.SCORE_THRESH_TEST = 0.0
     node.MAX_PER_IMAGE = 100
     node.MAX_PER_BOX = 16
+    # For OpenPairTransformer: the lowest probability that people would give a box any attribute.
+    node.MIN_DESCRIBED = 0.0
 
 
 def _add_relation_head(cfg: CfgNode) -> None:

@@ -32,6 +32,7 @@ ImageLike = StrPath | np.ndarray | Image.Image
 # Config keys that came after the first release, with the values that change nothing. They are left
 # out of a fingerprint while they have those values, so that older jobs can still be resumed.
 _LATER_KEYS = {
+    "MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED": 0.0,
     "TEST.PRECISION": "float32",
     VIT_KEYS: {"NAME": "facebook/dinov2-small", "REVISION": "", "SIZE": 224, "LR_FACTOR": 0.0},
 }

@@ -33,6 +33,7 @@ from .image_model import ImageInput, ImageLike, ImageModel, given_graph
 _REPLACED_KEYS = {
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST": "PREDICT.BOX_THRESHOLD",
     "MODEL.DETECTION_FILTER.MIN_DETECTIONS": "PREDICT.BOX_THRESHOLD",
+    "MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED": "PREDICT.MIN_DESCRIBED",
     "TEST.TRIPLETS_PER_IMAGE": "PREDICT.TOP_K",
 }
 
@@ -108,6 +109,7 @@ class SceneGraphPredictor(ImageModel):
         if defaults.OVERLAP_FILTER and self._limits.top_k > 0:
             cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER = True
         cfg.TEST.TRIPLETS_PER_IMAGE = 0
+        cfg.MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED = defaults.MIN_DESCRIBED
         cfg.MODEL.DETECTION_FILTER.MIN_DETECTIONS = 0
         cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = float(self._limits.box_threshold)
         fields = ["relations", "attributes"] if cfg.MODEL.ATTRIBUTE_ON else ["relations"]

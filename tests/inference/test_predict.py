@@ -63,6 +63,18 @@ def test_the_default_model_is_small_and_keeps_the_released_predicates(default):
     assert default.vocabulary.predicates == read_model("default-v1").vocabulary.predicates
 
 
+def test_the_default_model_gives_no_attributes_to_boxes_that_are_rarely_described():
+    def described_boxes(*overrides):
+        settings = ["PREDICT.ATTRIBUTE_THRESHOLD", 0.0, *overrides]
+        graph = SceneGraphPredictor.from_pretrained("default", settings)(
+            FIELD, RIDER[0], ["person", "bus"]
+        )
+        return set(graph.attributes[:, 0].tolist())
+
+    assert described_boxes() == {1}
+    assert described_boxes("PREDICT.MIN_DESCRIBED", 0.0) == {0, 1}
+
+
 def test_the_default_model_ships_with_the_settings_of_its_config():
     shipped = saved_config(read_model("default"))
     config = model_zoo.get_config("Default/open_pair_transformer.yaml")

@@ -92,7 +92,7 @@ def test_every_weight_has_a_gradient_whichever_images_have_photos(photos, model)
     inputs = [random_input(4), random_input(0)]
     with EventStorage():
         losses = model([x if has else without_photo(x) for x, has in zip(inputs, photos)])
-    assert set(losses) == {"loss_pred_classifier", "loss_attribute"}
+    assert set(losses) == {"loss_pred_classifier", "loss_attribute", "loss_described"}
     sum(losses.values()).backward()
     assert all(p.grad.isfinite().all() for p in model.parameters())
     learns = [p.grad.any() for name, p in model.named_parameters() if ".appearance." in name]

@@ -138,6 +138,7 @@ class OpenPairTransformer(PairTransformer):
                 dim=node.FC_DIM,
                 score_thresh=node.SCORE_THRESH_TEST,
                 max_per_box=node.MAX_PER_BOX,
+                min_described=node.MIN_DESCRIBED,
             )
         return arguments
 

@@ -16,6 +16,7 @@ from ...pairs import PairProposer
 from ...predictor import PredictorOutput
 from ...sampling import Sample
 from ..pair_transformer_training import EveryPredicateSampler
+from .attributes import AttributeLogits
 from .logits import UNLABELLED, SplitLogits
 
 
@@ -24,7 +25,7 @@ class OpenOutput(PredictorOutput):
     """An output that also has the two parts of its (P, K) and (N, A) logits."""
 
     predicate_logits: SplitLogits
-    attribute_logits: SplitLogits | None = None
+    attribute_logits: AttributeLogits | None = None
 
 
 @dataclass(kw_only=True)
@@ -68,6 +69,14 @@ def attribute_targets(samples: list[OpenSample], num_attributes: int) -> Tensor:
     return is_true.float().masked_fill(~is_true.any(dim=1, keepdim=True), UNLABELLED)
 
 
+def _described_loss(logits: Tensor, samples: list[OpenSample]) -> Tensor:
+    """Return the summed loss of (N,) logits of being described. Images without any do not count."""
+    described = [(x.attributes >= 0).any(dim=1) for x in samples]
+    counted = torch.cat([x.any().expand_as(x) for x in described]).float()
+    targets = torch.cat(described).float()
+    return F.binary_cross_entropy_with_logits(logits.float(), targets, counted, reduction="sum")
+
+
 @dataclass
 class OpenLoss:
     """Binary cross-entropy for each predicate and each attribute, per image."""
@@ -82,4 +91,5 @@ class OpenLoss:
         if (logits := output.attribute_logits) is not None:
             attributes = logits.loss(attribute_targets(samples, logits.blind.shape[1]))
             losses["loss_attribute"] = self.attribute_weight * attributes / images
+            losses["loss_described"] = _described_loss(logits.described, samples) / images
         return losses
