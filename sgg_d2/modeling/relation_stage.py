@@ -116,6 +116,12 @@ class RelationStage(NamedModel):
             return self._run_backbone(images)
         if not self.head.predictor.works_without_pixels:
             raise InputError('an input has no "image", and this model needs one')
+        if not (images or self.training):
+            zeros = next(self.head.parameters()).new_zeros
+            return {
+                name: zeros(len(batched_inputs), x.channels, x.height or 1, x.width or 1)
+                for name, x in self.backbone.output_shape().items()
+            }
         # The backbone runs even if there is no photo, since distributed training needs that.
         maps = self._run_backbone(images or [torch.zeros(3, 32, 32)])
         rows = [row for row, x in enumerate(batched_inputs) if "image" in x]
