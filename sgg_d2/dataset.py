@@ -31,6 +31,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         boxes_are_upright: True if the boxes refer to the image after EXIF rotation, and not to
             its stored pixels.
         ids_are_file_names: True if the image ids are the names of the image files, as in YOLO.
+        guesses_photos: True if an image's path may be only a guess from its id, as in GQA.
         unread: Descriptions of any content of the file that a SceneGraph cannot hold.
         made_with: For predictions, the settings that the file states, as keyword arguments of
             `write_jsonl`.
@@ -48,6 +49,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     split: str | None = None
     boxes_are_upright = False
     ids_are_file_names = False
+    guesses_photos = False
     unread: tuple[str, ...] = ()
     made_with: Mapping[str, Any] | None = None
     category_names: Mapping[str, str] | None = None
@@ -145,7 +147,14 @@ class DatasetView(SceneGraphDataset):
         for name in (
             *("vocabulary", "path", "mode", "default_protocol", "declares_vocabulary"),
             *("has_splits", "split", "boxes_are_upright", "ids_are_file_names"),
-            *("unread", "made_with", "category_names", "notes", "cause_of_stray_boxes"),
+            *(
+                "guesses_photos",
+                "unread",
+                "made_with",
+                "category_names",
+                "notes",
+                "cause_of_stray_boxes",
+            ),
         ):
             setattr(self, name, getattr(source, name))
 

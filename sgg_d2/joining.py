@@ -3,6 +3,7 @@
 docs/formats.md describes it.
 """
 
+import filecmp
 import logging
 import os
 from collections import Counter
@@ -39,10 +40,13 @@ _Key = Callable[[ImageName], str | None]
 
 def image_names(dataset: SceneGraphDataset) -> list[ImageName]:
     """Return the ImageName of each distinct image of `dataset`."""
-    return [
-        ImageName(image_id, dataset.image_path_at(index), dataset.ids_are_file_names)
-        for image_id, index in dataset.positions.items()
-    ]
+    names = []
+    for image_id, index in dataset.positions.items():
+        path = dataset.image_path_at(index)
+        if path and dataset.guesses_photos and _stem(path) == image_id and not os.path.exists(path):
+            path = None
+        names.append(ImageName(image_id, path, dataset.ids_are_file_names))
+    return names
 
 
 def _stem(path: str) -> str:
@@ -57,26 +61,40 @@ def _id(image: ImageName) -> str | None:
 
 def _file_name_or_id(image: ImageName) -> str | None:
     """Some codebases make an id of a file's name, and 000139.jpg becomes 139."""
-    name = image.file_name or _stem(image.id)
+    name = image.file_name or _stem(image.id).removesuffix(".0")  # as a spreadsheet saves 139
     return (name.lstrip("0") or "0") if name.isdigit() else name
 
 
-def _keys(images: list[ImageName], rows: list[ImageName]) -> list[_Key]:
-    """Return the keys by which to match, from the most reliable to the least.
+def _folder_and_name(image: ImageName) -> str | None:
+    """Frames of several videos have the same names, and differ in their folder."""
+    if not image.path:
+        return None
+    folder = image.path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+    return f"{folder}/{image.file_name}"
 
-    A file name comes before an id, because 1.jpg need not be the image whose COCO id is 1.
-    """
 
+# The keys by which images are matched, from the most reliable to the least. A file name comes
+# before an id, because 1.jpg need not be the image whose COCO id is 1.
+_MATCH_KEYS: list[_Key] = [
+    lambda image: image.path and os.path.abspath(image.path),
+    _folder_and_name,
+    lambda image: image.file_name and f"{image.id}\0{image.file_name}",
+    lambda image: image.file_name,
+    _id,
+    _file_name_or_id,
+]
+
+
+def _warn_if_ids_may_be_names(images: list[ImageName], rows: list[ImageName]) -> None:
     def shared(key: _Key) -> int:
-        return len(set(map(key, images)) & set(map(key, rows)) - {None})
+        return len((set(map(key, images)) & set(map(key, rows))) - {None})
 
-    return [
-        lambda image: image.path and os.path.abspath(image.path),
-        lambda image: image.file_name and f"{image.id}\0{image.file_name}",
-        lambda image: image.file_name,
-        # A bare number may be an id or a file's name. The reading that fits more rows comes first.
-        *sorted([_id, _file_name_or_id], key=shared, reverse=True),
-    ]
+    if shared(_file_name_or_id) > shared(_id) > 0:
+        logger.warning(
+            f"Rows are joined to images by id, which fits {shared(_id):,} of them. Taken as the "
+            f"photos' names, their ids would fit {shared(_file_name_or_id):,}. If that is what "
+            "they are, give each row its photo."
+        )
 
 
 def _have_equal_sizes(first: ImageName, second: ImageName) -> bool | None:
@@ -94,10 +112,13 @@ def _judge(image: ImageName, row: ImageName) -> tuple[bool, str | None]:
     equal_sizes = _have_equal_sizes(image, row)
     if image.file_name == row.file_name:
         return True, "is a different file with the same name" if equal_sizes is False else None
-    if equal_sizes:  # a copy under another name
+    if equal_sizes and filecmp.cmp(image.path, row.path, shallow=False):  # a renamed copy
         return True, None
     # Datasets often share their numbers, and rarely any other ids.
-    return equal_sizes is None and not image.id.isdigit(), "is another photo with the same id"
+    return (
+        equal_sizes is None and not image.id.isdigit(),
+        "has the same id but is another photo; correct the id or the name",
+    )
 
 
 def match_images(images: Iterable[ImageName], rows: Iterable[ImageName]) -> dict[str, str]:
@@ -114,9 +135,11 @@ def match_images(images: Iterable[ImageName], rows: Iterable[ImageName]) -> dict
         return {image.id: image.id for image in images}
     matches: dict[str, str] = {}
     doubts: dict[tuple[bool, str], dict[str | None, str | None]] = {}
-    for key_of in _keys(images, rows):
+    for key_of in _MATCH_KEYS:
         if not (unmatched_images and unmatched_rows):
             break
+        if key_of is _id:
+            _warn_if_ids_may_be_names(unmatched_images, unmatched_rows)
         image_counts = Counter(map(key_of, images))
         row_counts = Counter(map(key_of, rows))
         row_of_key = {key_of(row): row for row in unmatched_rows}
@@ -158,7 +181,9 @@ class _JoinedView(DatasetView):
         true_ids = {row: image for image, row in match_images(image_names(truth), rows).items()}
         self._new_ids = {}
         for row in rows:
-            unmatched_id = f"{row.id} ({row.file_name})" if row.id in truth.positions else row.id
+            unmatched_id = (
+                f"{row.id} (photo {row.file_name})" if row.id in truth.positions else row.id
+            )
             self._new_ids[row.id] = true_ids.get(row.id, unmatched_id)
         self.positions = {self._new_ids[key]: index for key, index in source.positions.items()}
 

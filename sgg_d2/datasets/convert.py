@@ -1,6 +1,7 @@
 """Write a dataset in another format, and report what that format cannot hold."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -71,7 +72,9 @@ def claim_target(source: SceneGraphDataset, target: Path, images: bool, overwrit
     Even with `overwrite`, a file beside the target is replaced only if the old target names it.
     """
     side_files = _side_files(source, target, images)
-    claim_outputs([target, *side_files], inputs=source.source_files(), overwrite=overwrite)
+    tables = [path for path in (target, *side_files) if path.suffix.lower() == ".tsv"]
+    outputs = [target, *side_files, *(path.with_suffix(".lineidx") for path in tables)]
+    claim_outputs(outputs, inputs=source.source_files(), overwrite=overwrite)
     for path in filter(Path.exists, side_files):
         if not _names_file(target, path):
             raise InputError(f"{path} exists, and is not part of {target}; choose another name")
@@ -87,8 +90,9 @@ def _side_files(source: SceneGraphDataset, target: Path, images: bool) -> list[P
         if source.detections is not None:
             keys.append("predictedbbox")
         return [side_file(target, key) for key in keys]
-    if target_format == _COCO and images and any(graph.image_loader for graph in source[:1]):
-        return [photo_folder(target)]
+    folder = photo_folder(target)
+    if target_format == _COCO and images and folder.exists():
+        return [folder] if any(graph.image_loader for graph in source) else []
     return []
 
 
@@ -97,7 +101,8 @@ def _names_file(target: Path, path: Path) -> bool:
     if not target.is_file():
         return False
     if path.is_dir():
-        return f'"{path.name}/' in read_text(target)
+        numbered_picture = rf'"{re.escape(path.name)}/\d{{7}}\.'  # as `write_coco` names them
+        return re.search(numbered_picture, read_text(target)) is not None
     entries = read_yaml(target)
     return isinstance(entries, dict) and path.name in entries.values()
 

@@ -96,7 +96,8 @@ def _open_list(
     path: Path, keys: list[str], is_empty: bool, options: ReadOptions
 ) -> SceneGraphDataset:
     is_raw_vg = {"x", "w"}.issubset(keys) and {"objects", "relationships"} & set(keys)
-    if not (is_raw_vg or find_raw_vg_file(path.parent, path)):
+    has_plain_boxes = not set(BOX_KEYS).isdisjoint(keys)
+    if not (is_raw_vg or (find_raw_vg_file(path.parent, path) and not has_plain_boxes)):
         for known in _LIST_FORMATS:
             if known.keys.issubset(keys):
                 with taken_for(known.name):

@@ -51,6 +51,8 @@ def _claim(plan: Plan, stack: ExitStack) -> None:
         _set_previous_run_aside(plan, config, owned)
     else:
         replaced = [config if plan.eval_only else folder / FINAL, *results]
+        if config not in owned and config not in replaced:
+            replaced.append(config)
         if plan.overwrite:
             replaced = [path for path in replaced if path not in owned]
         stack.enter_context(backup_replaced(folder, list(filter(Path.exists, replaced))))

@@ -7,17 +7,16 @@ import msgspec
 
 from ..utils.errors import DanglingRelation, skippable
 from .builder import GraphBuilder, PackedDataset, build_dataset, corners, find_image_folder
+from .keys import Scored, score_in
 from .text.json import PixelCount, convert_typed
 
 
-class _Relation(msgspec.Struct, gc=False):
+class _Relation(Scored):
     name: str
     object: int | str
-    score: float | None = None
-    confidence: float | None = None
 
 
-class _Object(msgspec.Struct, gc=False):
+class _Object(Scored):
     name: str
     x: float
     y: float
@@ -26,8 +25,6 @@ class _Object(msgspec.Struct, gc=False):
     attributes: list[str] | None = None
     # The released files have a list here, and the example on GQA's site has a mapping.
     relations: list[_Relation] | dict[str, _Relation] | None = None
-    score: float | None = None
-    confidence: float | None = None
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -70,13 +67,15 @@ def read_gqa(path: Path, content: dict, image_root: Path | None) -> PackedDatase
             _add_objects(image, record.objects)
             images.append(image)
         _add_relations(image, record.objects, place)
-    return build_dataset(path, images)
+    dataset = build_dataset(path, images)
+    dataset.guesses_photos = True
+    return dataset
 
 
 def _add_objects(image: GraphBuilder, objects: dict[str, _Object]) -> None:
     for key, obj in objects.items():
         box = corners((obj.x, obj.y, obj.w, obj.h))
-        index = image.add_object(key, box, obj.name, _score(obj))
+        index = image.add_object(key, box, obj.name, score_in(obj))
         image.attributes += [(index, name) for name in obj.attributes or ()]
 
 
@@ -90,8 +89,4 @@ def _add_relations(image: GraphBuilder, objects: dict[str, _Object], place: str)
                         f"its relation {relation.name!r} points to {relation.object!r}, which is "
                         "not among the image's objects"
                     )
-                image.relate(key, str(relation.object), relation.name, _score(relation))
-
-
-def _score(record: _Object | _Relation) -> float | None:
-    return record.confidence if record.score is None else record.score
+                image.relate(key, str(relation.object), relation.name, score_in(relation))

@@ -8,6 +8,7 @@ import re
 from base64 import b64encode
 from codecs import BOM_UTF8
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,21 +19,22 @@ import orjson
 
 from ..dataset import SceneGraphDataset, unify_vocabulary
 from ..graph import MODES, SceneGraph
-from ..utils.arrays import check_range, indices
+from ..utils.arrays import MAX_ROW_BYTES, check_range, indices
 from ..utils.errors import (
     DanglingRelation,
     InputError,
+    abbreviate,
     brief,
     check_choice,
     check_version,
     located,
     skippable,
 )
-from ..utils.files import StrPath, parse_json, portable_path, read_start
-from ..utils.images import has_image_suffix, image_size
+from ..utils.files import StrPath, open_binary, parse_json, portable_path, read_start
+from ..utils.images import image_size
 from ..utils.outputs import atomic_write
 from ..vocabulary import KINDS, Vocabulary
-from .keys import PHOTO_KEYS, lacks_scores, with_score_key
+from .keys import PHOTO_KEYS, lacks_scores, photo_in, with_score_key
 from .objects import ObjectSchema, format_objects, parse_objects
 from .text.json import (
     Decoder,
@@ -51,6 +53,7 @@ FORMAT = "sgg_d2.scene_graphs"
 VERSION = 1
 UNREADABLE_PREFIX = b'{"unreadable":'  # starts the line of an image that a job could not read
 
+_SAMPLED_LINES = 20  # to tell the format
 EXAMPLE_LINE = (
     '{"image": "a.jpg", "objects": [{"box": [5, 2, 25, 30], "label": "person"}, '
     '{"box": [0, 15, 63, 47], "label": "horse"}], '
@@ -132,13 +135,35 @@ def is_ours(path: Path) -> bool:
             raise InputError("it starts with a comment, which JSON Lines cannot have")
         if re.search(rb"\}\r\{", start):
             raise InputError("its lines end with a carriage return alone; save it with LF or CRLF")
-    if FORMAT.encode() in start.partition(b"\n")[0]:
+    records = []
+    with open_binary(path) as file:
+        for _ in range(_SAMPLED_LINES):
+            with suppress(InputError):  # the reader reports it
+                records.append(parse_json(file.readline(MAX_ROW_BYTES)))
+    records = [record for record in records if isinstance(record, dict)]
+    if records and records[0].get("format") == FORMAT:
         return True
-    keys = set(re.findall(rb'"(\w+)"\s*:', start))
-    has_other_objects = bool(keys & {b"bbox", b"bounding_box", b"name", b"class"})
-    has_our_objects = {b"box", b"label"} <= keys
-    has_other_relations = bool(keys & {b"relationships", b"relations"})
-    return not has_other_relations and (has_our_objects or not has_other_objects)
+    if records and not any(record.keys() & {"objects", "format", "id"} for record in records):
+        keys = abbreviate(list(map(brief, records[0])), 10)
+        raise InputError(
+            f'{path}: unknown format. Its lines have the keys {keys}, and no "objects". '
+            f"A line of ours looks like this: {EXAMPLE_LINE}"
+        )
+    return not any(map(_has_other_keys, records))
+
+
+def _has_other_keys(record: dict) -> bool:
+    """Return whether a line has something under a key that only plain JSON has."""
+    objects = record.get("objects")
+    first = objects[0] if isinstance(objects, list) and objects else None
+    if isinstance(first, dict) and not first.keys() >= {"box", "label"}:
+        return bool(
+            first.keys() & {"bbox", "bounding_box", "name", "class", "class_name", "category"}
+        )
+    has_other_id = "image_id" in record and not record.keys() & {"id", *PHOTO_KEYS}
+    return has_other_id or any(
+        record.get(key) is not None for key in ("relations", "relationships")
+    )
 
 
 class JsonLinesDataset(SceneGraphDataset):
@@ -258,11 +283,7 @@ class JsonLinesDataset(SceneGraphDataset):
 
 
 def _photo(line: Any) -> str | None:
-    if line.image is not None:
-        return line.image
-    # Other keys may hold anything, so only the name of an image file counts.
-    names = (getattr(line, key) for key in PHOTO_KEYS)
-    return next((x for x in names if isinstance(x, str) and has_image_suffix(x)), None)
+    return photo_in(line) if line.image is None else line.image
 
 
 def _image_id(line: Any) -> str:

@@ -1,8 +1,13 @@
 """The other names that people's files have for a score and for a photo."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import msgspec
+
+from ..utils.images import has_image_suffix
 
 SCORE_KEYS = ("score", "confidence", "conf", "prob", "probability")
 PHOTO_KEYS = (
@@ -18,10 +23,33 @@ def first_value(record: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return next((record[key] for key in keys if record.get(key) is not None), None)
 
 
-def score_in(record: Mapping[str, Any]) -> float | None:
-    """Return the first number that a parsed JSON object has under one of the SCORE_KEYS."""
-    values = (record[key] for key in SCORE_KEYS if key in record)
-    return next((float(value) for value in values if type(value) in (int, float)), None)
+# Base classes of msgspec records that may have a score, or name a photo, under any of those keys.
+Scored: Any = msgspec.defstruct(
+    "Scored", [(key, Any, None) for key in SCORE_KEYS], kw_only=True, gc=False
+)
+WithPhoto: Any = msgspec.defstruct(
+    "WithPhoto", [(key, Any, None) for key in PHOTO_KEYS], kw_only=True, gc=False
+)
+
+
+def _values(record: Any, keys: Sequence[str]) -> Iterator[Any]:
+    is_dict = isinstance(record, dict)
+    return (record.get(key) if is_dict else getattr(record, key) for key in keys)
+
+
+def score_in(record: Any) -> float | None:
+    """Return the first number under one of the SCORE_KEYS, in a dict or a `Scored`."""
+    for value in _values(record, SCORE_KEYS):
+        if type(value) in (int, float, str):
+            with suppress(ValueError):  # a word, such as "high"
+                return float(value)
+    return None
+
+
+def photo_in(record: Any) -> str | None:
+    """Return the first image's name under one of the PHOTO_KEYS, in a dict or a `WithPhoto`."""
+    names = _values(record, PHOTO_KEYS)
+    return next((x for x in names if isinstance(x, str) and has_image_suffix(x)), None)
 
 
 def lacks_scores(records: Sequence[Any] | None, field: str) -> bool:

@@ -23,7 +23,7 @@ BOX_KEYS = ("box", "bbox", "bounding_box")
 
 # For each field of the records below, the keys that may hold it. The first that is there counts.
 _IMAGE_KEYS = {
-    "id": ("id", "image_id", "scene_id", "frame_id", "frame"),
+    "id": ("id", "image_id", "frame_id", "frame", "scene_id"),
     "image": PHOTO_KEYS,
     "width": ("width", "image_width"),
     "height": ("height", "image_height"),
@@ -114,13 +114,27 @@ def _read(
     images = []
     for place, entry, default_id in entries:
         with skippable(place):
-            lists = [key for key in _IMAGE_KEYS["relationships"] if key in as_dict("it", entry)]
-            if len(lists) > 1:
-                raise InputError(f"it has {' and '.join(map(repr, lists))}; keep only one")
+            _check_relation_lists(as_dict("it", entry))
             images.append(_build(_convert(entry, _IMAGE_KEYS, _Image), default_id))
     detect_normalized(images)
     set_photo_folder(images, path, options, [".", "images", "../images", ".."])
     return build_dataset(path, images)
+
+
+def _check_relation_lists(entry: dict) -> None:
+    """Raise an InputError if the entry has relations that would not be read."""
+    known = _IMAGE_KEYS["relationships"]
+    lists = [key for key in known if entry.get(key) is not None]
+    if len(lists) > 1:
+        raise InputError(f"it has {' and '.join(map(repr, lists))}; keep only one")
+    for key, value in entry.items():
+        first = value[0] if isinstance(value, list) and value else None
+        if (
+            not lists
+            and isinstance(first, dict)
+            and first.keys() & {*_RELATIONSHIP_KEYS["predicate"]}
+        ):
+            raise InputError(f'its relations are under {brief(key)}; call them "relationships"')
 
 
 def _convert(entry: Any, keys: Mapping[str, tuple[str, ...]], record_type: Any) -> Any:

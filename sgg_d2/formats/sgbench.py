@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..utils.errors import InputError, located
+from ..utils.errors import InputError, abbreviate, located
 from .builder import GraphBuilder, PackedDataset, build_dataset
 from .label_map import read_label_map
 from .numbered import Box, build_images, name_of
@@ -37,8 +37,8 @@ def read_sgbench(path: Path, content: dict, options: ReadOptions) -> PackedDatas
         file = convert_typed(content, _File)
         if names is None:
             raise InputError(
-                "it has only numbers for names; score it against its ground truth, or give a "
-                'label map as "names" in a description'
+                "this format has only numbers for names; score it against its ground truth, or "
+                'give a label map as "names" in a description'
             )
 
     def build(record: _Image) -> GraphBuilder:
@@ -53,4 +53,9 @@ def read_sgbench(path: Path, content: dict, options: ReadOptions) -> PackedDatas
 
     dataset = build_dataset(path, build_images(path, file.images, _Image, build), names)
     dataset.notes = (_NOTE,)
+    if options.truth is not None and not (options.names or options.truth.declares_vocabulary):
+        dataset.notes += (
+            "the ground truth has no lists of names, so the predictions' numbers are taken to "
+            f"count its names in alphabetical order: {abbreviate(names.objects, 3)}",
+        )
     return dataset

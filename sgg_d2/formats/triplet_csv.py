@@ -4,6 +4,7 @@ docs/formats.md describes the columns. Here a column goes by its canonical name,
 lower-case letters and digits: "Subject XMin" becomes "subjectx1".
 """
 
+import math
 import re
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -44,10 +45,8 @@ _ROW_ALIASES = {
     "width": ("imagewidth",),
     "height": ("imageheight",),
     "split": (),
-    "score": (
-        *SCORE_KEYS,
-        *(f"{x}{key}" for x in ("triplet", "predicate", "relation") for key in SCORE_KEYS),
-    ),
+    "score": (*SCORE_KEYS, *(f"triplet{key}" for key in SCORE_KEYS)),
+    "predicatescore": tuple(x + key for x in ("predicate", "relation") for key in SCORE_KEYS),
 }
 # The other accepted spellings of what follows a role's prefix. The bare prefix heads the class.
 _BOX_ALIASES = {
@@ -90,8 +89,7 @@ def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
     images: dict[str, GraphBuilder] = {}
     for (place, row), file in zip(rows, files):
         with skippable(place):
-            # A spreadsheet may save the id 101 as 101.0.
-            image_id = re.sub(r"^(\d+)\.0$", r"\1", row.get("imageid", "")) or file
+            image_id = row.get("imageid") or file
             if not image_id:
                 raise InputError("the row names no image")
             image_path = str(image_root / file) if file else None
@@ -113,7 +111,7 @@ def read_triplet_csv(path: Path, options: ReadOptions) -> PackedDataset:
 
 def _drop_scores_in_words(rows: list[tuple[str, _Row]]) -> None:
     """Ignore a column such as "confidence" if it has no number, but only words such as "high"."""
-    for name in ("score", *(f"{role}score" for role in _ROLES)):
+    for name in ("score", "predicatescore", *(f"{role}score" for role in _ROLES)):
         if not any(re.search(r"\d", row.get(name, "")) for _, row in rows):
             for _, row in rows:
                 row.pop(name, None)
@@ -121,7 +119,18 @@ def _drop_scores_in_words(rows: list[tuple[str, _Row]]) -> None:
 
 def _score(row: _Row, role: str = "") -> float | None:
     text = row.get(f"{role}score")
-    return parse_number(f"the {role or 'triplet'}'s score", text) if text else None
+    if not text:
+        return None
+    number = parse_number(f"the {role or 'triplet'}'s score", text.removesuffix("%"))
+    return number / 100 if text.endswith("%") else number
+
+
+def _triplet_score(row: _Row) -> float | None:
+    """Return the triplet's score, or else the product of the predicate's and the boxes'."""
+    if row.get("score") or not row.get("predicatescore"):
+        return _score(row)
+    factors = (_score(row, role) for role in ("predicate", *_ROLES))
+    return math.prod(factor for factor in factors if factor is not None)
 
 
 def _read_rows(path: Path) -> Iterator[tuple[str, _Row]]:
@@ -228,7 +237,7 @@ def _add_row(image: GraphBuilder, row: _Row) -> None:
     if subject_index is not None and object_index is not None:
         if not predicate:
             raise InputError("the predicate is empty; put each unrelated box in a separate row")
-        image.add_relation(subject_index, object_index, predicate, _score(row))
+        image.add_relation(subject_index, object_index, predicate, _triplet_score(row))
     elif predicate:
         raise DanglingRelation(f"the predicate {brief(predicate)} needs a subject and an object")
 

@@ -57,7 +57,9 @@ def owned_files(folder: Path) -> set[Path]:
     record = folder / RECORD
     if not record.exists():
         return _files_of_unrecorded_run(folder)
-    return {folder / os.fsdecode(line) for line in record.read_bytes().splitlines()}
+    paths = {folder / os.fsdecode(line) for line in record.read_bytes().splitlines()}
+    configs = [path for path in paths if path.name in (CONFIG, SECOND_CONFIG) and path.exists()]
+    return paths - {path for path in configs if not _is_saved_config(path)}
 
 
 def _files_of_unrecorded_run(folder: Path) -> set[Path]:
@@ -70,8 +72,9 @@ def _files_of_unrecorded_run(folder: Path) -> set[Path]:
 
 
 def _is_saved_config(path: Path) -> bool:
+    """Return whether a file is a config as a run saves it. One with comments is the user's."""
     text = b"\n" + path.read_bytes() if path.is_file() else b""
-    return all(key in text for key in _SAVED_CONFIG_KEYS)
+    return all(key in text for key in _SAVED_CONFIG_KEYS) and not re.search(rb"\s#", text)
 
 
 def record_files(folder: Path, added: Iterable[Path] = (), removed: Iterable[Path] = ()) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from processes import command, contents, die_before_moving, fill_disk, refused
 
-from sgg_d2 import open_dataset
+from sgg_d2 import open_dataset, write_jsonl
 from sgg_d2.cli import main
 
 
@@ -48,6 +48,14 @@ def test_two_targets_never_share_a_file(first, second, convert, embedded, tmp_pa
     assert "is not part of" in convert(embedded[1], tmp_path / second, "--overwrite")
     assert contents(tmp_path) == before
     assert convert(embedded[1], tmp_path / first, "--overwrite") is None
+
+
+def test_a_users_photo_is_not_replaced(convert, embedded, shapes, tmp_path):
+    mixed = [open_dataset(shapes / "test.jsonl")[0], open_dataset(embedded[1])[1]]
+    write_jsonl(tmp_path / "mixed.jsonl", mixed)
+    (tmp_path / "x_images").mkdir()
+    (tmp_path / "x_images/0000001.png").write_text("mine")
+    assert "is not part of" in convert(tmp_path / "mixed.jsonl", tmp_path / "x.json", "--overwrite")
 
 
 def test_a_side_file_of_the_source_is_not_replaced(convert, shapes, tmp_path):

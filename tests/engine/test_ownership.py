@@ -58,6 +58,16 @@ def test_a_folder_without_a_record_resumes_and_is_overwritten(train, tmp_path):
     assert (tmp_path / "inference/serve.py").read_text() == "mine"
 
 
+def test_a_config_that_the_user_has_edited_is_theirs(train, tmp_path):
+    assert train(tmp_path) == 0
+    config = tmp_path / "config.yaml"
+    edited = f"# my notes\n{config.read_text()}"
+    config.write_text(edited)
+    for flag in ("--resume", "--overwrite"):
+        assert train(tmp_path, flag, config=config) == 0
+        assert config.read_text() == edited
+
+
 def test_a_result_that_is_an_input_is_not_replaced(train, tmp_path, capsys):
     assert train(tmp_path) == 0
     before = (tmp_path / RESULT).read_bytes()

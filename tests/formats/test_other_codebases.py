@@ -106,7 +106,10 @@ def test_datasets_hold_the_scene(path, files):
     ],
 )
 def test_files_of_boxes_hold_the_scene(path, files, caplog):
-    assert content(open_dataset(files / path)) == (BOXES, []) and not caplog.text
+    assert content(open_dataset(files / path)) == (BOXES, [])
+    assert (
+        ("train/images is not there" in caplog.text) if path.endswith("a.yaml") else not caplog.text
+    )
     assert not audit([str(files / path)], pictures="ultralytics" not in path)[0].problems
 
 
@@ -223,7 +226,53 @@ def test_a_number_does_not_join_two_photos(caplog):
     assert match_images([ImageName("1", "a.jpg")], [ImageName("1", "b.jpg")]) == {}
     assert "b.jpg are not used for a.jpg" in caplog.text
     images = [ImageName("1", "002.jpg"), ImageName("2", "003.jpg")]
-    assert match_images(images, [ImageName("2"), ImageName("3")]) == {"1": "2", "2": "3"}
+    assert match_images(images, [ImageName("2"), ImageName("3")]) == {"2": "2"}
+    assert "their ids would fit 2" in caplog.text
+
+
+def test_frames_with_one_name_are_told_apart_by_their_folder():
+    images = [ImageName("1", "/gt/v1/0001.jpg"), ImageName("2", "/gt/v2/0001.jpg")]
+    rows = [ImageName("2", "/out/v1/0001.jpg"), ImageName("1", "/out/v2/0001.jpg")]
+    assert match_images(images, rows) == {"1": "2", "2": "1"}
+
+
+def test_a_guessed_photo_contradicts_nothing(files):
+    box = {"x": 0, "y": 0, "w": 5, "h": 5, "name": "cup", "conf": 0.5}
+    (files / "gqa.json").write_text(json.dumps({"1": {"objects": {"a": box}}}))
+    truth = open_dataset(files / "evaluate-joins-by-id-only/truth.json")
+    assert open_predictions(files / "gqa.json", truth).get("1").scores.tolist() == [0.5]
+
+
+def test_a_nested_key_does_not_change_the_format(tmp_path):
+    record = {
+        "id": 1,
+        "objects": [],
+        "verified_labels": ["a"],
+        "meta": {"relations": 3},
+        "relations": None,
+    }
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert open_dataset(tmp_path / "a.jsonl")[0].verified_labels.tolist() == [0]
+
+
+def test_relations_and_labels_are_never_missed_silently(files):
+    (files / "a.json").write_text(json.dumps({"objects": [], "edges": [{"predicate": "on"}]}))
+    shutil.copy(files / "reltr-rel-json/val.json", files / "reltr-rel-json/eval_test.json")
+    shutil.rmtree(files / "yolo-dataset/valid/labels")
+    for path, message in {
+        "a.json": "its relations are under 'edges'",
+        "reltr-rel-json/eval_test.json": "lists none of these images",
+        "yolo-dataset/data.yaml": "no photo has a label file",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            open_dataset(files / path)
+
+
+def test_a_predicates_score_is_multiplied_by_its_boxes(files):
+    path = files / "scores-ignored/pred.csv"
+    header, row, *_ = path.read_text().splitlines()
+    path.write_text(f"{header.removesuffix('score')}predicate_score,subject_conf\n{row},50%")
+    assert open_dataset(path)[0].triplet_scores.tolist() == [0.05]
 
 
 @pytest.mark.parametrize("name", ["nfd-once.csv", "nfd-once.jsonl", "value-spaces.jsonl"])

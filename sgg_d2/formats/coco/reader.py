@@ -12,7 +12,7 @@ from ...utils.arrays import floats
 from ...utils.errors import DanglingRelation, InputError, UnknownName, located, skippable
 from ...vocabulary import Vocabulary, clean_name
 from ..builder import GraphBuilder, PackedDataset, corners, find_image_folder, missing_score_notes
-from ..keys import PHOTO_KEYS, first_value, score_in
+from ..keys import photo_in, score_in
 from ..options import ReadOptions
 from ..text.json import as_dict, as_id, as_list, get_column
 from .rel_json import RelJson
@@ -26,7 +26,6 @@ _CATEGORY_SECTIONS = {
 # The error for a reference to an id that a section lacks. For categories it is UnknownName.
 _MISSING_ID_ERRORS = {"images": InputError, "annotations": DanglingRelation}
 _UNREAD_KEYS = ("segmentation", "keypoints", "iscrowd")
-_PHOTO_KEYS = ("file_name", *PHOTO_KEYS)
 
 # For each section that has been read, its entries by id: a GraphBuilder for an image, a name for
 # a category, and for an annotation its image and its object index there.
@@ -48,7 +47,8 @@ def read_coco(path: Path, content: dict, options: ReadOptions) -> PackedDataset:
         image_records = as_list('"images"', content["images"])
         image_ids = _unique_ids("images", image_records)
         files = [
-            as_id("a file_name", first_value(record, _PHOTO_KEYS) or "") for record in image_records
+            as_id("a file_name", record.get("file_name") or photo_in(record) or "")
+            for record in image_records
         ]
         annotations = as_list('"annotations"', content.get("annotations"))
         relations = as_list('"rel_annotations"', content.get("rel_annotations"))

@@ -1,5 +1,6 @@
 """Read the rel.json that RelTR and EGTR keep beside plain COCO files."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from ...utils.errors import InputError, skippable
-from ...utils.files import plain_stem
+from ...utils.files import plain_stem, read_text
 from ..builder import GraphBuilder
 from ..numbered import name_of
 from ..text.json import Index, read_typed
@@ -35,8 +36,9 @@ class RelJson(NamedTuple):
     def beside(cls, coco_file: Path) -> "RelJson | None":
         """Read the relations of a train.json, val.json or test.json, if it has a rel.json."""
         path = coco_file.with_name(NAME)
-        split = next((x for x in ("train", "val", "test") if x in plain_stem(coco_file)), None)
-        if split is None or not path.is_file():
+        words = re.findall("[a-z]+", plain_stem(coco_file).lower())
+        split = next((word for word in words if word in ("train", "val", "test")), None)
+        if split is None or not path.is_file() or '"rel_categories"' not in read_text(path):
             return None
         file = read_typed(path, _File)
         if getattr(file, split) is None:
@@ -47,6 +49,8 @@ class RelJson(NamedTuple):
 
     def add_to(self, images: Mapping[str, GraphBuilder]) -> None:
         """Give each image its relations. Those of images that are not there are not needed."""
+        if images and images.keys().isdisjoint(self.relations):
+            raise InputError(f"{self.path} lists none of these images in their split")
         for image_id, image in images.items():
             for subject, target, predicate in self.relations.get(image_id, ()):
                 with skippable(f"{self.path}, image {image_id}"):

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import msgspec
-
 from ...utils.errors import InputError, located, skippable
 from ...utils.files import plain_suffix, read_json
 from ...vocabulary import Vocabulary
@@ -17,6 +15,7 @@ from ..builder import (
     corners,
     set_photo_folder,
 )
+from ..keys import Scored, score_in
 from ..label_map import read_label_map
 from ..numbered import Box
 from ..options import ReadOptions
@@ -26,13 +25,14 @@ from .reader import parse_categories
 logger = logging.getLogger(__name__)
 
 
-class _Result(msgspec.Struct, gc=False):
+class _Result(Scored):
     image_id: int | float | str
     bbox: Box
     category_id: int | float | str | None = None
     category_name: str | None = None
     file_name: str | None = None
-    score: float = 1.0
+    image_path: str | None = None
+    filename: str | None = None
 
 
 def read_coco_results(path: Path, options: ReadOptions) -> PackedDataset:
@@ -49,8 +49,11 @@ def read_coco_results(path: Path, options: ReadOptions) -> PackedDataset:
             name = x.category_name or _category_name(x, categories, options)
             image_id = as_id('"image_id"', x.image_id)
             if image_id not in images:
-                images[image_id] = GraphBuilder.of(image_id, x.file_name)
-            images[image_id].add_object(index, corners(x.bbox), name, x.score)
+                images[image_id] = GraphBuilder.of(
+                    image_id, x.file_name or x.filename or x.image_path
+                )
+            score = score_in(x)
+            images[image_id].add_object(index, corners(x.bbox), name, 1 if score is None else score)
     builders = list(images.values())
     set_photo_folder(builders, path, options, [".", "images"])
     declared = Vocabulary(list(dict.fromkeys(categories.values())))
@@ -77,7 +80,7 @@ def _numbered(names: Sequence[str], path: Path, results: list[_Result]) -> dict[
         used = {as_id('"category_id"', x.category_id) for x in results if not x.category_name}
     # Ultralytics has counted from 1 for as long as it has written file names.
     is_clear = "0" in used or str(len(names)) in used or any(x.file_name for x in results)
-    if used and not is_clear:
+    if used and names and not is_clear:
         logger.warning(
             f"{path}: its classes are taken to count from 1, so 1 is {names[0]!r}. It has no "
             f"class 0 or {len(names)} that would confirm this."

@@ -19,7 +19,6 @@ import numpy as np
 from ...utils.arrays import floats
 from ...utils.errors import InputError, brief, located
 from ...utils.files import open_binary, parse_json
-from ..keys import with_score_key
 
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 PixelCount = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]  # an image's width or height
@@ -100,14 +99,9 @@ def _as_input_error(error: Exception) -> InputError:
 
 
 def read_typed(path: Path, record_type: Any) -> Any:
-    """Read a whole JSON file as `record_type`, such as a list of msgspec Structs.
-
-    In a file without the key "score", any other of the SCORE_KEYS stands for it.
-    """
+    """Read a whole JSON file as `record_type`, such as a list of msgspec Structs."""
     with open_binary(path) as file:
         data = file.read()
-    if b'"score"' not in data:
-        data = with_score_key(data, "score")
     with located(path):
         return Decoder(record_type)(data.removeprefix(BOM_UTF8))
 

@@ -37,6 +37,7 @@ class VgH5Dataset(SceneGraphDataset):
     """
 
     has_splits = True
+    guesses_photos = True
     cause_of_stray_boxes = (
         "boxes_1024 may hold corners in the photo's pixels, where VG150 has centre x, centre y, "
         "width and height on a longer side of 1024"

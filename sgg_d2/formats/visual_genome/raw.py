@@ -4,10 +4,9 @@ import logging
 from functools import lru_cache
 from pathlib import Path
 
-import msgspec
-
 from ...utils.errors import DanglingRelation, skippable
 from ..builder import GraphBuilder, PackedDataset, build_dataset
+from ..keys import Scored, WithPhoto, photo_in, score_in
 from ..options import ReadOptions
 from ..text.json import read_typed
 from .images import PhotoFolders, read_image_data
@@ -18,7 +17,7 @@ logger = logging.getLogger(__name__)
 _FILE_STEMS = ("objects", "attributes", "relationships")
 
 
-class _Object(msgspec.Struct, gc=False):
+class _Object(Scored):
     x: float
     y: float
     w: float
@@ -29,26 +28,22 @@ class _Object(msgspec.Struct, gc=False):
     names: list[str] | None = None
     attributes: list[str] | None = None
     merged_object_ids: list[int | str] | None = None
-    score: float | None = None
 
 
-class _Relationship(msgspec.Struct, gc=False):
+class _Relationship(Scored):
     predicate: str
     subject: _Object | None = None
     object: _Object | None = None
     subject_id: int | str | None = None  # scene_graphs.json has ids in place of whole objects.
     object_id: int | str | None = None
-    score: float | None = None
 
 
-class _Record(msgspec.Struct, gc=False):
+class _Record(WithPhoto):
     image_id: int | str | None = None
     id: int | str | None = None  # Release 1.0 has this in place of "image_id".
     objects: list[_Object] | None = None
     attributes: list[_Object] | None = None
     relationships: list[_Relationship] | None = None
-    file_name: str | None = None
-    image_path: str | None = None
 
 
 def find_raw_vg_file(folder: Path, file: Path | None = None) -> Path | None:
@@ -93,7 +88,7 @@ def read_raw_vg(path: Path, options: ReadOptions) -> PackedDataset:
             image_id = str(image_id)
             if image_id not in images:
                 width, height = sizes.get(image_id, (None, None))
-                image_path, _ = photos.find(record.file_name or record.image_path or image_id)
+                image_path, _ = photos.find(photo_in(record) or image_id)
                 images[image_id] = GraphBuilder(
                     {
                         "image_id": image_id,
@@ -103,7 +98,9 @@ def read_raw_vg(path: Path, options: ReadOptions) -> PackedDataset:
                     }
                 )
             _add_record(images[image_id], record, f"{file}, record {index} (id {image_id!r})")
-    return build_dataset(path, list(images.values()))
+    dataset = build_dataset(path, list(images.values()))
+    dataset.guesses_photos = True
+    return dataset
 
 
 def _annotation_files(folder: Path) -> list[Path]:
@@ -132,7 +129,7 @@ def _add_record(image: GraphBuilder, record: _Record, place: str) -> None:
             subject_index = _object_index(image, "subject", relation.subject, relation.subject_id)
             object_index = _object_index(image, "object", relation.object, relation.object_id)
             predicate = _normalize_name(relation.predicate)
-            image.add_relation(subject_index, object_index, predicate, relation.score)
+            image.add_relation(subject_index, object_index, predicate, score_in(relation))
 
 
 def _object_index(
@@ -158,7 +155,7 @@ def _add_object(image: GraphBuilder, obj: _Object, always_new: bool = False) -> 
     key: object = (box, label) if object_id is None else str(object_id)
     if always_new and key in image.object_indices:
         key = object()
-    return image.add_object(key, box, label, obj.score)
+    return image.add_object(key, box, label, score_in(obj))
 
 
 @lru_cache(maxsize=1 << 20)

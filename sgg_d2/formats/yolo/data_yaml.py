@@ -1,16 +1,19 @@
 """Open a YOLO dataset by its data.yaml, which names its classes and its splits' photos."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ...utils.errors import InputError, check_choice, located
+from ...utils.errors import InputError, abbreviate, check_choice, located
 from ...utils.files import read_text
 from ...utils.images import IMAGE_SUFFIXES
 from ..options import ReadOptions
 from ..text.json import convert_typed
 from .labels import YoloDataset, YoloImage, twin_folder
+
+logger = logging.getLogger(__name__)
 
 _SPLITS = ("train", "val", "test")
 
@@ -49,8 +52,12 @@ def read_data_yaml(path: Path, entries: dict, options: ReadOptions) -> YoloDatas
         YoloImage(twin_folder(photo.parent, "images", "labels") / f"{photo.stem}.txt", photo)
         for photo in photos
     ]
+    if images and not any(image.labels.exists() for image in images):
+        raise InputError(f"{path}: no photo has a label file, such as {images[0].labels}")
     dataset = YoloDataset(path, path, images)
     dataset.has_splits = True
+    if absent := [name for name in names if not _find(name, roots)]:
+        logger.warning(f"{path}: {abbreviate(absent)} is not there, and is left out.")
     return dataset
 
 
