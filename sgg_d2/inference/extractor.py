@@ -1,7 +1,7 @@
 """Region and relation features of images."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from detectron2.config import CfgNode
 from ..checkpoint.load import load_model, pretrained_config
 from ..data.transforms import AugmentedImage, build_augmentations
 from ..graph import SceneGraph
+from ..modeling.label_embeddings import NameEmbedding
 from ..modeling.layout import model_layout
 from ..modeling.precision import PRECISIONS, in_precision
 from ..saved.model import configured_weights, read_model
@@ -143,8 +144,14 @@ class FeatureExtractor(ImageModel):
             self.model.set_vocabulary(replace(self.model.vocabulary, objects=objects))
             self.vocabulary = replace(self.vocabulary, objects=objects)
 
-    def set_predicates(self, phrases: Sequence[str]) -> None:
-        """Score these phrases in place of the model's predicates, if it reads their names."""
+    def set_predicates(
+        self, phrases: Sequence[str], synonyms: Mapping[str, str] | None = None
+    ) -> None:
+        """Score these phrases in place of the model's predicates, if it reads their names.
+
+        Args:
+            synonyms: For a phrase that the model lacks, a predicate of its own that means the same.
+        """
         if not model_layout(self.cfg).any_predicates:
             raise InputError(
                 f"{self.cfg.MODEL.WEIGHTS} knows only the predicates that it was trained on; to "
@@ -157,11 +164,16 @@ class FeatureExtractor(ImageModel):
         new_names = replace(old_names, predicates=phrases)
         if not all(map(plain_name, new_names.predicates)):
             raise InputError("one of the predicates is empty")
+        head = self.model.roi_heads.relation_head
+        synonyms = synonyms or {}
+        for module in head.modules():
+            if isinstance(module, NameEmbedding) and module.kind == "predicates":
+                module.synonyms = synonyms
         self.model.set_vocabulary(new_names)
         self.vocabulary = replace(self.vocabulary, predicates=phrases)
-        head = self.model.roi_heads.relation_head
         if head.predicate_counts is not None:
             counts = dict(zip(old_names.predicates, head.predicate_counts))
+            counts = {new: counts.get(old, 0) for new, old in synonyms.items()} | counts
             head.predicate_counts = [counts.get(name, 0) for name in new_names.predicates]
 
     def __call__(

@@ -12,9 +12,10 @@ from detectron2.config import CfgNode
 from PIL import Image
 
 from ..checkpoint.load import pretrained_config
+from ..config.loading import config_path
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
-from ..transforms.renaming import ClassMapper
+from ..transforms.renaming import ClassMapper, read_merges
 from ..transforms.selection import (
     NO_SUPPORTS,
     Supports,
@@ -116,7 +117,9 @@ class SceneGraphPredictor(ImageModel):
         self._cfg = cfg
         self._extractor = FeatureExtractor(cfg, fields=fields)
         if predicates is not None:
-            self._extractor.set_predicates(predicates)
+            # Training has merged these phrases, so the model never saw them under their own names.
+            synonyms = read_merges(config_path("Default/predicates.txt"))
+            self._extractor.set_predicates(predicates, synonyms)
         self._has_own_predicates = predicates is not None
         self._supports = Supports(
             tuple(defaults.SUBJECT_IS_SUPPORTED), tuple(defaults.OBJECT_IS_SUPPORTED)

@@ -22,6 +22,9 @@ class NameEmbedding(nn.Module):
     """A fixed vector for each name of one kind, made by a Hugging Face text model.
 
     The vectors are saved with the model, so the text model is needed only for new names.
+
+    Attributes:
+        synonyms: A new name that is a key here gets the vector of its value, if that is known.
     """
 
     vectors: Tensor
@@ -36,6 +39,7 @@ class NameEmbedding(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.kind = kind
+        self.synonyms: Mapping[str, str] = {}
         self.register_buffer("vectors", torch.zeros(count, dim))
         self._names: Sequence[str] | None = None
         self._is_filled = False
@@ -47,6 +51,8 @@ class NameEmbedding(nn.Module):
         vectors = self.vectors.cpu()
         rows = zip(self._names or names, vectors, vectors.any(dim=1))
         known = {name: vector for name, vector, is_filled in rows if is_filled}
+        borrowed = {new: known[old] for new, old in self.synonyms.items() if old in known}
+        known = borrowed | known
         known.update({name: self._embed(name) for name in names if name not in known})
         if names:
             self.vectors = torch.stack([known[name] for name in names]).to(self.vectors)

@@ -76,6 +76,12 @@ def test_the_default_model_gives_no_attributes_to_boxes_that_are_rarely_describe
     assert described_boxes("PREDICT.MIN_DESCRIBED", 0.0) == {0, 1}
 
 
+def test_a_phrase_that_training_merged_scores_as_its_predicate(default):
+    own = SceneGraphPredictor.from_pretrained("default", predicates=["riding on", "beside"])
+    (found,), (wanted,) = own(FIELD, *RIDER).triplets(), default(FIELD, *RIDER).triplets()
+    assert (found.predicate, found.score) == ("riding on", pytest.approx(wanted.score))
+
+
 def test_the_default_model_ships_with_the_settings_of_its_config():
     shipped = saved_config(read_model("default"))
     config = model_zoo.get_config("Default/open_pair_transformer.yaml")
