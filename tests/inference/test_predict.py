@@ -115,8 +115,12 @@ def test_the_shipped_models_on_boxes(name):
     graph = default(FIELD, *RIDER)
     assert [x[:3] for x in graph.triplets()] == [("person", "riding", "horse")]
     assert graph.boxes.tolist() == RIDER[0] and default._detector is None
-    new_names = "jockey", "stallion"
-    assert default(FIELD, RIDER[0], new_names).triplets()[0][::2][:2] == new_names
+    lenient = SceneGraphPredictor.from_pretrained(name, threshold=0.1)
+    assert lenient(FIELD, RIDER[0], ["cowboy", "pony"]).triplets()[0][:3] == (
+        "cowboy",
+        "riding",
+        "pony",
+    )
     assert len(default(FIELD, *RIDER, [0.99, 0.1]).boxes) == 1
     assert not len(default(FIELD, [], []).boxes)
 
