@@ -114,8 +114,10 @@ def test_what_cannot_be_exported_is_refused(tmp_path, monkeypatch):
     for settings in (GIVEN, VARIANTS["legacy_fpn"], VARIANTS["c4"]):
         with pytest.raises(InputError, match="--whole needs a model with a stock FPN detector"):
             exported(path, settings, whole=True)
-    objects = PairTransformer._objects
-    monkeypatch.setattr(PairTransformer, "_objects", lambda *x: objects(*x) * len(x[2]))
+    objects = PairTransformer._object_vectors
+    monkeypatch.setattr(
+        PairTransformer, "_object_vectors", lambda *x: objects(*x) * len(x[1].labels)
+    )
     with pytest.raises(InputError, match="other scores than the model"):
         exported(path, BLIND)
     assert not path.exists()

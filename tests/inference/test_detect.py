@@ -304,6 +304,11 @@ def test_fine_tuning_keeps_the_weights_of_shared_names(name, shapes, tmp_path):
         "box_head.fc1.weight", ..., ...
     )
     head = "relation_head.predictor."
+    if name == "Freq":
+        for model, state in ((old, before), (new, after)):
+            state["prior"] = torch.from_numpy(
+                model.roi_heads.relation_head.predictor.prior.prior.dense()
+            )
     table = next(key for key, x in after.items() if x.ndim == 3)
     assert kept(table, (1, 2, predicates[0]), (2, 0, predicates[1])) == (name != "Freq")
     # A pair of new classes has the new prior: never related, so far.

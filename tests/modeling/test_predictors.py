@@ -211,7 +211,7 @@ def test_refined_labels_replace_the_detectors_and_never_true_ones(name):
     assert after["instances"].pred_classes.tolist() == [2] * 4
     assert (after["instances"].scores > 0.999).all()
     # The bias is looked up by the new labels.
-    table = plain.roi_heads.relation_head.frequency_bias.values
+    table = plain.roi_heads.relation_head.frequency_bias.bias
     old, new = (
         r.probs[r.pairs.tolist().index([0, 1])] for r in (before["relations"], after["relations"])
     )
