@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...utils.errors import InputError, skippable
-from ...utils.files import plain_stem, read_text
+from ...utils.errors import InputError, located, skippable
+from ...utils.files import plain_stem, read_json
 from ..builder import GraphBuilder
 from ..numbered import name_of
-from ..text.json import Index, read_typed
+from ..text.json import Index, convert_typed
 
 NAME = "rel.json"
 
@@ -38,9 +38,13 @@ class RelJson(NamedTuple):
         path = coco_file.with_name(NAME)
         words = re.findall("[a-z]+", plain_stem(coco_file).lower())
         split = next((word for word in words if word in ("train", "val", "test")), None)
-        if split is None or not path.is_file() or '"rel_categories"' not in read_text(path):
+        if split is None or not path.is_file():
             return None
-        file = read_typed(path, _File)
+        content = read_json(path)
+        if not (isinstance(content, dict) and "rel_categories" in content):
+            return None  # some other file of that name
+        with located(path):
+            file = convert_typed(content, _File)
         if getattr(file, split) is None:
             raise InputError(f'{path} has no "{split}", for {coco_file}')
         numbered = enumerate(file.rel_categories)
