@@ -40,10 +40,14 @@ def raising_at_sigterm() -> Iterator[None]:
 
 def _raise_terminated(number: int, frame: object) -> None:
     # A scheduler and a launcher may each send one, and the second must not cut the saving short.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _do_nothing)
     # A scheduler signals the data loader's workers too, and torch would report their deaths.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, _do_nothing)
     raise Terminated
+
+
+def _do_nothing(number: int, frame: object) -> None:
+    """Ignore a signal. With SIG_IGN, Python prints an error if that signal is already waiting."""
 
 
 @contextmanager
