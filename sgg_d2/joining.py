@@ -60,13 +60,14 @@ def _id(image: ImageName) -> str | None:
 
 
 def _file_name_or_id(image: ImageName) -> str | None:
-    """Some codebases make an id of a file's name, and 000139.jpg becomes 139."""
+    """Return the photo's file name, or else the image's id, without a number's leading zeros."""
+    # Some codebases make an id of a file's name, and 000139.jpg becomes 139.
     name = image.file_name or _stem(image.id).removesuffix(".0")  # as a spreadsheet saves 139
     return (name.lstrip("0") or "0") if name.isdigit() else name
 
 
 def _folder_and_name(image: ImageName) -> str | None:
-    """Frames of several videos have the same names, and differ in their folder."""
+    """Return the photo's "folder/name", which tells apart the frames of different videos."""
     if not image.path:
         return None
     folder = image.path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]

@@ -66,7 +66,7 @@ class TrainingStatistics:
 
     @cached_property
     def sparse_prior(self) -> SparsePrior:
-        """The same, in the memory that its pairs of classes need."""
+        """Return the frequency prior, stored only for the pairs of classes that occur."""
         if self._prior_file:
             return SparsePrior.from_dense(read_prior(find_file(self._prior_file), self._vocabulary))
         if not self._datasets:

@@ -54,7 +54,7 @@ _USUAL_WIDTH = 8192  # a larger one must be borne out by the weights
 
 
 def check_sizes(cfg: CfgNode, tensors: Callable[[], Iterable[torch.Tensor]]) -> None:
-    """Raise an InputError at a size so large that only trying to build the model would hurt.
+    """Raise an InputError if a size is so large that building the model could exhaust memory.
 
     Args:
         tensors: Gives the saved model's weights. It is called only for an unusual width.

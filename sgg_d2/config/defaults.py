@@ -49,7 +49,8 @@ def _add_predict(cfg: CfgNode) -> None:
     node.DETECTOR = "facebook/detr-resnet-50"
     # The short side of the images that it, or one in its place, sees. 0 is the detector's own.
     node.DETECTOR_SIZE = 0
-    # The lowest score of its boxes, unless the user sets a box threshold. 0 is BOX_THRESHOLD.
+    # The lowest score of that detector's boxes, unless the user sets a box threshold.
+    # With 0, BOX_THRESHOLD is used.
     node.DETECTOR_THRESHOLD = 0.0
     node.BOX_THRESHOLD = 0.5
     node.THRESHOLD = 0.1
@@ -62,7 +63,8 @@ def _add_predict(cfg: CfgNode) -> None:
     node.OVERLAP_FILTER = False
     # Leave out triplets within one class, and those that relate two classes once more.
     node.VARIED = False
-    # A triplet's score counts times this, once for each better one with the same three words.
+    # A triplet's score is multiplied by this, once for each better triplet with the same subject
+    # class, predicate and object class.
     node.REPEAT_DISCOUNT = 1.0
     # Predicates which say that the subject, or the object, rests on or is held by the other. Of the
     # triplets that give one thing a support, only the best is shown.

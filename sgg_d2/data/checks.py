@@ -61,7 +61,7 @@ def checked_classes(dataset: SceneGraphDataset, vocabulary: Vocabulary) -> Itera
 def checked_images(
     cfg: CfgNode, dataset: SceneGraphDataset, graphs: Iterable[SceneGraph], photos: bool
 ) -> Iterator[SceneGraph]:
-    """Yield `graphs`, and raise at one that the model could not take, or whose picture is bad."""
+    """Yield `graphs`; raise an InputError at one that the model cannot take or with a bad photo."""
     layout = model_layout(cfg)
     adds_a_pixel = cfg.MODEL.LEGACY_BOX_ARITHMETIC and cfg.MODEL.ROI_RELATION_HEAD.OVERLAP_FILTER
     inverted = []

@@ -149,7 +149,7 @@ def _open_lines(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if not is_ours(path):
         with taken_for(PLAIN):
             return read_plain_lines(path, options)
-    names = read_label_map(options.names) if options.names else options.fallback
+    names = _given_vocabulary(options)
     with taken_for("sgg_d2's JSON Lines"):
         return JsonLinesDataset(path, names, options.image_root)
 
@@ -167,7 +167,7 @@ def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
             return read_data_yaml(path, entries, options)
     has_source = isinstance(entries, dict) and "source" in entries
     if not has_source or entries.keys() & {"img", "label"}:
-        names = read_label_map(options.names) if options.names else options.fallback
+        names = _given_vocabulary(options)
         with taken_for("a TSV dataset"):
             return TsvDataset(path, names)
     if path.resolve() in options.described_by:
@@ -178,9 +178,14 @@ def _open_yaml(path: Path, options: ReadOptions) -> SceneGraphDataset:
     return description.apply(partial(open_as_stored, description.source), options)
 
 
+def _given_vocabulary(options: ReadOptions) -> Vocabulary | None:
+    """Return the vocabulary of the user's label map, or else the fallback."""
+    return read_label_map(options.names) if options.names else options.fallback
+
+
 def _open_table(path: Path, options: ReadOptions) -> SceneGraphDataset:
     table = TsvFile(path)
-    names = read_label_map(options.names) if options.names else options.fallback
+    names = _given_vocabulary(options)
     if is_oscar(table):
         return OscarRows(table, names)
     if names is None and options.any_names:

@@ -191,9 +191,10 @@ class GraphBuilder:
 
 @lru_cache(maxsize=1 << 16)  # also so that equal names are one object in memory
 def _checked_name(name: str) -> str:
-    if not clean_name(name):
+    cleaned = clean_name(name)
+    if not cleaned:
         raise InputError("a name is empty")
-    return clean_name(name)
+    return cleaned
 
 
 def _score_column(scores: dict[int, float], count: int) -> list[float] | None:

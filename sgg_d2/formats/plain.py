@@ -127,13 +127,11 @@ def _check_relation_lists(entry: dict) -> None:
     lists = [key for key in known if entry.get(key) is not None]
     if len(lists) > 1:
         raise InputError(f"it has {' and '.join(map(repr, lists))}; keep only one")
+    if lists:
+        return
     for key, value in entry.items():
         first = value[0] if isinstance(value, list) and value else None
-        if (
-            not lists
-            and isinstance(first, dict)
-            and first.keys() & {*_RELATIONSHIP_KEYS["predicate"]}
-        ):
+        if isinstance(first, dict) and first.keys() & _RELATIONSHIP_KEYS["predicate"]:
             raise InputError(f'its relations are under {brief(key)}; call them "relationships"')
 
 

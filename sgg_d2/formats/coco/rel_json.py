@@ -52,7 +52,7 @@ class RelJson(NamedTuple):
         return cls(path, predicates, getattr(file, split))
 
     def add_to(self, images: Mapping[str, GraphBuilder]) -> None:
-        """Give each image its relations. Those of images that are not there are not needed."""
+        """Add the file's relations to `images`, ignoring those of any other image."""
         if images and images.keys().isdisjoint(self.relations):
             raise InputError(f"{self.path} lists none of these images in their split")
         for image_id, image in images.items():

@@ -43,9 +43,11 @@ def read_data_yaml(path: Path, entries: dict, options: ReadOptions) -> YoloDatas
         names = [name for split in splits for name in _as_list(getattr(file, split))]
         folder = path.absolute().parent
         roots = [options.image_root or folder / (file.path or ""), folder]
-        sources = list(filter(None, (_find(name, roots) for name in names)))
-        if not sources or (options.split and len(sources) < len(names)):
-            missing = next((name for name in names if not _find(name, roots)), "any split")
+        found = {name: _find(name, roots) for name in names}
+        sources = [source for source in found.values() if source]
+        absent = [name for name in names if not found[name]]
+        if not sources or (options.split and absent):
+            missing = absent[0] if absent else "any split"
             raise InputError(f"the photos of {missing} are not there; looked from {roots[0]}")
     photos = dict.fromkeys(photo for source in sources for photo in _photos(source))
     images = [
@@ -56,7 +58,7 @@ def read_data_yaml(path: Path, entries: dict, options: ReadOptions) -> YoloDatas
         raise InputError(f"{path}: no photo has a label file, such as {images[0].labels}")
     dataset = YoloDataset(path, path, images)
     dataset.has_splits = True
-    if absent := [name for name in names if not _find(name, roots)]:
+    if absent:
         logger.warning(f"{path}: {abbreviate(absent)} is not there, and is left out.")
     return dataset
 
@@ -66,7 +68,8 @@ def _as_list(sources: str | list[str]) -> list[str]:
 
 
 def _find(name: str, roots: list[Path]) -> Path | None:
-    """Roboflow writes "../train/images" for a folder that is beside data.yaml."""
+    """Return the file or folder `name` under the first of `roots` that has it, or None."""
+    # Roboflow writes "../train/images" for a folder that is beside data.yaml.
     candidates = (root / x for root in roots for x in (name, name.removeprefix("../")))
     return next((path.resolve() for path in candidates if path.exists()), None)
 
