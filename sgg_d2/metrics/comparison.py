@@ -1,6 +1,8 @@
 """Score several models alike, and test whether their difference could be due to the test images."""
 
+import re
 from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from ..dataset import SceneGraphDataset, unify_vocabulary
 from ..graph import SceneGraph
 from ..utils.errors import InputError, abbreviate
+from ..vocabulary import Vocabulary
 from .parallel import add_predictions
 from .protocols import PROTOCOLS
 from .report import describe_protocol
@@ -46,6 +49,20 @@ class MetricSet:
         self.k = k
         self.keys = list(keys or (key.format(k=k) for key in PROTOCOLS[self.protocol].headline))
 
+    def at_k(self, k: int) -> "MetricSet":
+        """Return the same choice of metrics at another cut-off."""
+        other = copy(self)
+        other.k = k
+        other.keys = [re.sub(rf"@{self.k}\b", f"@{k}", key) for key in self.keys]
+        return other
+
+    def scorer(self, vocabulary: Vocabulary, mode: str, limit: int | None = None) -> Scorer:
+        """Return a scorer for predictions in `vocabulary`, cut to `limit` triplets per image."""
+        default_cutoffs = PROTOCOLS[self.protocol].cutoffs
+        cutoffs = [self.k, *default_cutoffs] if default_cutoffs else None
+        options = {"k": cutoffs, "triplets_per_image": limit, **self._options}
+        return Scorer(self.truth, vocabulary, self.protocol, mode, **options)
+
     def metrics(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
         """Score the predictions, and return each chosen metric as a function of image weights."""
         return self.score(predictions, mode)[0]
@@ -60,10 +77,7 @@ class MetricSet:
         else:
             limit = None
             vocabulary, predictions = unify_vocabulary(predictions, None, self.truth.vocabulary)
-        default_cutoffs = PROTOCOLS[self.protocol].cutoffs
-        cutoffs = [self.k, *default_cutoffs] if default_cutoffs else None
-        options = {"k": cutoffs, "triplets_per_image": limit, **self._options}
-        scorer = Scorer(self.truth, vocabulary, self.protocol, mode, **options)
+        scorer = self.scorer(vocabulary, mode, limit)
         add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
         metrics, warnings = scorer.metrics()
         if isinstance(predictions, SceneGraphDataset):

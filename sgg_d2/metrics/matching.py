@@ -3,13 +3,19 @@
 Labels are compared first, so that overlaps are computed only for the few rows whose labels agree.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .batch import TripletRows
+from .batch import FlatGraphs, TripletRows
 
 NEVER = np.iinfo(np.int32).max  # The rank of a ground-truth item that no prediction hits.
+
+# Maps (n,) indices of ground-truth boxes and (n,) indices of predicted boxes to (n,) overlaps.
+BoxOverlaps = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Candidates(NamedTuple):
@@ -21,6 +27,43 @@ class Candidates(NamedTuple):
     def select(self, index: np.ndarray) -> "Candidates":
         """Return the candidates that a mask or an array of positions picks."""
         return Candidates(self.gt[index], self.pred[index])
+
+    def pred_mask(self, num_pred: int) -> np.ndarray:
+        """Return (num_pred,) whether each predicted row is in one of the candidates."""
+        mask = np.zeros(num_pred, dtype=bool)
+        mask[self.pred] = True
+        return mask
+
+
+@dataclass
+class TripletMatches:
+    """The matches behind a protocol's main recall, on one batch.
+
+    Attributes:
+        counted: (T,) the rows of the batch's ground-truth triplets that the protocol counts.
+        pred: The predicted graphs, with the boxes and labels that the protocol uses.
+        pred_rows: The R predicted triplets that compete.
+        hits: Joins positions in `counted` with the `pred_rows` that hit them, at any rank.
+        box_overlaps: How the protocol compares two boxes.
+        min_score: A prediction with a lower score cannot hit.
+    """
+
+    counted: np.ndarray
+    pred: FlatGraphs
+    pred_rows: TripletRows
+    hits: Candidates
+    box_overlaps: BoxOverlaps
+    min_score: float = -np.inf
+
+    @cached_property
+    def pred_ranks(self) -> np.ndarray:
+        """(R,) each prediction's rank within its image, from 0."""
+        return ranks_in_image(self.pred_rows.image, self.pred_rows.scores)
+
+    @cached_property
+    def gt_ranks(self) -> np.ndarray:
+        """(T,) the best rank that hits each counted triplet, or NEVER."""
+        return first_hit_ranks(self.hits, self.pred_ranks, len(self.counted))
 
 
 def join(gt_keys: np.ndarray, pred_keys: np.ndarray) -> Candidates:
@@ -52,6 +95,11 @@ def iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
     inside = area(np.maximum(a[:, :2], b[:, :2]), np.minimum(a[:, 2:], b[:, 2:]), floor=0)
     union = area(a[:, :2], a[:, 2:]) + area(b[:, :2], b[:, 2:]) - inside
     return np.divide(inside, union, out=np.zeros_like(inside), where=inside > 0)
+
+
+def iou_by_index(gt_boxes: np.ndarray, pred_boxes: np.ndarray, extra: int) -> BoxOverlaps:
+    """Return a function that gives the `iou` of the boxes at the given indices."""
+    return lambda gt, pred: iou(gt_boxes[gt], pred_boxes[pred], extra)
 
 
 def union_boxes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -114,8 +162,8 @@ def argmin_per_group(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     return order[np.flatnonzero(np.diff(groups[order], prepend=-1))]
 
 
-def match_greedily(matches: Candidates, overlaps: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Return a mask of the predictions that are true positives, when none gets a second choice.
+def match_greedily(matches: Candidates, overlaps: np.ndarray, scores: np.ndarray) -> Candidates:
+    """Return the matches that are true positives, when no prediction gets a second choice.
 
     In order of descending score, each prediction claims the ground-truth item that it overlaps
     most. If that item is taken, the prediction is a false positive.
@@ -126,15 +174,13 @@ def match_greedily(matches: Candidates, overlaps: np.ndarray, scores: np.ndarray
         scores: The score of every prediction.
     """
     choices = matches.select(argmin_per_group(matches.pred, -overlaps))
-    positive = np.zeros(len(scores), dtype=bool)
-    positive[choices.pred[argmin_per_group(choices.gt, -scores[choices.pred])]] = True
-    return positive
+    return choices.select(argmin_per_group(choices.gt, -scores[choices.pred]))
 
 
 def match_with_second_choice(
-    matches: Candidates, overlaps: np.ndarray, ranks: np.ndarray, num_gt: int
-) -> np.ndarray:
-    """Return (num_gt,) the rank of the prediction that claims each ground-truth item, or NEVER.
+    matches: Candidates, overlaps: np.ndarray, ranks: np.ndarray
+) -> Candidates:
+    """Return the matches that are true positives, when a prediction may take a second choice.
 
     In order of `ranks`, each prediction claims the item that it overlaps most among those that are
     still free. `matches` and `overlaps` are as in `match_greedily`.
@@ -147,4 +193,4 @@ def match_with_second_choice(
             claimed_by[gt_row] = pred_row
             used.add(pred_row)
     claims = np.array(list(claimed_by.items()), dtype=np.int64).reshape(-1, 2)
-    return first_hit_ranks(Candidates(*claims.T), ranks, num_gt)
+    return Candidates(*claims.T)

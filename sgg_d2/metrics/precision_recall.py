@@ -10,6 +10,12 @@ import numpy as np
 from .tally import Columns
 
 
+def lowest_passing_score(threshold: float) -> float:
+    """Return the lowest score that reaches `threshold`."""
+    # Probabilities are stored as float32, and a stored 0.7 must pass the threshold 0.7.
+    return min(threshold, float(np.float32(threshold)))
+
+
 class PrecisionRecall:
     """The precision and recall figures of one ranking. An undefined figure is None.
 
@@ -23,8 +29,7 @@ class PrecisionRecall:
     def __init__(
         self, predictions: Iterable[Columns], hits: Columns, gt_image: np.ndarray, threshold: float
     ) -> None:
-        # Probabilities are stored as float32, and a stored 0.7 must pass the threshold 0.7.
-        threshold = min(threshold, float(np.float32(threshold)))
+        threshold = lowest_passing_score(threshold)
         # Precision is needed only at these scores, which are called levels.
         self._levels = np.unique(np.append(hits["score"], threshold))
         self._threshold_level = int(np.searchsorted(self._levels, threshold))

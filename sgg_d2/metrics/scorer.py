@@ -1,8 +1,8 @@
 """Score a stream of images under a named protocol, one batch at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..transforms.resizing import at_size
 from ..utils.errors import InputError, brief, check_choice, located
 from ..vocabulary import Vocabulary
 from .batch import FlatGraphs, ScoringBatch
+from .matching import TripletMatches
 from .protocols import PROTOCOLS
 from .protocols.base import DEFAULT_THRESHOLD, Settings
 from .statistics import BOOTSTRAP_SAMPLES, Metric, bootstrap, unit_weights
@@ -24,6 +25,46 @@ from .zero_shot import zero_shot_test
 _BATCH_IMAGES = 256
 _BATCH_ROWS = 20_000
 _EMPTY = SceneGraph.empty()
+
+
+class PreparedImage(NamedTuple):
+    """One image's graphs as the protocol sees them.
+
+    Attributes:
+        number: The image's number in the whole dataset, or -1 if the ground truth lacks it.
+        is_scaled: Whether the prediction stated another image size than the ground truth.
+    """
+
+    truth: SceneGraph
+    prediction: SceneGraph
+    number: int
+    is_scaled: bool
+
+    @property
+    def has_probs(self) -> bool:
+        """Whether the prediction has predicate probabilities."""
+        return self.prediction.predicate_probs is not None
+
+    @property
+    def num_rows(self) -> int:
+        """A measure of the memory that matching this image takes."""
+        return len(self.prediction.pairs) + len(self.prediction.predicates) // 4
+
+
+def in_batches(images: Iterable[PreparedImage]) -> Iterator[list[PreparedImage]]:
+    """Split images, in their order, into lists that `Scorer.match` takes."""
+    batch: list[PreparedImage] = []
+    num_rows = 0
+    for image in images:
+        is_full = len(batch) >= _BATCH_IMAGES or num_rows >= _BATCH_ROWS
+        if batch and (is_full or image.has_probs != batch[0].has_probs):
+            yield batch
+            batch = []
+            num_rows = 0
+        batch.append(image)
+        num_rows += image.num_rows
+    if batch:
+        yield batch
 
 
 class Scorer:
@@ -95,7 +136,7 @@ class Scorer:
         """Forget all images that were added."""
         self._tally = Tally()
         # The key says whether the predictions have probabilities. A batch cannot mix both kinds.
-        self._queues: dict[bool, list] = {True: [], False: []}
+        self._queues: dict[bool, list[PreparedImage]] = {True: [], False: []}
         self._queued_rows = 0
 
     @property
@@ -115,8 +156,13 @@ class Scorer:
         if truth is not None or self._protocol.counts_unknown_images:
             self._enqueue(truth, prediction)
 
-    def _enqueue(self, truth: SceneGraph | None, prediction: SceneGraph | None) -> None:
+    def prepare(self, truth: SceneGraph | None, prediction: SceneGraph | None) -> PreparedImage:
+        """Check an image's graphs, and bring them to one vocabulary, size and unit.
+
+        A graph that is None becomes an empty one. The scorer does not change.
+        """
         number = -1 if truth is None else self._image_numbers[truth.image_id]
+        is_scaled = False
         if truth is not None:
             if truth.normalized and self._protocol.needs_pixels:
                 raise InputError(
@@ -128,7 +174,7 @@ class Scorer:
                     _check_not_inverted(truth)
             if prediction is not None:
                 scaled = at_size(prediction, truth.width, truth.height)
-                self._tally.counts["scaled"] += scaled is not prediction
+                is_scaled = scaled is not prediction
                 prediction = scaled.in_units_of(truth)
             truth = attributes_to_triplets(truth, self._vocabulary) if self._with_is else truth
         if prediction is not None:
@@ -136,19 +182,35 @@ class Scorer:
                 _check_not_inverted(prediction)
             renumber = attributes_to_triplets if self._with_is else SceneGraph.with_vocabulary
             prediction = renumber(prediction, self._vocabulary)
-        prediction = prediction or _EMPTY
-        queue = self._queues[prediction.predicate_probs is not None]
-        queue.append((truth or _EMPTY, prediction, number))
-        self._queued_rows += len(prediction.pairs) + len(prediction.predicates) // 4
+        return PreparedImage(truth or _EMPTY, prediction or _EMPTY, number, is_scaled)
+
+    def match(self, images: Sequence[PreparedImage]) -> tuple[ScoringBatch, TripletMatches]:
+        """Match one image, or a list from `in_batches`, without adding it to the tally.
+
+        Returns:
+            The images as a batch, and the matches behind the protocol's main recall.
+        """
+        batch = self._batch_of(images)
+        return batch, self._protocol.count(batch, self.settings, Tally())
+
+    def _batch_of(self, images: Sequence[PreparedImage]) -> ScoringBatch:
+        gt_graphs, pred_graphs, numbers, _ = zip(*images)
+        return ScoringBatch(
+            FlatGraphs(gt_graphs), FlatGraphs(pred_graphs), np.array(numbers), self._vocabulary
+        )
+
+    def _enqueue(self, truth: SceneGraph | None, prediction: SceneGraph | None) -> None:
+        image = self.prepare(truth, prediction)
+        self._tally.counts["scaled"] += image.is_scaled
+        queue = self._queues[image.has_probs]
+        queue.append(image)
+        self._queued_rows += image.num_rows
         if len(queue) >= _BATCH_IMAGES or self._queued_rows >= _BATCH_ROWS:
             self._flush()
 
     def _flush(self) -> None:
         for queue in filter(None, self._queues.values()):
-            gt_graphs, pred_graphs, numbers = zip(*queue)
-            batch = ScoringBatch(
-                FlatGraphs(gt_graphs), FlatGraphs(pred_graphs), np.array(numbers), self._vocabulary
-            )
+            batch = self._batch_of(queue)
             self._protocol.count(batch, self.settings, self._tally)
             count_suspect_images(batch, self.settings, self._protocol.needs_pixels, self._tally)
             self._tally.counts["gt triplets"] += len(batch.gt.triplets)

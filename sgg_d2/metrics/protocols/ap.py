@@ -11,8 +11,8 @@ import numpy as np
 
 from ...graph import triplet_scores
 from ..batch import FlatGraphs, ScoringBatch, TripletRows
-from ..matching import argmin_per_group, iou, join, match_greedily
-from ..precision_recall import PrecisionRecall
+from ..matching import Candidates, TripletMatches, argmin_per_group, iou, join, match_greedily
+from ..precision_recall import PrecisionRecall, lowest_passing_score
 from ..statistics import Metric
 from ..tally import Tally
 from .base import MIN_IOU, Protocol, Settings
@@ -37,10 +37,14 @@ class _Items:
         """Return the items that a mask or an array of positions picks."""
         return _Items(self.boxes[index], self.ids[index], self.scores[index])
 
-    def distinct(self) -> "_Items":
-        """Return the item with the highest score for each combination of boxes and id."""
+    def distinct_rows(self) -> np.ndarray:
+        """Return the row with the highest score for each combination of boxes and id."""
         keys = _row_keys(np.column_stack([self.boxes, self.ids]))
-        return self.select(argmin_per_group(keys, -self.scores))
+        return argmin_per_group(keys, -self.scores)
+
+    def distinct(self) -> "_Items":
+        """Return the items of `distinct_rows`."""
+        return self.select(self.distinct_rows())
 
 
 def _row_keys(rows: np.ndarray) -> np.ndarray:
@@ -50,7 +54,7 @@ def _row_keys(rows: np.ndarray) -> np.ndarray:
 
 def _triplet_items(rows: TripletRows) -> _Items:
     pairs = np.column_stack([rows.subjects, rows.objects])
-    return _Items(pairs, rows.predicates, rows.scores).distinct()
+    return _Items(pairs, rows.predicates, rows.scores)
 
 
 def _attribute_items(graphs: FlatGraphs) -> _Items:
@@ -62,7 +66,7 @@ def _predicted_triplets(batch: ScoringBatch, settings: Settings) -> _Items:
     """Return each pair with each predicate or, without probabilities, the stored triplets."""
     pred = batch.pred
     if pred.probs is None:
-        return _triplet_items(pred.triplets)
+        return _triplet_items(pred.triplets).distinct()
     # The other columns are the zeros that renumbering adds for predicates that the model lacks.
     columns = batch.vocabulary.ids("predicates", settings.pred_vocabulary.predicates)
     pairs = pred.pairs.repeat(len(columns), axis=0)
@@ -105,6 +109,10 @@ class _Matcher:
         identical = (gt_indices == pred_indices).all(axis=1)
         return np.where(self._by_identity[image], identical, np.min(overlaps, axis=0))
 
+    def box_overlaps(self, gt_boxes: np.ndarray, pred_boxes: np.ndarray) -> np.ndarray:
+        """Return the overlap of each of (n,) ground-truth boxes with one of (n,) predicted ones."""
+        return self._overlaps(gt_boxes[:, None], pred_boxes[:, None])
+
     def has_labelled_subject(self, gt_items: _Items, pred_items: _Items) -> np.ndarray:
         """Return a mask of the predictions whose first box matches that of a ground-truth item."""
         batch = self._batch
@@ -116,8 +124,8 @@ class _Matcher:
         labelled[candidates.pred[overlaps >= MIN_IOU]] = True
         return labelled[pred_items.boxes[:, 0]]
 
-    def true_positives(self, gt_items: _Items, pred_items: _Items, num_ids: int) -> np.ndarray:
-        """Return a mask of the predictions that claim a ground-truth item."""
+    def true_positives(self, gt_items: _Items, pred_items: _Items, num_ids: int) -> Candidates:
+        """Return the predictions that claim a ground-truth item, each with that item."""
         gt_keys = self._keys(self._batch.gt, gt_items.boxes) * num_ids + gt_items.ids
         pred_keys = self._keys(self._batch.pred, pred_items.boxes) * num_ids + pred_items.ids
         candidates = join(gt_keys, pred_keys)
@@ -137,27 +145,33 @@ class _Matcher:
         return int(np.isin(true_keys, pred_keys, invert=True).sum())
 
 
-def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
     matcher = _Matcher(batch, settings)
 
-    def count_items(kind: str, gt_items: _Items, pred_items: _Items, num_ids: int) -> None:
+    def count_items(
+        kind: str, gt_items: _Items, pred_items: _Items, num_ids: int
+    ) -> tuple[_Items, Candidates]:
+        """Add one kind of item to the tally. Return the predictions that count, and their hits."""
         counted = pred_items.ids < num_ids  # Higher ids are names that the ground truth lacks.
         if settings.labelled_subjects:
             counted &= matcher.has_labelled_subject(gt_items, pred_items)
         pred_items = pred_items.select(counted)
-        hits = pred_items.select(matcher.true_positives(gt_items, pred_items, num_ids))
+        hits = matcher.true_positives(gt_items, pred_items, num_ids)
         for table, graphs, items in (
             ("gt", batch.gt, gt_items),
             ("pred", batch.pred, pred_items),
-            ("hit", batch.pred, hits),
+            ("hit", batch.pred, pred_items.select(hits.pred)),
         ):
             image = batch.image_numbers[graphs.box_image[items.boxes[:, 0]]]
             tally.add_detections(f"{table} {kind}", items.ids, image=image, score=items.scores)
+        return pred_items, hits
 
     names = settings.vocabulary
-    gt_triplets = _triplet_items(batch.gt.triplets)
+    all_gt_triplets = _triplet_items(batch.gt.triplets)
+    distinct_gt_rows = all_gt_triplets.distinct_rows()
+    gt_triplets = all_gt_triplets.select(distinct_gt_rows)
     pred_triplets = _predicted_triplets(batch, settings)
-    count_items("triplet", gt_triplets, pred_triplets, len(names.predicates))
+    competing, hits = count_items("triplet", gt_triplets, pred_triplets, len(names.predicates))
     if names.attributes:
         gt_attributes = _attribute_items(batch.gt)
         pred_attributes = _attribute_items(batch.pred)
@@ -172,6 +186,18 @@ def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
     tally.counts["unpredicted pairs"] += matcher.count_unpredicted_pairs(gt_triplets)
     if limit := settings.triplets_per_image:
         tally.counts["cut"] += sum(len(graph.predicates) >= limit for graph in batch.pred.graphs)
+
+    subjects, objects = competing.boxes.T
+    image = batch.pred.box_image[subjects]
+    min_score = lowest_passing_score(settings.threshold)
+    return TripletMatches(
+        counted=distinct_gt_rows,
+        pred=batch.pred,
+        pred_rows=TripletRows(image, subjects, objects, competing.ids, competing.scores),
+        hits=hits.select(competing.scores[hits.pred] >= min_score),
+        box_overlaps=matcher.box_overlaps,
+        min_score=min_score,
+    )
 
 
 def _mean_ap(rankings: Sequence[PrecisionRecall], weights: np.ndarray) -> float | None:
@@ -233,6 +259,8 @@ AP = Protocol(
     _metrics,
     headline=tuple(f"triplet/{figure}" for figure in _FIGURES),
     optional_headline=tuple(f"attributes/{figure}" for figure in _FIGURES),
+    recall="triplet/recall",
+    recall_is_pooled=True,
     cutoffs=(),
     needs_pixels=False,
     skips_unknown_names=True,

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...vocabulary import Vocabulary
 from ..batch import ScoringBatch
+from ..matching import TripletMatches
 from ..statistics import Metric
 from ..tally import Tally
 
@@ -52,10 +53,13 @@ class Protocol:
 
     Attributes:
         count: Matches one batch, and adds the matches and the number of "skipped" images to a
-            tally.
+            tally. It returns the matches behind `recall`, which the analyses and the viewer show.
         metrics: Returns every metric by its key, from the tally of all batches.
         headline: The keys of the metrics that get a confidence interval. {k} stands for each
             cut-off.
+        recall: The key of the main recall of triplets.
+        recall_is_pooled: Whether that recall is all hits over all triplets. Otherwise it is the
+            mean of the images' recalls.
         optional_headline: More keys that get a confidence interval, in a result that has them.
         cutoffs: The default values of K for recall at K. It is empty if there is no such recall.
         needs_pixels: Whether normalised boxes are an error, as they are where a box's width is
@@ -67,9 +71,11 @@ class Protocol:
             out. Otherwise they count as wrong.
     """
 
-    count: Callable[[ScoringBatch, Settings, Tally], None]
+    count: Callable[[ScoringBatch, Settings, Tally], TripletMatches]
     metrics: Callable[[Tally, Settings], dict[str, Metric]]
     headline: tuple[str, ...]
+    recall: str
+    recall_is_pooled: bool
     cutoffs: tuple[int, ...] = (20, 50, 100)
     needs_pixels: bool = True
     counts_unknown_images: bool = False

@@ -46,7 +46,8 @@ def _count_kind(
         extra=1,
     )
     passing = overlaps > MIN_IOU  # This test is strict, unlike that of every other metric.
-    positive = match_greedily(candidates.select(passing), overlaps[passing], scores)
+    hits = match_greedily(candidates.select(passing), overlaps[passing], scores)
+    positive = hits.pred_mask(len(scores))
     tally.add(f"gt {kind}", image=batch.image_numbers[gt_image], group=gt_ids)
     tally.add_detections(
         kind, pred_ids, image=batch.image_numbers[pred_image], score=scores, positive=positive

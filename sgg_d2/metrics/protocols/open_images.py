@@ -6,7 +6,14 @@ from itertools import compress
 import numpy as np
 
 from ..batch import ScoringBatch, TripletRows
-from ..matching import join, match_greedily, ranks_in_image, triplet_overlaps
+from ..matching import (
+    TripletMatches,
+    iou_by_index,
+    join,
+    match_greedily,
+    ranks_in_image,
+    triplet_overlaps,
+)
 from ..statistics import AveragePrecision, Metric, by_name, mean, weighted_sum
 from ..tally import Columns, Tally
 from .base import MIN_IOU, Protocol, Settings
@@ -14,7 +21,9 @@ from .base import MIN_IOU, Protocol, Settings
 _OVERLAP_KINDS = ("triplet", "phrase")
 
 
-def _count(batch: ScoringBatch, pred_rows: TripletRows, tally: Tally, official: bool) -> None:
+def _count(
+    batch: ScoringBatch, pred_rows: TripletRows, tally: Tally, official: bool
+) -> TripletMatches:
     gt_rows = batch.gt.triplets
     candidates = join(batch.pair_keys(batch.gt, gt_rows), batch.pair_keys(batch.pred, pred_rows))
     same_predicate = gt_rows.predicates[candidates.gt] == pred_rows.predicates[candidates.pred]
@@ -22,27 +31,36 @@ def _count(batch: ScoringBatch, pred_rows: TripletRows, tally: Tally, official: 
     scores = pred_rows.scores
     ranks = ranks_in_image(pred_rows.image, scores)
     sides = (batch.gt.boxes, gt_rows, batch.pred.boxes, pred_rows)
+    hits = {}
     positives = {}
     for kind in _OVERLAP_KINDS:
         overlaps = triplet_overlaps(candidates, *sides, extra=0, phrase=kind == "phrase")
         passing = overlaps >= MIN_IOU
         correct = passing & same_predicate
-        positives[kind] = match_greedily(candidates.select(correct), overlaps[correct], scores)
+        hits[kind] = match_greedily(candidates.select(correct), overlaps[correct], scores)
+        positives[kind] = hits[kind].pred_mask(len(scores))
         tally.add(f"{kind} hits", image=image[positives[kind]], rank=ranks[positives[kind]])
         if not official:
             proposed = match_greedily(candidates.select(passing), overlaps[passing], scores)
-            tally.add(f"{kind} proposals", image=image[proposed])
+            tally.add(f"{kind} proposals", image=image[proposed.pred])
     tally.add("gt", image=batch.image_numbers[gt_rows.image], group=gt_rows.predicates)
     tally.add_detections("pred", pred_rows.predicates, image=image, score=scores, **positives)
     if official:
         tally.add_detections("pooled", np.zeros_like(image), image=image, score=scores, **positives)
+    return TripletMatches(
+        counted=np.arange(len(gt_rows)),
+        pred=batch.pred,
+        pred_rows=pred_rows,
+        hits=hits["triplet"],
+        box_overlaps=iou_by_index(batch.gt.boxes, batch.pred.boxes, extra=0),
+    )
 
 
-def _count_paper(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
-    _count(batch, batch.pred.triplets_or_pairs, tally, official=False)
+def _count_paper(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
+    return _count(batch, batch.pred.triplets_or_pairs, tally, official=False)
 
 
-def _count_official(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+def _count_official(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
     """Count only the predictions that the image's labels can show to be right or wrong.
 
     Either both classes occur in the image's ground-truth triplets, or one of them was verified
@@ -61,7 +79,7 @@ def _count_official(batch: ScoringBatch, settings: Settings, tally: Tally) -> No
     pred_classes = batch.pred.labels[[pred_rows.subjects, pred_rows.objects]]
     both_related = related[pred_rows.image, pred_classes].all(axis=0)
     surely_wrong = (verified & ~related)[pred_rows.image, pred_classes].any(axis=0)
-    _count(batch, pred_rows[both_related | surely_wrong], tally, official=True)
+    return _count(batch, pred_rows[both_related | surely_wrong], tally, official=True)
 
 
 def _recall(hit_images: np.ndarray, gt: Columns, weights: np.ndarray) -> float:
@@ -115,6 +133,8 @@ SG_BENCHMARK_OI = Protocol(
     _count_paper,
     partial(_metrics, official=False),
     headline=("score", "R@50", "triplet/wmAP", "phrase/wmAP"),
+    recall="R@{k}",
+    recall_is_pooled=True,
     cutoffs=(50,),
     needs_pixels=False,
     counts_unknown_images=True,
@@ -123,6 +143,8 @@ OI_OFFICIAL = Protocol(
     _count_official,
     partial(_metrics, official=True),
     headline=("score", "triplet/R@50", "triplet/mAP", "phrase/mAP"),
+    recall="triplet/R@{k}",
+    recall_is_pooled=True,
     cutoffs=(50, 100),
     needs_pixels=False,
     attributes_as_relations=True,

@@ -7,8 +7,10 @@ from ..batch import FlatGraphs, ScoringBatch, TripletRows
 from ..matching import (
     NEVER,
     Candidates,
+    TripletMatches,
     argmin_per_group,
     first_hit_ranks,
+    iou_by_index,
     join,
     ranks_in_image,
     triplet_overlaps,
@@ -28,12 +30,13 @@ def _with_gt_objects(batch: ScoringBatch) -> FlatGraphs:
     return pred
 
 
-def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
     gt = batch.gt
     pred = _with_gt_objects(batch) if settings.labels_given else batch.pred
     pred_rows = pred.best_per_pair
     has_predictions = batch.count_per_image(pred_rows.image) > 0
-    gt_rows = gt.triplets[has_predictions[gt.triplets.image]]
+    counted = np.flatnonzero(has_predictions[gt.triplets.image])
+    gt_rows = gt.triplets[counted]
 
     # A pair with the right classes and boxes can hit with any of its predicates. Under the graph
     # constraint it hits only with its best one.
@@ -48,20 +51,22 @@ def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
     if settings.is_zero_shot is not None:
         ids = [gt.labels[gt_rows.subjects], gt_rows.predicates, gt.labels[gt_rows.objects]]
         zero_shot = settings.is_zero_shot(np.column_stack(ids))
-    ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
+    box_overlaps = iou_by_index(gt.clipped_boxes, pred.boxes, extra=1)
+    constrained = TripletMatches(counted, pred, pred_rows, hits, box_overlaps)
     pair_ranks = _ranks_among_gt_pairs(batch, gt_rows, pred_rows)
     tally.add(
         "gt",
         image=batch.image_numbers[gt_rows.image],
         predicate=gt_rows.predicates,
         zero_shot=zero_shot,
-        rank=first_hit_ranks(hits, ranks, len(gt_rows)),
+        rank=constrained.gt_ranks,
         ngrank=_unconstrained_ranks(pred, gt_rows, matches, max(settings.cutoffs)),
         pair_rank=first_hit_ranks(hits, pair_ranks, len(gt_rows)),
     )
     tally.counts["rows without probabilities"] += len(pred_rows) if pred.probs is None else 0
     tally.counts["unclipped"] += sum(graph.width is None for graph in gt.graphs)
     tally.counts["skipped"] += int((batch.count_per_image(gt_rows.image) == 0).sum())
+    return constrained
 
 
 def _unconstrained_ranks(
@@ -153,4 +158,6 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     return metrics
 
 
-TANG = Protocol(_count, _metrics, headline=("R@{k}", "mR@{k}"))
+TANG = Protocol(
+    _count, _metrics, recall="R@{k}", recall_is_pooled=False, headline=("R@{k}", "mR@{k}")
+)

@@ -9,23 +9,35 @@ import numpy as np
 
 from ...vocabulary import kept_predicate_mask
 from ..batch import ScoringBatch
-from ..matching import argmin_per_group, first_hit_ranks, join, ranks_in_image, triplet_overlaps
+from ..matching import (
+    TripletMatches,
+    argmin_per_group,
+    first_hit_ranks,
+    iou_by_index,
+    join,
+    ranks_in_image,
+    triplet_overlaps,
+)
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally
 from . import boxes
 from .base import MIN_IOU, Protocol, Settings
 
+_LOWEST_POSITIVE_SCORE = float(np.nextafter(0, 1))
 
-def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
     gt = batch.gt
     pred = batch.pred
-    gt_rows = gt.triplets[kept_predicate_mask(gt.triplets.predicates, batch.vocabulary)]
+    kept = np.flatnonzero(kept_predicate_mask(gt.triplets.predicates, batch.vocabulary))
+    gt_rows = gt.triplets[kept]
     pred_rows = pred.best_per_pair
     candidates = join(batch.triplet_keys(gt, gt_rows), batch.triplet_keys(pred, pred_rows))
     ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
 
     all_rows = np.arange(len(gt_rows))
     last_of_pair = argmin_per_group(gt_rows.subjects * len(gt.boxes) + gt_rows.objects, -all_rows)
+    hits = {}
     for variant, gt_boxes, pred_boxes, counted in (
         ("motifs", gt.clipped_boxes, pred.boxes, all_rows),
         ("imp", np.trunc(gt.clipped_boxes), np.trunc(pred.boxes), last_of_pair),
@@ -34,16 +46,25 @@ def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
         hit = overlaps >= MIN_IOU
         if variant == "motifs":
             hit &= pred_rows.scores[candidates.pred] > 0
+        hits[variant] = candidates.select(hit)
         tally.add(
             variant,
             image=batch.image_numbers[gt_rows.image[counted]],
             predicate=gt_rows.predicates[counted],
-            rank=first_hit_ranks(candidates.select(hit), ranks, len(gt_rows))[counted],
+            rank=first_hit_ranks(hits[variant], ranks, len(gt_rows))[counted],
         )
     tally.counts["discarded"] += len(gt.triplets) - len(gt_rows)
     tally.counts["unclipped"] += sum(graph.width is None for graph in gt.graphs)
     tally.counts["skipped"] += int((batch.count_per_image(gt_rows.image) == 0).sum())
     boxes.count(batch, settings, tally)
+    return TripletMatches(
+        counted=kept,
+        pred=pred,
+        pred_rows=pred_rows,
+        hits=hits["motifs"],
+        box_overlaps=iou_by_index(gt.clipped_boxes, pred.boxes, extra=1),
+        min_score=_LOWEST_POSITIVE_SCORE,
+    )
 
 
 def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
@@ -62,4 +83,6 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     return metrics | boxes.metrics(tally, settings)
 
 
-SG_BENCHMARK_VG = Protocol(_count, _metrics, headline=("motifs/R@{k}",))
+SG_BENCHMARK_VG = Protocol(
+    _count, _metrics, headline=("motifs/R@{k}",), recall="motifs/R@{k}", recall_is_pooled=False
+)

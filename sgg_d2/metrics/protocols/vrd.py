@@ -1,7 +1,17 @@
 """The protocol vrd: the relationship and phrase recall of Lu et al. (2016)."""
 
+import numpy as np
+
 from ..batch import ScoringBatch
-from ..matching import join, match_with_second_choice, ranks_in_image, triplet_overlaps
+from ..matching import (
+    TripletMatches,
+    first_hit_ranks,
+    iou_by_index,
+    join,
+    match_with_second_choice,
+    ranks_in_image,
+    triplet_overlaps,
+)
 from ..statistics import Metric, Recall, by_name, mean
 from ..tally import Tally
 from .base import MIN_IOU, Protocol, Settings
@@ -9,7 +19,7 @@ from .base import MIN_IOU, Protocol, Settings
 _OVERLAP_KINDS = ("relationship", "phrase")
 
 
-def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
+def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> TripletMatches:
     gt_rows = batch.gt.triplets
     pred_rows = batch.pred.triplets_or_pairs
     candidates = join(
@@ -17,15 +27,21 @@ def _count(batch: ScoringBatch, settings: Settings, tally: Tally) -> None:
     )
     ranks = ranks_in_image(pred_rows.image, pred_rows.scores)
     sides = (batch.gt.boxes, gt_rows, batch.pred.boxes, pred_rows)
-    hit_ranks = {}
+    hits = {}
     for kind in _OVERLAP_KINDS:
         overlaps = triplet_overlaps(candidates, *sides, extra=1, phrase=kind == "phrase")
         passing = overlaps >= MIN_IOU
-        hit_ranks[kind] = match_with_second_choice(
-            candidates.select(passing), overlaps[passing], ranks, len(gt_rows)
-        )
+        hits[kind] = match_with_second_choice(candidates.select(passing), overlaps[passing], ranks)
+    hit_ranks = {kind: first_hit_ranks(hits[kind], ranks, len(gt_rows)) for kind in hits}
     image = batch.image_numbers[gt_rows.image]
     tally.add("gt", image=image, predicate=gt_rows.predicates, **hit_ranks)
+    return TripletMatches(
+        counted=np.arange(len(gt_rows)),
+        pred=batch.pred,
+        pred_rows=pred_rows,
+        hits=hits["relationship"],
+        box_overlaps=iou_by_index(batch.gt.boxes, batch.pred.boxes, extra=1),
+    )
 
 
 def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
@@ -44,4 +60,11 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     return metrics
 
 
-VRD = Protocol(_count, _metrics, headline=("relationship/R@{k}", "phrase/R@{k}"), cutoffs=(50, 100))
+VRD = Protocol(
+    _count,
+    _metrics,
+    headline=("relationship/R@{k}", "phrase/R@{k}"),
+    recall="relationship/R@{k}",
+    recall_is_pooled=True,
+    cutoffs=(50, 100),
+)
