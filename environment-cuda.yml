@@ -19,6 +19,7 @@ dependencies:
   - timm
   - onnx
   - onnxruntime * *cpu
+  - av
   - networkx
   - flask
   - waitress

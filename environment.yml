@@ -17,6 +17,7 @@ dependencies:
   - timm
   - onnx
   - onnxruntime * *cpu
+  - av
   - networkx
   - flask
   - waitress

@@ -48,6 +48,7 @@ setup(
         ],
         "hub": ["huggingface_hub"],
         "detectors": ["transformers", "timm"],
+        "video": ["av>=14.1"],
         "onnx": ["onnx", "onnxruntime"],
     },
     entry_points={"console_scripts": ["sgg-d2 = sgg_d2.cli:main"]},

@@ -25,9 +25,9 @@ from sgg_d2 import FeatureExtractor, Vocabulary, open_dataset
 from sgg_d2.datasets.images import InputImages
 from sgg_d2.formats.features.files import FORMATS, FeatureFiles
 from sgg_d2.formats.label_map import format_label_map
-from sgg_d2.inference.image_model import ImageInput
-from sgg_d2.inference.job import ImageJob
-from sgg_d2.inference.writers import FeatureWriter
+from sgg_d2.jobs.image_model import ImageInput
+from sgg_d2.jobs.job import ImageJob
+from sgg_d2.jobs.writers import FeatureWriter
 from sgg_d2.utils.outputs import write_json
 
 KEYS = Path(__file__).resolve().parent.parent / "tests/fixtures/keys/detector"

@@ -3,16 +3,16 @@
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from detectron2.utils import comm
 
+from .jobs.processes import Processes
 from .utils.errors import InputError
 
 
@@ -30,16 +30,23 @@ def silenced_stdout() -> Iterator[None]:
         os.close(stdout)
 
 
-def gather_without_timeout() -> Callable[[Any], list[Any]]:
-    """Return an `all_gather` that waits for days, where Detectron2's gives up after half an hour.
+class LaunchedProcesses(Processes):
+    """The processes that `engine.launch` started, for a job that they share."""
 
-    The processes of a job can finish their shares hours apart.
-    """
-    if comm.get_world_size() == 1:
-        return comm.all_gather
-    with silenced_stdout():
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    return partial(comm.all_gather, group=group)
+    def __init__(self) -> None:
+        self.rank = comm.get_rank()
+        self.count = comm.get_world_size()
+        self._group = None
+        if self.count > 1:
+            # They can finish their shares hours apart, and Detectron2's group waits half an hour.
+            with silenced_stdout():
+                self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+    def gather(self, value: Any) -> list[Any]:
+        return comm.all_gather(value, self._group)
+
+    def check_shared(self, folder: Path) -> None:
+        check_shared_folder(folder)
 
 
 def check_shared_folder(folder: Path) -> None:

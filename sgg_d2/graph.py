@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -82,6 +82,7 @@ class SceneGraph:
         width, height: The image's size in pixels. Give both or neither.
         image_path: The image's file.
         image_loader: A function that returns the image file's bytes, used before `image_path`.
+        time: For a frame of a video, its time in seconds.
         verified_labels: Ids of the classes that a person checked for in this image.
         scores: (N,) the score of each box's label.
         class_probs: (N, C + 1) each box's class probabilities.
@@ -107,6 +108,7 @@ class SceneGraph:
     normalized: bool = False
     image_path: str | None = None
     image_loader: Callable[[], bytes] | None = None
+    time: float | None = None
     verified_labels: np.ndarray | None = None
 
     scores: np.ndarray | None = None
@@ -320,6 +322,25 @@ class SceneGraph:
         """Return this graph with its boxes in pixels."""
         return self.in_units_of(SceneGraph.empty()) if self.normalized else self
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return the graph by name, as plain values that `json.dumps` takes.
+
+        Returns:
+            "id", "width", "height", "objects" and "triplets", as in a line of JSON Lines. An object
+            has "label", "box", "score", "attributes" and "attribute_scores". A triplet has
+            "subject" and "object", which are indices into the objects, their "subject_label" and
+            "object_label", "predicate" and "score". Scores that the graph lacks are None.
+        """
+        from .viewer.text import as_plain_values
+
+        return as_plain_values(self)
+
+    def to_text(self) -> str:
+        """Return the objects, attributes and relations as a few lines for a language model."""
+        from .viewer.text import as_prompt
+
+        return as_prompt(self)
+
     def to_networkx(self) -> Any:
         """Return a networkx MultiDiGraph with a node for each object and an edge for each triplet.
 
@@ -343,16 +364,30 @@ class SceneGraph:
             result.add_edge(subject_index, object_index, predicate=predicate, score=score)
         return result
 
-    def draw(self, path: str | os.PathLike[str], *, min_score: float = 0.0) -> None:
-        """Save a drawing of the image's boxes beside a diagram of the graph.
+    @overload
+    def draw(self, path: str | os.PathLike[str], *, min_score: float = 0.0) -> None: ...
+
+    @overload
+    def draw(self, path: None = None, *, min_score: float = 0.0) -> np.ndarray: ...
+
+    def draw(
+        self, path: str | os.PathLike[str] | None = None, *, min_score: float = 0.0
+    ) -> np.ndarray | None:
+        """Draw the image's boxes beside a diagram of the graph.
 
         Args:
-            path: A .png or .svg file.
+            path: A .png or .svg file to save the drawing in.
             min_score: Anything with a lower score is left out.
-        """
-        from .viewer.draw import draw_scene_graph
 
+        Returns:
+            Without a `path`, the drawing as (H, W, 3) uint8 RGB.
+        """
+        from .viewer.draw import draw_scene_graph, render
+
+        if path is None:
+            return decode_image(render(self, "png", min_score=min_score), "the drawing")
         draw_scene_graph(self, Path(path), min_score=min_score)
+        return None
 
     def _repr_png_(self) -> bytes | None:
         """Render the graph for display in a notebook."""

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import orjson
 import torch
 from torch import Tensor
 
 from .graph import SceneGraph
+from .utils.arrays import short_decimals
 from .vocabulary import Vocabulary
 
 # What a graph can take from an output, besides its boxes, labels and scores.
@@ -119,13 +119,7 @@ def _float32(values: Tensor) -> np.ndarray:
 
 
 def _short_decimals(values: Tensor) -> np.ndarray:
-    """Widen float32 to the float64 of its shortest decimal: 0.1, and not 0.10000000149.
-
-    A file then holds short numbers, and exactly those that were scored.
-    """
-    array = np.ascontiguousarray(_float32(values))
-    numbers = orjson.loads(orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY))
-    return np.array(numbers, dtype=np.float64).reshape(array.shape)
+    return short_decimals(_float32(values))
 
 
 def best_first(scores: Tensor) -> tuple[Tensor, Tensor]:

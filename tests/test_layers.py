@@ -11,7 +11,7 @@ PACKAGE = ROOT / "sgg_d2"
 # Each imports only from those before it. docs/architecture.md has the same order.
 CORE = [
     *("utils", "vocabulary", "graph", "dataset", "joining", "transforms", "formats", "datasets"),
-    *("metrics", "analysis", "viewer"),
+    *("metrics", "analysis", "viewer", "jobs"),
 ]
 MODEL_LAYER = [
     *("structures", "distributed", "catalog", "saved", "modeling", "data", "config"),
@@ -63,7 +63,7 @@ def test_imports_point_one_way():
     }
     assert ("engine", "checkpoint") in imports
     backwards = {(a, b) for a, b in imports if ORDER.index(a) < ORDER.index(b)}
-    assert backwards == {("graph", "viewer")}  # when SceneGraph.draw is called
+    assert backwards == {("graph", "viewer")}  # when a graph is drawn or put in words
 
 
 def test_no_code_uses_the_private_members_of_another_object():
@@ -104,7 +104,9 @@ def test_commands_without_torch():
 
     scored = command("evaluate", TSV_SAMPLE / "train.yaml", TSV_SAMPLE / "predictions.tsv")
     assert scored.returncode == 0 and "R@20" in scored.stdout
+    assert command("predict", "--help").returncode == 0
+    assert "from 0 to 1" in command("predict", "a.jpg", "--threshold", 2).stderr
     for name in COMMANDS:
-        refused = command(name)
+        refused = command(name, ROOT / "docs/predict.jpg")
         assert refused.returncode == 1 and refused.stderr.count("\n") == 1
         assert "conda install -c conda-forge detectron2" in refused.stderr

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from ..config import load_plugins
 from ..datasets.images import InputImages
+from ..distributed import LaunchedProcesses
 from ..engine.launch import add_launch_flags, launch
 from ..inference.detectors import DetectorOptions, load_detector
-from ..inference.job import ImageJob
-from ..inference.writers import JsonLinesWriter
+from ..inference.detectors.zero_shot import DEFAULT_ZERO_SHOT_DETECTOR
+from ..jobs.job import ImageJob
+from ..jobs.writers import JsonLinesWriter
 from ..utils.errors import InputError
 from ..utils.outputs import claim_outputs
-from .options import add_overrides, add_plugins
+from .options import add_batch_size, add_overrides, add_phrases, add_plugins
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
@@ -27,15 +29,17 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add(
         "--model",
         metavar="M",
-        required=True,
-        help="a Hugging Face name, a Detectron2 config, or one of our bundles or checkpoints",
+        help="a Hugging Face name, a Detectron2 config, or one of our bundles or checkpoints; "
+        f"default with --classes: {DEFAULT_ZERO_SHOT_DETECTOR}",
     )
+    add_phrases(parser, "--classes", "NAME", "what a zero-shot detector is to find")
     add("--out", metavar="FILE", type=Path, required=True, help="a .jsonl file")
     add("--weights", metavar="FILE", help="for a Detectron2 config")
     add("--names", metavar="FILE", type=Path, help="its classes, one a line, if not a known set's")
     add("--threshold", type=float, help="the lowest score; default: the model's, or 0.05")
     add("--max-detections", metavar="N", type=int, help="default: the model's, or 100")
     add("--size", metavar="N", type=int, help="the images' short side; default: the model's")
+    add_batch_size(parser)
     add_overrides(parser, "change a key of the model's config")
     add("--overwrite", action="store_true", help="replace an earlier file")
     add_plugins(parser)
@@ -44,7 +48,10 @@ def _parser(prog: str) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str], prog: str) -> None:
-    args = _parser(prog).parse_args(argv)
+    parser = _parser(prog)
+    args = parser.parse_args(argv)
+    if args.model is None and args.classes is None:
+        parser.error("name a detector with --model, or what to find with --classes")
     if args.out.suffix.lower() != ".jsonl" or args.out.is_dir():
         raise InputError(
             f"{args.out}: name a .jsonl file; sgg-d2 convert makes other formats of it"
@@ -56,9 +63,16 @@ def _detect(args: argparse.Namespace) -> None:
     load_plugins(args.plugins)
     photos = InputImages(args.images)
     options = DetectorOptions(
-        args.threshold, args.max_detections, args.size, args.weights, args.names, args.overrides
+        args.threshold,
+        args.max_detections,
+        args.size,
+        args.weights,
+        args.names,
+        args.overrides,
+        args.classes,
     )
-    job = ImageJob(load_detector(args.model, options), photos)
+    detector = load_detector(args.model or DEFAULT_ZERO_SHOT_DETECTOR, options)
+    job = ImageJob(detector, photos, batch_size=args.batch_size, processes=LaunchedProcesses())
     claim_outputs([args.out], inputs=photos.source_files())
     if report := job.run(partial(JsonLinesWriter, path=args.out, overwrite=args.overwrite)):
         print(f"{args.out}: detections of {report}.")

@@ -9,16 +9,17 @@ from pathlib import Path
 from ..config import load_plugins
 from ..datasets.detections import GivenBoxes
 from ..datasets.images import InputImages
+from ..distributed import LaunchedProcesses
 from ..engine.launch import add_launch_flags, launch
 from ..formats.features.files import FORMATS, FeatureFiles
 from ..inference.extractor import FeatureExtractor
-from ..inference.job import ImageJob
-from ..inference.writers import FeatureWriter
+from ..jobs.job import ImageJob
+from ..jobs.writers import FeatureWriter
 from ..modeling.precision import PRECISIONS
 from ..structures import FIELDS
 from ..utils.errors import InputError
 from ..utils.outputs import claim_outputs
-from .options import add_overrides, add_plugins
+from .options import add_batch_size, add_overrides, add_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     add("--boxes", metavar="FILE", type=Path, help="your own boxes, in any supported format")
     add("--keep-labels", action="store_true", help="take their labels and scores from FILE too")
     add("--precision", choices=PRECISIONS, help="of the arithmetic; default: TEST.PRECISION")
+    add_batch_size(parser)
     add_overrides(parser, "change one of the model's settings, such as a threshold")
     add("--overwrite", action="store_true", help="replace a finished or different extraction")
     add_plugins(parser)
@@ -89,7 +91,11 @@ def _extract(args: argparse.Namespace, files: FeatureFiles, formats: list[str]) 
 
     claim_outputs(files.tsv_paths(FORMATS).values(), inputs=photos.source_files())
     writer = partial(FeatureWriter, files=files, formats=formats, overwrite=args.overwrite)
-    report = ImageJob(extractor, photos, boxes, keep_labels).run(writer)
+    processes = LaunchedProcesses()
+    job = ImageJob(
+        extractor, photos, boxes, keep_labels, batch_size=args.batch_size, processes=processes
+    )
+    report = job.run(writer)
     if report is None:
         return
     written = [name for name in extractor.fields if formats != ["oscar"] or name in _IN_OSCAR]

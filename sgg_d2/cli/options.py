@@ -1,6 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+from typing import Any
+
+from ..utils.batches import GPU_BATCH_SIZE
 
 
 def add_overrides(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -42,3 +45,31 @@ def seed(text: str) -> int:
 def positive(text: str) -> int:
     """Parse a whole number from 1."""
     return _whole_number(text, 1)
+
+
+def add_batch_size(parser: argparse.ArgumentParser) -> None:
+    """Add `--batch-size`, which is None unless it is given."""
+    parser.add_argument(
+        "--batch-size",
+        metavar="N",
+        type=positive,
+        help=f"images that run together; default: {GPU_BATCH_SIZE} on a GPU, and 1 on a CPU",
+    )
+
+
+def add_phrases(parser: argparse.ArgumentParser, flag: str, metavar: str, purpose: str) -> None:
+    """Add a flag that collects distinct phrases, given as several values or between commas."""
+    parser.add_argument(
+        flag,
+        metavar=metavar,
+        nargs="+",
+        action=_CollectPhrases,
+        help=f"{purpose}; commas also separate them",
+    )
+
+
+class _CollectPhrases(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        phrases = [phrase.strip() for value in values for phrase in value.split(",")]
+        setattr(namespace, self.dest, list(dict.fromkeys(filter(None, earlier + phrases))))

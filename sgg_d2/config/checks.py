@@ -77,20 +77,30 @@ def _whole_numbers(node: CfgNode, prefix: str = "") -> Iterator[tuple[str, int]]
             yield from ((prefix + name, x) for x in values if isinstance(x, int))
 
 
+def check_device(device: str) -> None:
+    """Raise an InputError unless this machine has the MODEL.DEVICE `device`."""
+    try:
+        parsed = torch.device(device)
+        # GPUs are only counted, since a process that has used one cannot fork.
+        exists = parsed.type != "cuda" or (parsed.index or 0) < torch.cuda.device_count()
+        if parsed.type != "cuda":
+            torch.empty(1, device=parsed)
+    except (RuntimeError, AssertionError, ImportError):
+        exists = False
+    if not exists:
+        raise InputError(f"MODEL.DEVICE is {device!r}, which this machine lacks; use cpu or cuda")
+
+
 def check_model_config(cfg: CfgNode) -> None:
     """Raise an InputError at a setting with which the model cannot be built or run."""
     for key in _POSITIVE_KEYS:
         value = reduce(getitem, key.split("."), cfg)
         if value <= 0:
             raise InputError(f"{key} is {value}, and must be positive")
-    try:
-        if torch.device(cfg.MODEL.DEVICE).type != "cuda":  # load_config has checked for CUDA
-            torch.empty(1, device=cfg.MODEL.DEVICE)
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(
-            f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, which this machine lacks; use cpu or cuda"
-        ) from None
+    check_device(cfg.MODEL.DEVICE)
     check_choice("TEST.PRECISION", cfg.TEST.PRECISION, PRECISIONS)
+    if cfg.TEST.IMS_PER_BATCH < 0:
+        raise InputError(f"TEST.IMS_PER_BATCH is {cfg.TEST.IMS_PER_BATCH}; 0 chooses by the device")
     if cfg.INPUT.MIN_SIZE_TEST < 0:
         raise InputError(f"INPUT.MIN_SIZE_TEST is {cfg.INPUT.MIN_SIZE_TEST}; 0 keeps each size")
     list(named_parts(cfg))

@@ -39,6 +39,8 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
     # Of the arithmetic in testing and predicting: "float32", "float16" or "bfloat16".
     cfg.TEST.PRECISION = "float32"
+    # Images in a batch of each process. 0 means 1 on a CPU, and 8 on a GPU.
+    cfg.TEST.IMS_PER_BATCH = 0
     _add_predict(cfg)
 
 
@@ -47,7 +49,7 @@ def _add_predict(cfg: CfgNode) -> None:
     node = cfg.PREDICT = CfgNode()
     # For a model without a detector of its own.
     node.DETECTOR = "facebook/detr-resnet-50"
-    # The short side of the images that it, or one in its place, sees. 0 is the detector's own.
+    # The short side of the images that this detector sees. 0 is its own size.
     node.DETECTOR_SIZE = 0
     # The lowest score of that detector's boxes, unless the user sets a box threshold.
     # With 0, BOX_THRESHOLD is used.

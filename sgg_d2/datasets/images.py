@@ -1,4 +1,4 @@
-"""List the images that a command is given as files, folders, patterns, datasets or TSVs."""
+"""List the images that a command is given as files, folders, patterns, videos or datasets."""
 
 import glob
 import logging
@@ -11,6 +11,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+
 from ..dataset import SceneGraphDataset
 from ..formats.options import ReadOptions
 from ..formats.text.json import decode_base64
@@ -18,7 +20,9 @@ from ..formats.tsv.table import TsvFile
 from ..joining import ImageName
 from ..utils.errors import InputError, abbreviate
 from ..utils.files import plain_suffix, separate_split
-from ..utils.images import IMAGE_SUFFIXES, read_image_bytes
+from ..utils.images import IMAGE_SUFFIXES, decode_with_orientation, read_image_bytes
+from ..utils.orientation import AS_STORED
+from ..utils.video import VIDEO_SUFFIXES, Video
 from .builtin import BUILTIN_DATASETS
 from .open import SUFFIXES, open_as_stored
 
@@ -30,7 +34,7 @@ _SURROGATES = "\ud800-\udfff"
 
 @dataclass
 class InputImage:
-    """One input image, which is read only when `read` is called.
+    """One input image, which is read only when it is needed.
 
     Attributes:
         place: The name by which messages refer to the image.
@@ -39,6 +43,7 @@ class InputImage:
         standalone: Whether it is a plain image file, so that no labels refer to its stored pixels.
         path: The image's file. It is None if there is none, or if its name is not valid UTF-8,
             which the output files could not hold.
+        time: For a frame of a video, its time in seconds.
     """
 
     place: str
@@ -46,12 +51,36 @@ class InputImage:
     size: tuple[int, int] | None = None
     standalone: bool = False
     path: str | None = None
+    time: float | None = None
+
+    def decode(self) -> tuple[np.ndarray, int]:
+        """Return the stored pixels, as (H, W, 3) uint8 RGB, and the EXIF orientation."""
+        return decode_with_orientation(self.read(), self.place)
+
+    def content(self) -> bytes:
+        """Return bytes that change whenever the image does, or none if it cannot be read."""
+        try:
+            return self.read()
+        except InputError:
+            return b""
+
+
+class InputFrame(InputImage):
+    """A frame of a video. It has no file, so `read` gives a digest of the video in its place."""
+
+    def __init__(self, video: Video, number: int) -> None:
+        super().__init__(video.place(number), video.digest, time=video.times[number])
+        self._video = video
+        self._number = number
+
+    def decode(self) -> tuple[np.ndarray, int]:
+        return self._video.pixels(self._number), AS_STORED
 
 
 @dataclass(slots=True)
 class _Entry:
     image_id: str
-    source: str | TsvFile | SceneGraphDataset  # An image file's path, or what holds the image.
+    source: str | TsvFile | Video | SceneGraphDataset  # An image file's path, or what holds it.
     row: int = 0
 
 
@@ -59,19 +88,31 @@ class InputImages:
     """The images of several sources, each once and in the order given.
 
     A folder's images are sorted by path. A file's id is its name without the extension. For a file
-    that is found in a folder, the id starts with the subfolders.
+    that is found in a folder, the id starts with the subfolders. A frame's id is the video's name
+    and the frame's number, as in "clip/000120".
 
     Args:
-        sources: Image files, folders, glob patterns, datasets, or TSVs of base64 images.
+        sources: Image files, folders, glob patterns, videos, datasets, or TSVs of base64 images.
         skipped: Subfolders that are not searched, such as the command's own output.
+        every: Of a video, take every so many frames, starting with the first.
 
     Attributes:
         ids: The id of each image.
+        videos: The sources that are videos.
     """
 
-    def __init__(self, sources: Sequence[Path], skipped: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, sources: Sequence[Path], skipped: Sequence[Path] = (), every: int = 1
+    ) -> None:
         skipped_folders = frozenset(path.resolve() for path in skipped)
-        entries = [entry for path in sources for entry in _list_source(path, skipped_folders)]
+        entries = []
+        self.videos: list[Video] = []
+        for path in sources:
+            if path.suffix.lower() in VIDEO_SUFFIXES and path.is_file():
+                self.videos.append(Video(path, every))
+                entries += _list_frames(self.videos[-1])
+            else:
+                entries += _list_source(path, skipped_folders)
         self._entries = _deduplicate_files(entries)
         self.ids = [entry.image_id for entry in self._entries]
         repeated = [repr(image_id) for image_id, count in Counter(self.ids).items() if count > 1]
@@ -87,12 +128,14 @@ class InputImages:
         return [ImageName(image_id, self[index].path) for index, image_id in enumerate(self.ids)]
 
     def source_files(self) -> list[Path]:
-        """Return the files of the datasets and TSVs, which a command must not overwrite."""
+        """Return the files of the datasets, videos and TSVs, which a command must not overwrite."""
         sources = {id(entry.source): entry.source for entry in self._entries}
         files = []
         for source in sources.values():
-            if not isinstance(source, str):
-                files += [source.path] if isinstance(source, TsvFile) else source.source_files()
+            if isinstance(source, SceneGraphDataset):
+                files += source.source_files()
+            elif not isinstance(source, str):
+                files.append(source.path)
         return files
 
     def sizes(self) -> list[int]:
@@ -113,6 +156,8 @@ class InputImages:
             return InputImage(source, partial(read_image_bytes, source), standalone=True, path=path)
         if isinstance(source, TsvFile):
             return InputImage(source.place(row), partial(_read_embedded_image, source, row))
+        if isinstance(source, Video):
+            return InputFrame(source, row)
         graph = source[row]
         size = (graph.width, graph.height) if graph.width and graph.height else None
         return InputImage(
@@ -128,6 +173,15 @@ def _escape_id(name: str) -> str:
     """Percent-encode the characters that a TSV's key cannot hold, such as a leading space."""
     unsafe = f"^\\s|\\s$|[\t\r\n{_SURROGATES}]"
     return re.sub(unsafe, lambda match: quote(os.fsencode(match[0])), name)
+
+
+def frame_id(video: Video, number: int) -> str:
+    """Return the image id of a video's frame."""
+    return f"{_escape_id(video.path.stem)}/{number:06d}"
+
+
+def _list_frames(video: Video) -> list[_Entry]:
+    return [_Entry(frame_id(video, number), video, number) for number in video.chosen]
 
 
 def _list_source(path: Path, skipped: frozenset[Path]) -> list[_Entry]:

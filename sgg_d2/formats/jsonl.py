@@ -103,6 +103,7 @@ class _Line(_Identity, kw_only=True):  # type: ignore[call-arg]
     width: Any = None
     height: Any = None
     normalized: bool | None = None
+    time: Any = None
     image_data: str | None = None
     verified_labels: list[str] | None = None
     # Unknown keys are ignored. These two are refused, or their relations would be lost silently.
@@ -269,6 +270,8 @@ class JsonLinesDataset(SceneGraphDataset):
             "height": line.height,
             "normalized": bool(line.normalized),
         }
+        if type(line.time) in (int, float):  # a user's own "time" of another type is ignored
+            fields["time"] = float(line.time)
         if (photo := _photo(line)) is not None:
             fields["image_path"] = os.path.join(self._image_root, photo)
         data = line.image_data
@@ -373,6 +376,8 @@ def graph_line(graph: SceneGraph, folder: Path) -> bytes:
     record: dict[str, Any] = {"id": graph.image_id}
     if graph.image_path is not None:
         record["image"] = portable_path(folder, graph.image_path)
+    if graph.time is not None:
+        record["time"] = graph.time
     if graph.width is not None:
         record.update(width=graph.width, height=graph.height)
     if graph.normalized:

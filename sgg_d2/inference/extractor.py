@@ -12,6 +12,7 @@ from detectron2.config import CfgNode
 from ..checkpoint.load import load_model, pretrained_config
 from ..data.transforms import AugmentedImage, build_augmentations
 from ..graph import SceneGraph
+from ..jobs.image_model import ImageInput, ImageLike, ImageModel, given_graph
 from ..modeling.label_embeddings import NameEmbedding
 from ..modeling.layout import model_layout
 from ..modeling.precision import PRECISIONS, in_precision
@@ -22,7 +23,7 @@ from ..transforms.renaming import plain_name
 from ..utils.errors import InputError, brief, check_choice
 from ..utils.files import StrPath
 from ..vocabulary import Vocabulary
-from .image_model import ImageInput, ImageLike, ImageModel, given_graph, model_fingerprint
+from .fingerprint import model_fingerprint
 
 # What a model that cannot give a field has none of.
 _SOURCE_OF_FIELD = {
@@ -72,6 +73,7 @@ class FeatureExtractor(ImageModel):
     ) -> None:
         self.precision = precision or self.cfg.TEST.PRECISION
         check_choice("the precision", self.precision, PRECISIONS)
+        self.on_gpu = torch.device(self.cfg.MODEL.DEVICE).type != "cpu"
         self.legacy_boxes = self.cfg.MODEL.LEGACY_BOX_ARITHMETIC
         self._augmentations = build_augmentations(
             self.cfg, names, is_train=False, reads_pixels=True
@@ -186,8 +188,8 @@ class FeatureExtractor(ImageModel):
         """Return the graph of one image, with the extractor's `fields`.
 
         Args:
-            image: A file, a PIL image, or (H, W, 3) uint8 RGB. Boxes refer to its pixels as
-                stored, whatever its EXIF data says.
+            image: A file, its bytes, a PIL image, or (H, W, 3) uint8 RGB. Boxes refer to its pixels
+                as stored, whatever its EXIF data says.
             boxes: (N, 4) x1, y1, x2, y2, in place of the detector's. Count and order are kept.
             labels, scores: The names and scores of those boxes, in place of the detector's.
         """

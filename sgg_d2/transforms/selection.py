@@ -32,9 +32,14 @@ class Supports:
 
     def supported_box(self, triplet: Triplet) -> int | None:
         """Return the index of the box that the triplet gives a support, if it gives one."""
-        if triplet.predicate in self.of_subject:
-            return triplet.subject_index
-        return triplet.object_index if triplet.predicate in self.of_object else None
+        side = self.side(triplet.predicate)
+        return None if side < 0 else (triplet.subject_index, triplet.object_index)[side]
+
+    def side(self, predicate: str) -> int:
+        """Return 0 if a predicate gives its subject a support, 1 if its object, and else -1."""
+        if predicate in self.of_subject:
+            return 0
+        return 1 if predicate in self.of_object else -1
 
 
 NO_SUPPORTS = Supports()
@@ -101,8 +106,7 @@ def best_triplets(
         rows = _with_one_support_each(graph, rows, supports)
         priority = graph.triplet_scores * repeat_discount ** _better_repeats(graph, rows)
         rows = [row for row in rows if priority[row] >= threshold]
-        if counts:
-            priority = priority * adjustment_factors(counts, RARITY_EXPONENT)[graph.predicates]
+        priority = priority * rarity_factors(counts, len(graph.names.predicates))[graph.predicates]
         rows.sort(key=lambda row: -priority[row])
         rows = sorted(_pick_triplets(graph, rows, top_k, varied))
     pair_rows, triplet_pairs = np.unique(graph.triplet_pairs[rows], return_inverse=True)
@@ -115,6 +119,11 @@ def best_triplets(
         predicates=graph.predicates[rows],
         triplet_scores=graph.triplet_scores[rows],
     )
+
+
+def rarity_factors(counts: Sequence[int] | None, num_predicates: int) -> np.ndarray:
+    """Return the factor of each predicate's priority, given how often it occurs in training."""
+    return adjustment_factors(counts, RARITY_EXPONENT) if counts else np.ones(num_predicates)
 
 
 def _with_one_support_each(graph: SceneGraph, rows: list[int], supports: Supports) -> list[int]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import orjson
 
 from .errors import InputError, brief
 
@@ -133,3 +134,13 @@ def check_box_count(count: int, limit: int = MAX_BOXES, purpose: str = "") -> No
     """Raise an InputError if an image has more than `limit` boxes. `purpose` ends the message."""
     if count > limit:
         raise InputError(f"{count:,} boxes in one image are over the limit of {limit:,}{purpose}")
+
+
+def short_decimals(values: np.ndarray) -> np.ndarray:
+    """Widen float32 to the float64 of its shortest decimal: 0.1, and not 0.10000000149.
+
+    A file then holds short numbers, and exactly those that were scored.
+    """
+    array = np.ascontiguousarray(values)
+    numbers = orjson.loads(orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY))
+    return np.array(numbers, dtype=np.float64).reshape(array.shape)

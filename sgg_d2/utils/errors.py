@@ -170,3 +170,12 @@ def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
     """Raise an InputError that lists `choices` unless `value` is one of them."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{what} is {brief(value)}; choose from {', '.join(choices)}")
+
+
+def check_names(what: str, names: Any) -> None:
+    """Raise an InputError unless `names` is a list of texts, and neither it nor they are empty."""
+    is_list = isinstance(names, Collection) and not isinstance(names, str)
+    if not (is_list and len(names) and all(isinstance(name, str) for name in names)):
+        raise InputError(f"the {what} must be a list of phrases, not {brief(names)}")
+    if not all(name.strip() for name in names):
+        raise InputError(f"one of the {what} is empty")

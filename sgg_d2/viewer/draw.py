@@ -25,14 +25,13 @@ from ..utils.outputs import atomic_write
 from .fonts import families_for
 from .layout import COLUMN_GAP, boxes_on_canvas, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
+from .text import MIN_ATTRIBUTE_SCORE, likely_attributes
 
 logger = logging.getLogger(__name__)
 
 FORMATS = ("png", "svg")
 _MAX_OBJECTS = 60
 _MAX_TRIPLETS = 30
-MAX_ATTRIBUTES = 3  # of one object
-MIN_ATTRIBUTE_SCORE = 0.25
 _PHOTO_SIDE = 400.0
 _MARGIN = 10.0
 _DPI = 110
@@ -101,15 +100,8 @@ def select_for_drawing(
     candidates = list(dict.fromkeys([*related, *np.flatnonzero(passing).tolist()]))
     objects = sorted(candidates[:_MAX_OBJECTS])
 
-    scores = graph.attribute_scores
-    rows_by_object = graph.attribute_rows()
-    attributes = []
-    for index in objects:
-        rows = [
-            x for x in rows_by_object[index] if scores is None or scores[x] >= min_attribute_score
-        ]
-        ids = sorted(graph.attributes[rows[:MAX_ATTRIBUTES], 1])
-        attributes.append(", ".join(graph.names.attributes[i] for i in ids))
+    likely = likely_attributes(graph, min_attribute_score)
+    attributes = [", ".join(sorted(likely[i], key=graph.names.attributes.index)) for i in objects]
     return Selection(objects, attributes, triplets)
 
 

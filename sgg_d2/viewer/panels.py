@@ -15,6 +15,7 @@ from ..graph import SceneGraph
 from ..utils.errors import printable
 from .layout import boxes_on_canvas, canvas_size, lay_out_graph, place_tags, unfold
 from .palette import colour_of
+from .text import MIN_ATTRIBUTE_SCORE
 
 _PHOTO_SIDE = 480
 _FONT_SIZE = 12
@@ -23,7 +24,6 @@ _MAX_TAGS = 40
 _MAX_GRAPH_TRIPLETS = 12
 _MAX_LISTED_TRIPLETS = 300
 _MAX_LABEL_CHARACTERS = 28
-_MIN_ATTRIBUTE_SCORE = 0.25
 
 
 class Mark(NamedTuple):
@@ -221,7 +221,7 @@ def _objects_of(lines: Sequence[TripletLine]) -> list[int]:
 
 def _attribute_text(graph: SceneGraph, rows: list[int]) -> str:
     if graph.attribute_scores is not None:
-        rows = [row for row in rows if graph.attribute_scores[row] >= _MIN_ATTRIBUTE_SCORE]
+        rows = [row for row in rows if graph.attribute_scores[row] >= MIN_ATTRIBUTE_SCORE]
     return ", ".join(graph.names.attributes[graph.attributes[row, 1]] for row in rows)
 
 

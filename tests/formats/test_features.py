@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from sgg_d2 import InputError, open_dataset
 from sgg_d2.formats.features.files import FORMATS, FeatureFiles
-from sgg_d2.inference.writers import FeatureWriter
+from sgg_d2.jobs.writers import FeatureWriter
 
 STORED = ROOT / "tests/stored/features_v1"
 IDS = ["a", "b", "c"]

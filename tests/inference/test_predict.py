@@ -16,10 +16,13 @@ from tiny_models import BLIND, HEAD, on_data, tiny_config
 
 from sgg_d2 import InputError, SceneGraphPredictor, model_zoo, open_dataset
 from sgg_d2.checkpoint.load import saved_config
-from sgg_d2.cli import main, predict
+from sgg_d2.cli import main
+from sgg_d2.cli.predict_outputs import picture_name
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.saved.model import SHIPPED_FOLDER, read_model
 from sgg_d2.utils.orientation import stored_boxes, stored_pixels
+from sgg_d2.viewer import draw as drawing
+from sgg_d2.viewer.text import with_scores
 
 EVERYTHING = "--threshold", 0, "--box-threshold", 0
 RIDER = [[200, 40, 330, 300], [120, 150, 480, 440]], ["person", "horse"]
@@ -100,7 +103,7 @@ def test_the_default_model_ranks_the_colour_that_it_sees_first(color):
 
 def test_the_default_model_prints_its_sure_attributes(default):
     graph = default(patch_of("red"), [PATCH], ["car"])
-    assert len(graph.attributes) == 1 and "  car is red" in predict.in_words(graph)
+    assert len(graph.attributes) == 1 and "  car is red" in with_scores(graph)
 
 
 def patch_of(color):
@@ -114,7 +117,7 @@ def test_the_shipped_models_on_boxes(name):
     default = SceneGraphPredictor.from_pretrained(name)
     graph = default(FIELD, *RIDER)
     assert [x[:3] for x in graph.triplets()] == [("person", "riding", "horse")]
-    assert graph.boxes.tolist() == RIDER[0] and default._detector is None
+    assert graph.boxes.tolist() == RIDER[0] and default.fingerprint()["detector"] is None
     lenient = SceneGraphPredictor.from_pretrained(name, threshold=0.1)
     best = lenient(FIELD, RIDER[0], ["cowboy", "pony"]).triplets()[0]
     assert (best.subject, best.object) == ("cowboy", "pony")
@@ -190,7 +193,7 @@ def test_an_interrupted_job_goes_on(trained, shapes, tmp_path, monkeypatch, caps
     (photos / "0001.png").write_text("damaged")
     command = "predict", photos, "--model", trained, *EVERYTHING, "--quiet", "--out"
     assert run(*command, tmp_path / "whole") == 1 and "1 of 4" in capsys.readouterr().err
-    draw = predict.draw_scene_graph
+    draw = drawing.draw_scene_graph
 
     def interrupted(graph, path, **options):
         if graph.image_id == "0002":
@@ -198,7 +201,7 @@ def test_an_interrupted_job_goes_on(trained, shapes, tmp_path, monkeypatch, caps
         draw(graph, path, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(predict, "draw_scene_graph", interrupted)
+        patch.setattr(drawing, "draw_scene_graph", interrupted)
         assert run(*command, tmp_path / "parts") == 130
     assert run(*command, tmp_path / "parts") == 1 and "2 done before" in capsys.readouterr().out
     whole, parts = (
@@ -223,7 +226,7 @@ def test_no_photo_is_drawn_over_and_no_drawing_is_taken_for_one(
 
 
 def test_an_id_cannot_lead_a_picture_out_of_its_folder():
-    names = [predict._picture_name(x, "png") for x in ("../a", ".._a", "a/b", "a_b", "é" * 300)]
+    names = [picture_name(x, "png") for x in ("../a", ".._a", "a/b", "a_b", "é" * 300)]
     assert len(set(names)) == 5 and names[3] == "a_b.png"
     assert all("/" not in x and x[0] != "." and len(x.encode()) < 230 for x in names)
 

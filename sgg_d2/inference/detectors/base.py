@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...graph import SceneGraph
-from ...utils.errors import InputError
-from ..image_model import ImageInput, ImageLike, ImageModel
+from ...jobs.image_model import ImageInput, ImageLike, ImageModel
+from ...utils.errors import InputError, check_names
 
 
 @dataclass
@@ -19,6 +19,7 @@ class DetectorOptions:
         size: The short side that images are resized to.
         weights, names: For a Detectron2 config, its weights and the label map of its classes.
         overrides: KEY, VALUE, KEY, VALUE, ... of a config.
+        classes: For a zero-shot detector, the classes to look for.
     """
 
     threshold: float | None = None
@@ -27,6 +28,7 @@ class DetectorOptions:
     weights: str | None = None
     names: Path | None = None
     overrides: Sequence[Any] = ()
+    classes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not 0 <= self.threshold <= 1:
@@ -34,6 +36,8 @@ class DetectorOptions:
         for what, value in (("size", self.size), ("number of detections", self.max_detections)):
             if value is not None and not 0 < value <= 10_000:
                 raise InputError(f"the {what} is {value}, and must be from 1 to 10,000")
+        if self.classes is not None:
+            check_names("classes", self.classes)
 
     @property
     def config_overrides(self) -> list[Any]:
@@ -54,6 +58,13 @@ class DetectorOptions:
 
 class Detector(ImageModel):
     """An ImageModel whose graphs have only boxes, labels and scores. It ignores given boxes."""
+
+    def optimize(self, precision: str) -> None:
+        """Make the detector faster if it can be, which may change the last digits of its results.
+
+        Args:
+            precision: "float32", "float16" or "bfloat16".
+        """
 
     def __call__(self, image: ImageLike) -> SceneGraph:
         """Return the detections of a file, a PIL image or (H, W, 3) uint8 RGB."""

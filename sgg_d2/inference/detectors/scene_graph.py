@@ -6,10 +6,10 @@ import numpy as np
 
 from ...checkpoint.load import pretrained_config
 from ...graph import SceneGraph
+from ...jobs.image_model import ImageInput
 from ...modeling.layout import model_layout
 from ...utils.errors import InputError
 from ..extractor import FeatureExtractor
-from ..image_model import ImageInput
 from .base import Detector, DetectorOptions
 
 
@@ -24,15 +24,16 @@ class SceneGraphDetector(Detector):
         if options.max_detections:
             node = cfg.MODEL.DETECTION_FILTER
             node.MIN_DETECTIONS = min(node.MIN_DETECTIONS, options.max_detections)
-        self._extractor = FeatureExtractor(cfg, fields=())
-        self.vocabulary = self._extractor.vocabulary
-        self.legacy_boxes = self._extractor.legacy_boxes
+        self.extractor = FeatureExtractor(cfg, fields=())
+        self.vocabulary = self.extractor.vocabulary
+        self.on_gpu = self.extractor.on_gpu
+        self.legacy_boxes = self.extractor.legacy_boxes
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
-        return {"for_extractor": self._extractor.prepare(ImageInput(pixels))}
+        return {"for_extractor": self.extractor.prepare(ImageInput(pixels))}
 
     def _predict_upright(self, inputs: list[dict[str, Any]]) -> list[SceneGraph]:
-        return self._extractor.predict([x["for_extractor"] for x in inputs])
+        return self.extractor.predict([x["for_extractor"] for x in inputs])
 
     def fingerprint(self) -> dict[str, Any]:
-        return self._extractor.fingerprint()
+        return self.extractor.fingerprint()

@@ -21,9 +21,10 @@ from ...modeling import SceneGraphRCNN
 from ...modeling.registries import meta_architecture
 from ...saved import read_model
 from ...structures import to_scene_graph
+from ...utils.batches import run_in_groups
 from ...utils.errors import InputError, check_choice, located
 from ...vocabulary import Vocabulary
-from ..image_model import model_fingerprint
+from ..fingerprint import model_fingerprint
 from .base import Detector, DetectorOptions
 
 ZOO = Path(detectron2.__file__).parent / "model_zoo/configs"
@@ -53,6 +54,7 @@ class StockDetector(Detector):
         self._weights = read_model(weights).path
         state = read_model(self._weights).tensors
         self._model = build_any_model(cfg).eval()
+        self.on_gpu = self._model.device.type != "cpu"
         with located(weights):
             load_stock_model(self._model, state)
         self._resize = T.ResizeShortestEdge(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
@@ -64,8 +66,9 @@ class StockDetector(Detector):
 
     @torch.no_grad()
     def _predict_upright(self, inputs: list[dict[str, Any]]) -> list[SceneGraph]:
-        # One at a time, because padding an image changes its detections.
-        return [to_scene_graph(self._model([x])[0], self.vocabulary) for x in inputs]
+        # Only images of one size run together, because padding an image changes its detections.
+        outputs = run_in_groups(self._model, inputs, key=lambda x: x["image"].shape)
+        return [to_scene_graph(output, self.vocabulary) for output in outputs]
 
     def fingerprint(self) -> dict[str, Any]:
         return model_fingerprint(self._cfg, read_model(self._weights))

@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from detectron2.config import CfgNode
 from PIL import Image
 
-from ..config.plugins import without_unused_plugins
 from ..datasets.detections import check_corners, check_scores
 from ..graph import SceneGraph
-from ..modeling.backbones.vit import VIT_KEYS
-from ..saved import SavedModel
 from ..utils.arrays import floats
 from ..utils.errors import InputError
-from ..utils.files import StrPath, digest
+from ..utils.files import StrPath
 from ..utils.images import (
     decode_with_orientation,
     pixels_and_orientation,
@@ -27,15 +23,7 @@ from ..utils.images import (
 from ..utils.orientation import AS_STORED, stored_boxes, stored_size, upright_boxes, upright_pixels
 from ..vocabulary import Vocabulary
 
-ImageLike = StrPath | np.ndarray | Image.Image
-
-# Config keys that came after the first release, with the values that change nothing. They are left
-# out of a fingerprint while they have those values, so that older jobs can still be resumed.
-_LATER_KEYS = {
-    "MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED": 0.0,
-    "TEST.PRECISION": "float32",
-    VIT_KEYS: {"NAME": "facebook/dinov2-small", "REVISION": "", "SIZE": 224, "LR_FACTOR": 0.0},
-}
+ImageLike = StrPath | bytes | np.ndarray | Image.Image
 
 
 @dataclass
@@ -67,7 +55,10 @@ class ImageInput:
 
     @classmethod
     def read(cls, image: ImageLike, given: SceneGraph | None = None) -> "ImageInput":
-        """Make an input of a file, a PIL image or an array. A file's stem becomes its id."""
+        """Make an input of a file, its bytes, a PIL image or an array. A file's stem is its id."""
+        if isinstance(image, (bytes, bytearray, memoryview)):
+            pixels, orientation = decode_with_orientation(bytes(image), "the given bytes")
+            return cls(pixels, "", orientation, given)
         if isinstance(image, (str, os.PathLike)):
             pixels, orientation = decode_with_orientation(read_image_bytes(image), str(image))
             return cls(pixels, Path(image).stem, orientation, given)
@@ -100,9 +91,11 @@ class ImageModel(ABC):
         vocabulary: The names that its graphs use.
         legacy_boxes: x2 and y2 are the last pixel inside a box, as in the paper's code.
         turns_given_boxes: If False, an image with given boxes is shown to the model as stored.
+        on_gpu: Whether it runs on a GPU, where batches are faster than single images.
     """
 
     vocabulary: Vocabulary
+    on_gpu = False
     legacy_boxes = False
     turns_given_boxes = False
 
@@ -147,19 +140,3 @@ class ImageModel(ABC):
         boxes = stored_boxes(graph.boxes, self._extent(graph.width, graph.height), orientation)
         width, height = stored_size((graph.width, graph.height), orientation)
         return replace(graph, boxes=boxes.round(5), width=width, height=height)
-
-
-def model_fingerprint(cfg: CfgNode, saved: SavedModel) -> dict[str, Any]:
-    """Identify a model without its paths or its device, so that a job can go on elsewhere."""
-    cfg = without_unused_plugins(cfg)
-    cfg.defrost()
-    cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
-    for key, neutral_value in _LATER_KEYS.items():
-        *parents, name = key.split(".")
-        node = cfg
-        for parent in parents:
-            node = node[parent]
-        if node[name] == neutral_value:
-            del node[name]
-    settings = digest(node.dump().encode() for node in (cfg.MODEL, cfg.INPUT, cfg.TEST))
-    return {"model": saved.digest, "settings": settings}

@@ -6,26 +6,26 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
-from detectron2.utils import comm
 from tqdm import tqdm
 
 from ..datasets.detections import GivenBoxes
 from ..datasets.images import InputImage, InputImages
-from ..distributed import check_shared_folder, gather_without_timeout
 from ..graph import SceneGraph
 from ..transforms.resizing import at_size
-from ..utils.errors import InputError, StaleIndexError, located
+from ..utils.batches import DOES_NOT_FIT, ShrinkingBatches, default_batch_size
+from ..utils.errors import InputError, StaleIndexError, abbreviate, located
 from ..utils.files import digest
-from ..utils.images import check_image_size, decode_with_orientation
+from ..utils.images import check_image_size
 from ..utils.orientation import AS_STORED, stored_boxes
 from ..utils.outputs import name_file_if_disk_full
 from ..utils.system import run_in_threads
 from ..vocabulary import Vocabulary
 from .image_model import ImageInput, ImageModel
 from .journal import IMAGE_CONTENTS, JobWriter, Shards, ranges_for_process
+from .processes import Processes
 
 
 @dataclass
@@ -64,6 +64,9 @@ class ImageJob:
         boxes: Boxes to use in place of a detector's.
         keep_labels: Use their labels and scores too.
         settings: Whatever else decides the output, for the job's fingerprint.
+        batch_size: How many images the model takes at once. None is the default of its device.
+        processes: Those that share the images.
+        contents_digest: The result of `digest_of_images`, if the caller has it already.
     """
 
     model: ImageModel
@@ -71,6 +74,9 @@ class ImageJob:
     boxes: GivenBoxes | None = None
     keep_labels: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
+    batch_size: int | None = None
+    processes: Processes = field(default_factory=Processes)
+    contents_digest: str | None = None
 
     def run(self, make_writer: Callable[..., JobWriter]) -> JobReport | None:
         """Do the images that an earlier run of the same job has not done.
@@ -86,18 +92,19 @@ class ImageJob:
             image_ids=self.photos.ids, vocabulary=self.model.vocabulary, job=self.fingerprint
         )
         shards = Shards(writer)
-        gather = gather_without_timeout()
+        processes = self.processes
+        gather = processes.gather
         if len(set(gather(shards.name))) > 1:
             raise InputError("the processes differ in their model, their settings or their images")
         folder = writer.paths[0].parent
-        check_shared_folder(folder)
+        processes.check_shared(folder)
         with name_file_if_disk_full(folder), ExitStack() as stack:
-            tables = writer.open(stack) if comm.is_main_process() else None
+            tables = writer.open(stack) if processes.is_main else None
             missing = gather(shards.missing(tables, count) if tables else [])[0]
             resumed = count - sum(map(len, missing))
             start = time.perf_counter()
-            with _progress_bar(resumed, count) as bar:
-                for images in ranges_for_process(missing, comm.get_rank(), comm.get_world_size()):
+            with _progress_bar(resumed, count, hidden=not processes.is_main) as bar:
+                for images in ranges_for_process(missing, processes.rank, processes.count):
                     with ExitStack() as files:
                         # Images that follow the finished ones go straight into the output.
                         is_next = tables is not None and images.start == tables.done
@@ -105,9 +112,9 @@ class ImageJob:
                         assert target is not None
                         for index, result in self._results(files, images):
                             target.append(writer.rows(index, result))
-                            bar.update(min(comm.get_world_size(), count - bar.n))
+                            bar.update(min(processes.count, count - bar.n))
             gather(None)
-            if not comm.is_main_process():
+            if not processes.is_main:
                 return None
             if tables is not None:
                 shards.merge_into(tables, count)
@@ -117,15 +124,33 @@ class ImageJob:
     def _results(self, stack: ExitStack, images: range) -> Iterator[tuple[int, SceneGraph | str]]:
         """Yield each image's index, and its graph or the reason why it has none."""
         inputs = stack.enter_context(closing(run_in_threads(map(self._task, images))))
-        for index, prepared in zip(images, inputs):
-            if isinstance(prepared, str):
-                yield index, prepared
-                continue
-            # One image at a time, so that no result depends on where a run or a share began.
-            with located(f"the model's output for image {self.photos.ids[index]!r}"):
-                (graph,) = self.model.predict([prepared])
-            graph.image_path = prepared["file_name"]
-            yield index, graph
+        # Batches start at multiples of their size, so they do not depend on where a run began.
+        size = self._batch_size
+        for _, group in groupby(zip(images, inputs), key=lambda item: item[0] // size):
+            batch = list(group)
+            graphs = iter(self._batches([x for _, x in batch if not isinstance(x, str)]))
+            for index, prepared in batch:
+                if isinstance(prepared, str):
+                    yield index, prepared
+                elif (graph := next(graphs)) is None:
+                    yield index, f"{prepared['photo'].place}: {DOES_NOT_FIT}"
+                else:
+                    graph.image_path = prepared["photo"].path
+                    graph.time = prepared["photo"].time
+                    yield index, graph
+
+    @property
+    def _batch_size(self) -> int:
+        return self.batch_size or default_batch_size(self.model.on_gpu)
+
+    @cached_property
+    def _batches(self) -> ShrinkingBatches:
+        return ShrinkingBatches(self._predict, self._batch_size)
+
+    def _predict(self, batch: list[dict[str, Any]]) -> list[SceneGraph]:
+        ids = abbreviate([repr(prepared["image_id"]) for prepared in batch])
+        with located(f"the model's output for image {ids}"):
+            return self.model.predict(batch)
 
     def _task(self, index: int) -> Callable[[], Any]:
         image_id = self.photos.ids[index]
@@ -135,7 +160,7 @@ class ImageJob:
     def _prepare(self, image_id: str, photo: InputImage, given: SceneGraph | None) -> dict | str:
         """Return the model's input, or what is wrong with the image."""
         try:
-            pixels, orientation = decode_with_orientation(photo.read(), photo.place)
+            pixels, orientation = photo.decode()
             size = pixels.shape[1], pixels.shape[0]
             check_image_size(photo.place, size, photo.size or size)
             if given is not None:
@@ -146,7 +171,7 @@ class ImageJob:
                 orientation = AS_STORED
             with located(photo.place):
                 prepared = self.model.prepare(ImageInput(pixels, image_id, orientation, given))
-            return prepared | {"file_name": photo.path}
+            return prepared | {"photo": photo}
         except StaleIndexError:
             raise
         except InputError as error:
@@ -173,39 +198,31 @@ class ImageJob:
         return {
             **self.model.fingerprint(),
             "names": digest([ascii(self.model.vocabulary).encode()]),
-            "images": digest([listing, _content_of(self.photos[0])]),
-            IMAGE_CONTENTS: self._digest_of_images(),
+            "images": digest([listing, self.photos[0].content()]),
+            IMAGE_CONTENTS: self.contents_digest or digest_of_images(self.photos, self.processes),
             "boxes": self.boxes and self.boxes.digest,
             **self.settings,
         }
 
-    def _digest_of_images(self) -> str:
-        """Return a digest of every image's bytes. Processes share the reading."""
-        indices = range(len(self.photos))[comm.get_rank() :: comm.get_world_size()]
-        digests = run_in_threads(partial(_digest_of, self.photos[index]) for index in indices)
-        hidden = None if comm.is_main_process() else True
-        options = {"unit": " images", "delay": 2, "leave": False, "disable": hidden}
-        own = list(tqdm(digests, "Reading", len(indices), **options))
-        # Sorted with their indices, they do not depend on the number of processes.
-        shares = gather_without_timeout()(list(zip(indices, own)))
-        return digest(text.encode() for _, text in sorted(chain(*shares)))
 
-
-def _content_of(photo: InputImage) -> bytes:
-    """Return an image's bytes, or none if it cannot be read."""
-    try:
-        return photo.read()
-    except InputError:
-        return b""
+def digest_of_images(photos: InputImages, processes: Processes) -> str:
+    """Return a digest of every image's content. The processes share the reading."""
+    indices = range(len(photos))[processes.rank :: processes.count]
+    digests = run_in_threads(partial(_digest_of, photos[index]) for index in indices)
+    hidden = None if processes.is_main else True
+    options = {"unit": " images", "delay": 2, "leave": False, "disable": hidden}
+    own = list(tqdm(digests, "Reading", len(indices), **options))
+    # Sorted with their indices, they do not depend on the number of processes.
+    shares = processes.gather(list(zip(indices, own)))
+    return digest(text.encode() for _, text in sorted(chain(*shares)))
 
 
 def _digest_of(photo: InputImage) -> str:
-    return digest([_content_of(photo)])
+    return digest([photo.content()])
 
 
-def _progress_bar(done: int, total: int) -> tqdm:
-    """Make the main process's bar. In a log file it writes a line every half minute."""
+def _progress_bar(done: int, total: int, hidden: bool) -> tqdm:
+    """Make a job's progress bar. In a log file it writes a line every half minute."""
     pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30, "delay": 30}
     form = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
-    hidden = not comm.is_main_process()
     return tqdm(initial=done, total=total, unit=" images", bar_format=form, disable=hidden, **pace)

@@ -1,0 +1,117 @@
+"""A graph in words: for a terminal, for a language model's prompt, and as plain JSON values."""
+
+from collections import Counter
+from typing import Any
+
+from ..graph import SceneGraph
+from ..utils.arrays import short_decimals
+from ..utils.errors import printable
+
+MAX_ATTRIBUTES = 3  # of one object
+MIN_ATTRIBUTE_SCORE = 0.25
+
+
+def likely_attributes(
+    graph: SceneGraph, min_score: float = MIN_ATTRIBUTE_SCORE
+) -> list[dict[str, float | None]]:
+    """Return, for each object, the few attributes that are worth showing, with their scores."""
+    scores = graph.attribute_scores
+    result = []
+    for rows in graph.attribute_rows():
+        likely = [row for row in rows if scores is None or scores[row] >= min_score]
+        result.append(
+            {
+                graph.names.attributes[graph.attributes[row, 1]]: _score_at(scores, row)
+                for row in likely[:MAX_ATTRIBUTES]
+            }
+        )
+    return result
+
+
+def _score_at(scores: Any, row: int) -> float | None:
+    return None if scores is None else float(scores[row])
+
+
+def object_labels(graph: SceneGraph) -> list[str]:
+    """Return each object's class. Where a class repeats, add the number that pictures show."""
+    names = [graph.names.objects[label] for label in graph.labels]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} {i + 1}" for i, name in enumerate(names)]
+
+
+def triplet_sentences(graph: SceneGraph) -> list[str]:
+    """Return each triplet as a text such as "person 2 riding horse"."""
+    labels = object_labels(graph)
+    return [
+        f"{labels[x.subject_index]} {x.predicate} {labels[x.object_index]}"
+        for x in graph.triplets()
+    ]
+
+
+def heading(graph: SceneGraph) -> str:
+    """Return the name of the graph's image, with its time if it is a frame of a video."""
+    name = graph.image_path or graph.image_id
+    return printable(name if graph.time is None else f"{name} at {graph.time:.2f} s")
+
+
+def with_scores(graph: SceneGraph) -> str:
+    """Return a prediction's triplets and attributes with their scores, one on each line."""
+    assert graph.triplet_scores is not None
+    scored = zip(graph.triplet_scores, triplet_sentences(graph))
+    lines = [f"  {score:.2f}  {sentence}" for score, sentence in scored]
+    if not lines:
+        counts = Counter(graph.names.objects[label] for label in graph.labels)
+        objects = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
+        lines = [f"  No relation to show with confidence. Objects: {objects or 'none'}."]
+    for label, attributes in zip(object_labels(graph), likely_attributes(graph)):
+        lines += [f"  {score:.2f}  {label} is {name}" for name, score in attributes.items()]
+    return "\n".join(map(printable, lines))
+
+
+def as_prompt(graph: SceneGraph) -> str:
+    """Return a line with the objects and their attributes, and then a line for each triplet."""
+    objects = [
+        f"{label} ({', '.join(attributes)})" if attributes else label
+        for label, attributes in zip(object_labels(graph), likely_attributes(graph))
+    ]
+    sentences = triplet_sentences(graph)
+    lines = [
+        f"Objects: {', '.join(objects) or 'none'}",
+        "Relations:" if sentences else "Relations: none",
+        *(f"- {sentence}" for sentence in sentences),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def as_plain_values(graph: SceneGraph) -> dict[str, Any]:
+    """Return what `SceneGraph.to_dict` describes."""
+    record: dict[str, Any] = {"id": graph.image_id, "width": graph.width, "height": graph.height}
+    if graph.time is not None:
+        record["time"] = graph.time
+    if graph.normalized:
+        record["normalized"] = True
+    attribute_scores = graph.attribute_scores
+    record["objects"] = [
+        {
+            "label": graph.names.objects[graph.labels[index]],
+            "box": short_decimals(graph.boxes[index]).tolist(),
+            "score": _score_at(graph.scores, index),
+            "attributes": [graph.names.attributes[i] for i in graph.attributes[rows, 1]],
+            "attribute_scores": None
+            if attribute_scores is None
+            else attribute_scores[rows].tolist(),
+        }
+        for index, rows in enumerate(graph.attribute_rows())
+    ]
+    record["triplets"] = [
+        {
+            "subject": triplet.subject_index,
+            "subject_label": triplet.subject,
+            "predicate": triplet.predicate,
+            "object": triplet.object_index,
+            "object_label": triplet.object,
+            "score": triplet.score,
+        }
+        for triplet in graph.triplets()
+    ]
+    return record
