@@ -28,7 +28,7 @@ _MAX_BYTES = 2**31  # of one ONNX file
 
 
 def check_exportable(cfg: CfgNode, whole: bool) -> None:
-    """Raise an InputError unless the relation stage can be exported; if `whole`, its detector too."""
+    """Raise unless the relation stage, and if `whole` the detector, can be traced."""
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
@@ -167,9 +167,8 @@ def _verify(
     for name in ("scores", "triplet_scores") if best_only else ("triplet_scores",):
         limit = 1 if best_only else None
         actual, wanted = outputs[name][:limit], expected[name].numpy()[:limit]
-        count = min(
-            len(actual), len(wanted)
-        )  # the last may fall on either side of the lowest score
+        # The last one may fall on either side of the lowest score.
+        count = min(len(actual), len(wanted))
         agree = np.allclose(actual[:count], wanted[:count], rtol=0, atol=tolerance)
         if not agree or abs(len(actual) - len(wanted)) > 1:
             raise InputError("the export gives other scores than the model, so it was not written")

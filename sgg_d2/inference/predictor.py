@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class SceneGraphPredictor(ImageModel):
-    """Runs a detector and a relation model, and keeps the boxes and triplets that they are sure of."""
+    """Runs a detector and a relation model, and keeps the boxes and triplets they are sure of."""
 
     turns_given_boxes = True
 
@@ -127,7 +127,7 @@ class SceneGraphPredictor(ImageModel):
         tasks = (partial(self._read_and_prepare, source, given) for source in sources)
         images = zip(sources, run_in_threads(tasks))
         batches = ShrinkingBatches(self.predict, default_batch_size(self.on_gpu))
-        graphs = []
+        graphs: list[SceneGraph] = []
         while batch := list(islice(images, batches.size)):
             results = batches([prepared for _, (_, prepared) in batch])
             for (source, (image_input, _)), graph in zip(batch, results):
