@@ -23,7 +23,7 @@ def model_fingerprint(cfg: CfgNode, saved: SavedModel) -> dict[str, Any]:
     cfg = without_unused_plugins(cfg)
     cfg.defrost()
     cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
-    del cfg.TEST.IMS_PER_BATCH
+    del cfg.TEST["IMS_PER_BATCH"]
     for key, neutral_value in _LATER_KEYS.items():
         *parents, name = key.split(".")
         node = cfg
