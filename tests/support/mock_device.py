@@ -3,6 +3,7 @@
 Registering it changes torch for the whole process, so only a child process may import this.
 """
 
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -18,6 +19,12 @@ aten = torch.ops.aten
 COPIES = {aten.copy_, aten._to_copy, aten._has_compatible_shallow_copy_type}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 RECURRENT = {torch.gru_cell, torch.lstm_cell, torch.lstm}  # a device has kernels of its own
+# The host waits for these: it needs a value, or the size of a result that depends on the values.
+READING = {
+    *(aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount),
+    *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.isin),
+}
+waits = Counter()  # what has made the host wait for the device so far, by cause
 
 
 class OnDevice(torch.Tensor):
@@ -53,6 +60,7 @@ def compute(func, args, kwargs):
     strays = [x for x in checked if not isinstance(x, OnDevice) and x.ndim]
     if on_device and strays and func.overloadpacket not in COPIES:
         raise RuntimeError(f"{func} has tensors on the device and on the CPU")
+    waits.update(_causes_of_waiting(func, args, on_device, wanted))
     plain, options = tree_map_only(OnDevice, lambda x: x.host, (args, kwargs))
     result = func(*plain, **options | ({"device": CPU} if "device" in options else {}))
     if wanted.type != DEVICE.type:
@@ -61,6 +69,26 @@ def compute(func, args, kwargs):
     if func.overloadpacket is aten.copy_:
         return args[0]
     return return_and_correct_aliasing(func, args, kwargs, result)
+
+
+def _causes_of_waiting(func, args, on_device, wanted):
+    """Name each wait that an operation would cause on a GPU. Every copy counts, blocking or not."""
+    operation = func.overloadpacket
+    if operation in (aten.copy_, aten._to_copy):
+        source, target = (args[1], args[0].device) if operation is aten.copy_ else (args[0], wanted)
+        if source.device.type != target.type:
+            yield "copy to the host" if target.type == "cpu" else "copy to the device"
+    elif on_device and operation in INDEXING:
+        for tensor in filter(torch.is_tensor, [*args[1], *args[2:3]]):
+            if not isinstance(tensor, OnDevice):
+                yield "copy to the device"
+        for index in args[1]:
+            if isinstance(index, OnDevice) and index.dtype == torch.bool:
+                yield "mask as index"
+    elif on_device and (operation in READING or func is aten.repeat_interleave.Tensor):
+        yield operation.__name__
+    elif on_device and operation.__name__ == "nms":
+        yield "nms"
 
 
 class _Dispatching(TorchDispatchMode):

@@ -3,14 +3,19 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..transfer import to_device
 from ..types import Features
 
 logger = logging.getLogger(__name__)
+
+# For each batch that is in use, the images that it was made from and how they were normalised.
+_sources = WeakTensorKeyDictionary()
 
 
 def tensor_digest(tensors: list[Tensor], *settings: object) -> bytes:
@@ -21,15 +26,39 @@ def tensor_digest(tensors: list[Tensor], *settings: object) -> bytes:
     return result.digest()
 
 
+def record_source(batch: Tensor, images: list[Tensor], normalization: object) -> None:
+    """Say what a backbone's input was made from, so that the cache need not read it from a GPU.
+
+    Args:
+        batch: (B, 3, H, W) the normalised and padded images.
+        images: The B images as the data loader gave them: augmented, and still on the host.
+        normalization: Anything whose `repr` tells how they were normalised.
+    """
+    _sources[batch] = images, normalization
+
+
+def _image_keys(batch: Tensor) -> list[bytes]:
+    """Return a key for each image of a batch, from its source if that has been recorded."""
+    images, normalization = _sources.get(batch) or (batch.cpu(), None)
+    transform = normalization, batch.shape[1:], torch.is_autocast_enabled(batch.device.type)
+    keys = []
+    for image in images:
+        key = sha256(repr((image.shape, image.dtype, transform)).encode())
+        key.update(image.cpu().contiguous().view(torch.uint8).numpy().data)
+        keys.append(key.digest())
+    return keys
+
+
 @dataclass
 class MapCache:
     """The feature maps that one frozen backbone gave for each image, in CPU memory.
 
-    Images are looked up by their pixels. So augmentation is safe, and only lowers the hit rate.
+    An image is looked up by its augmented pixels, its normalisation and its padding. So any
+    augmentation is safe, and only lowers the hit rate.
     """
 
     backbone_digest: bytes = b""
-    maps: dict[bytes, Features] = field(default_factory=dict)  # by the digest of the image
+    maps: dict[bytes, Features] = field(default_factory=dict)  # by the key of the image
     num_bytes: int = 0
     is_full: bool = False
 
@@ -45,30 +74,37 @@ class MapCache:
         self, backbone: Callable[[Tensor], Features], images: Tensor, max_bytes: int
     ) -> Features:
         """Return `backbone(images)`, running it only on those of the (B, 3, H, W) that are new."""
-        per_image = [self._maps_of(backbone, image[None], max_bytes) for image in images]
-        return {
-            name: torch.cat([maps[name].to(images.device) for maps in per_image])
-            for name in per_image[0]
-        }
+        keys = _image_keys(images)
+        new_images = {key: image for key, image in zip(keys, images) if key not in self.maps}
+        new_maps = dict(zip(new_images, _maps_of_each(backbone, list(new_images.values()))))
+        per_image = to_device([new_maps.get(key) or self.maps[key] for key in keys], images.device)
+        self._keep(new_maps, max_bytes)
+        return {name: torch.cat([maps[name] for maps in per_image]) for name in per_image[0]}
 
-    def _maps_of(
-        self, backbone: Callable[[Tensor], Features], image: Tensor, max_bytes: int
-    ) -> Features:
-        key = tensor_digest([image], torch.is_autocast_enabled(image.device.type))
-        if key in self.maps:
-            return self.maps[key]
-        maps = backbone(image)
-        num_bytes = sum(x.nbytes for x in maps.values())
-        if self.num_bytes + num_bytes <= max_bytes:
-            self.maps[key] = {name: x.cpu() for name, x in maps.items()}
-            self.num_bytes += num_bytes
-        elif max_bytes and not self.is_full:
+    def _keep(self, new_maps: dict[bytes, Features], max_bytes: int) -> None:
+        """Store as many of the images' maps as fit."""
+        fitting = {}
+        for key, maps in new_maps.items():
+            num_bytes = sum(x.nbytes for x in maps.values())
+            if self.num_bytes + num_bytes <= max_bytes:
+                fitting[key] = maps
+                self.num_bytes += num_bytes
+        self.maps |= to_device(fitting, "cpu")
+        if len(fitting) < len(new_maps) and max_bytes and not self.is_full:
             self.is_full = True
             logger.warning(
                 f"The backbone's cache is full after {len(self.maps):,} images, so the others are "
                 "computed each time. To keep more, raise MODEL.RELATION_BACKBONE.CACHE_MB."
             )
-        return maps
+
+
+def _maps_of_each(backbone: Callable[[Tensor], Features], images: list[Tensor]) -> list[Features]:
+    """Return the (1, channels, h, w) maps of each (3, H, W) image."""
+    # On a CPU a batch is no faster, and would make the last digits depend on what was cached.
+    if all(image.is_cpu for image in images):
+        return [backbone(image[None]) for image in images]
+    maps = backbone(torch.stack(images))
+    return [{name: x[row : row + 1] for name, x in maps.items()} for row in range(len(images))]
 
 
 # It outlives the model, so that a later run in the same process can reuse it.
