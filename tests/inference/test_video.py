@@ -65,7 +65,7 @@ def test_predict_on_a_video_resumes_and_draws_it(tiny_detr, tmp_path, monkeypatc
     assert predict(tmp_path / "whole") == 0
     graphs = list(open_dataset(tmp_path / "whole/predictions.jsonl"))
     assert [graph.time for graph in graphs] == [0, 0.3, 0.6, 0.9]
-    assert "clip.mp4 at 0.30 s" in capsys.readouterr().out
+    assert "clip/000003 at 0.30 s" in capsys.readouterr().out
     drawn = Video(tmp_path / "whole/pictures/clip.mp4")
     assert drawn.times == [0, 0.3, 0.6, 0.9]
     assert drawn.pixels(0).std() > 10  # the frame itself is black

@@ -22,8 +22,8 @@ def _pyramid():
     return {"backbone_config": _resnet(2, 3, 4), "encoder_hidden_dim": 32, **widths, **_ENCODER}
 
 
-def _windowed(**backbone):
-    sizes = {"image_size": 128, "patch_size": 8, "out_indices": [1], **_TRANSFORMER}
+def _windowed(kind, **backbone):
+    sizes = {"model_type": kind, "image_size": 128, "patch_size": 8, "out_indices": [1], **_TRANSFORMER}
     return {"backbone_config": sizes | backbone, "group_detr": 1, **_DECODER, **LABELS}
 
 
@@ -55,12 +55,12 @@ KINDS = {
     ),
     "lw_detr": lambda: (
         hf.LwDetrConfig(
-            projector_scale_factors=[1.0], **_windowed(pretrain_image_size=128, num_windows=4)
+            projector_scale_factors=[1.0], **_windowed("lw_detr_vit", pretrain_image_size=128, num_windows=4)
         ),
         hf.DeformableDetrImageProcessor(**_SQUARE),
     ),
     "rf_detr": lambda: (
-        hf.RfDetrConfig(**_windowed(num_windows=2)),
+        hf.RfDetrConfig(**_windowed("rf_detr_dinov2", num_windows=2)),
         hf.RfDetrImageProcessor(**_SQUARE),
     ),
 }
