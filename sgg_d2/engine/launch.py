@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -217,9 +218,12 @@ def _reporting_lost_contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+        if not (isinstance(error, dist.DistError) or re.search("gloo/transport|NCCL", str(error))):
             raise
-        cause = str(error).rpartition("] ")[2].partition("\n")[0].partition(". ")[0]
+        if "NCCL" in str(error):  # its last lines have the cause, such as a lack of shared memory
+            cause = " ".join(str(error).split())
+        else:
+            cause = str(error).rpartition("] ")[2].partition("\n")[0].partition(". ")[0]
         raise _LostContact(
             f"lost contact with another process ({cause}); if it failed, its output says why"
         ) from None

@@ -21,6 +21,7 @@ from torch import nn
 
 from ..structures import ModelOutput
 from ..utils.errors import InputError, check_choice
+from .backbones.map_cache import record_source
 from .detections import complete_detections, to_original_size, truth_as_detections
 from .images import batch_images, padded_size
 from .layout import TRAIN_BOXES, model_layout
@@ -28,6 +29,7 @@ from .legacy.rpn import LegacyRPN
 from .named_model import NamedModel
 from .relation_stage import PixelNormalizer, RelationStage, relation_backbone_config
 from .roi_heads import SceneGraphROIHeadsBase
+from .transfer import to_device
 from .types import Features, Inputs, Losses, Shapes
 from .vocabulary import with_missing_counts
 
@@ -91,6 +93,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
             relation_pixel_std or kwargs["pixel_std"],
             relation_swaps_channels,
         )
+        self._normalization = kwargs["pixel_mean"], kwargs["pixel_std"]
         self.train_boxes = train_boxes
         self.freeze_detector = freeze_detector
         self.test_proposals = test_proposals
@@ -178,9 +181,11 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
 
     def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
         """Normalise and pad the inputs' images for the detector's backbone."""
-        images = [x["image"].to(self.device) for x in batched_inputs]
-        images = [(image - self.pixel_mean) / self.pixel_std for image in images]
-        return batch_images(images, self.backbone)
+        sources = [x["image"] for x in batched_inputs]
+        images = [(x - self.pixel_mean) / self.pixel_std for x in to_device(sources, self.device)]
+        batch = batch_images(images, self.backbone)
+        record_source(batch.tensor, sources, self._normalization)
+        return batch
 
     def forward(self, batched_inputs: Inputs) -> Any:
         """Return a dict of losses in training, and otherwise the outputs of `inference`."""
@@ -189,7 +194,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
         self._settle_names()
         heads = self.roi_heads
         stage = self.relation_stage
-        truth = [x["instances"].to(self.device) for x in batched_inputs]
+        truth = to_device([x["instances"] for x in batched_inputs], self.device)
         trains_boxes = heads.has_box_branch and not self.freeze_detector
         trains_attributes = heads.attribute_head is not None and not self.freeze_detector
         detects = stage is not None and self.train_boxes == "detector"
@@ -219,7 +224,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
         if self.train_boxes == "truth":
             return [truth_as_detections(x, num_classes) for x in truth]
         if self.train_boxes == "file":
-            given = [x["given_instances"].to(self.device) for x in inputs]
+            given = to_device([x["given_instances"] for x in inputs], self.device)
             return [complete_detections(x, num_classes) for x in given]
         with torch.no_grad(), inference_context(self):
             return self.roi_heads.detect(features, [x[: self.test_proposals] for x in proposals])
@@ -272,7 +277,8 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
     def _infer(self, inputs: Inputs, with_features: bool) -> list[dict[str, Any]]:
         heads = self.roi_heads
         stage = self.relation_stage
-        given = [x["given_instances"].to(self.device) for x in inputs if "given_instances" in x]
+        given = [x["given_instances"] for x in inputs if "given_instances" in x]
+        given = to_device(given, self.device)
         is_labelled = bool(given) and given[0].has("pred_classes")
         runs_box_head = (
             not is_labelled
@@ -306,7 +312,7 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
         if self.proposal_generator is not None:
             return self.proposal_generator(images, features, truth)
         if self.roi_heads.has_box_branch and "proposals" in inputs[0]:
-            return [x["proposals"].to(self.device) for x in inputs], {}
+            return to_device([x["proposals"] for x in inputs], self.device), {}
         raise InputError('this model has no detector, so each input needs "given_instances"')
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..structures import ModelOutput
 from ..utils.errors import InputError, check_choice
+from .backbones.map_cache import record_source
 from .backbones.vit import VIT_BACKBONE
 from .detections import complete_detections
 from .images import batch_images
@@ -18,6 +19,7 @@ from .layout import model_layout
 from .named_model import NamedModel
 from .registries import lookup
 from .relation.head import RelationHead
+from .transfer import to_device
 from .types import Features, Inputs, Shapes
 from .vocabulary import with_missing_counts
 
@@ -34,6 +36,7 @@ class PixelNormalizer(nn.Module):
         """With `swap_channels`, RGB becomes BGR, or the reverse, before it is normalised."""
         super().__init__()
         self.swap_channels = swap_channels
+        self.settings = mean, std, swap_channels
         for name, values in (("mean", mean), ("std", std)):
             tensor = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
             self.register_buffer(name, tensor, persistent=False)
@@ -130,8 +133,10 @@ class RelationStage(NamedModel):
     def _run_backbone(self, images: list[Tensor]) -> Features:
         assert self.backbone is not None
         assert self.normalizer is not None, "a backbone needs a normalizer"
-        normalized = [self.normalizer(image) for image in images]
-        return self.backbone(batch_images(normalized, self.backbone).tensor)
+        normalized = list(map(self.normalizer, to_device(images, self.normalizer.mean.device)))
+        batch = batch_images(normalized, self.backbone).tensor
+        record_source(batch, images, self.normalizer.settings)
+        return self.backbone(batch)
 
     def forward(
         self,
@@ -157,16 +162,14 @@ class RelationStage(NamedModel):
         self._settle_names()
         maps = self.feature_maps(batched_inputs, features)
         objects = [complete_detections(x, self.num_classes) for x in instances]
-        device = objects[0].pred_boxes.device
         if self.head.training:
             if any("relations" not in x for x in batched_inputs):
                 raise InputError('an input has no "relations"; load the data with SceneGraphMapper')
-            truth = [x["instances"].to(device) for x in batched_inputs]
-            relations = [x["relations"].to(device) for x in batched_inputs]
+            truth = [x["instances"] for x in batched_inputs]
+            relations = [x["relations"] for x in batched_inputs]
             return self.head.losses(maps, objects, truth, relations)
-        pairs = [
-            x["given_pairs"].to(device) if "given_pairs" in x else None for x in batched_inputs
-        ]
+        pairs = [x.get("given_pairs") for x in batched_inputs]
+        pairs = to_device(pairs, objects[0].pred_boxes.device)
         outputs = list(map(ModelOutput, self.head(maps, objects, pairs, mode)))
         for output in outputs:
             output.vocabulary = self.vocabulary

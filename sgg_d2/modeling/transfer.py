@@ -22,7 +22,7 @@ def to_device(value: _Value, device: torch.device | str) -> _Value:
     Args:
         value: A tensor, Boxes, Instances or dataclass, or any lists, tuples and dicts of those.
     """
-    device = torch.device(device)
+    device = torch.empty(0, device=device).device  # with its index, as tensors have it
     groups: dict[tuple, list[Tensor]] = defaultdict(list)
 
     def collect(tensor: Tensor) -> Tensor:

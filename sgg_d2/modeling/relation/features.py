@@ -98,7 +98,9 @@ class PairBatch:
 
     @cached_property
     def _image_extents(self) -> Tensor:
-        return torch.stack([image_extent(x) for x in self.objects])
+        if len(self.objects) == 1:  # as in an ONNX export
+            return image_extent(self.objects[0])[None]
+        return self.boxes.new_tensor([x.image_size[::-1] for x in self.objects])
 
     @cached_property
     def pooled_boxes(self) -> Tensor:

@@ -19,6 +19,7 @@ from ...utils.errors import InputError, check_choice
 from ...vocabulary import Vocabulary
 from ..detections import copy_instances
 from ..pooler import maps_to_pool
+from ..transfer import to_device
 from ..types import Features, Losses, Shapes
 from .features import PairBatch
 from .losses import Loss
@@ -244,12 +245,25 @@ class RelationHead(nn.Module):
         truth: list[Instances],
         relations: list[Relations],
     ) -> Losses:
-        """Return the losses of learning, on `objects`, the true `relations` among `truth`."""
+        """Return the losses of learning, on `objects`, the true `relations` among `truth`.
+
+        The truth may be on any device.
+        """
         if self.loss is None:
             return {}
-        assert self.sampler is not None, "a head with a loss needs a sampler"
-        samples = [self.sampler(*image, self.proposer) for image in zip(objects, truth, relations)]
+        samples = self._sample(objects, truth, relations)
         return self.loss(self.predict_samples(features, samples), samples)
+
+    def _sample(
+        self, objects: list[Instances], truth: list[Instances], relations: list[Relations]
+    ) -> list[Sample]:
+        """Return the sampler's choice for each image, on the device of `objects`."""
+        assert self.sampler is not None, "a head with a loss needs a sampler"
+        device = objects[0].pred_boxes.device
+        # Sampling is many small steps whose sizes depend on the data, and a GPU waits at each.
+        on_host = getattr(self.sampler, "runs_on_host", False) and not self.proposer.state_dict()
+        images = to_device(list(zip(objects, truth, relations)), "cpu" if on_host else device)
+        return to_device([self.sampler(*image, self.proposer) for image in images], device)
 
     def predict_samples(self, features: Features, samples: list[Sample]) -> PredictorOutput:
         """Run `predict` on the sampler's choice for each image."""

@@ -4,7 +4,7 @@ Shapes: N boxes, P pairs, C object classes, K predicates.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from detectron2.config import CfgNode
@@ -47,7 +47,9 @@ class Sample:
 class Sampler(Protocol):
     """A function, or any other callable, that chooses the training pairs of one image.
 
-    To use your own, return it from your predictor's `build_sampler`.
+    To use your own, return it from your predictor's `build_sampler`. It is given tensors on the
+    model's device. If it has a true attribute `runs_on_host`, and the proposer has no weights, it
+    is given them on the CPU, which spares a GPU many waits.
     """
 
     def __call__(
@@ -99,6 +101,7 @@ class BalancedSampler:
     legacy: bool = False
     max_boxes: int | None = None
     append_true_boxes: bool = False
+    runs_on_host: ClassVar[bool] = True
 
     @classmethod
     def from_config(cls: type[_Sampler], cfg: CfgNode, **changes: Any) -> _Sampler:

@@ -4,7 +4,7 @@ Shapes: N boxes, P pairs, K predicates.
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from detectron2.config import CfgNode
@@ -38,6 +38,7 @@ class EveryPredicateSampler:
     limit: int = 512
     unrelated: str = "all"
     legacy: bool = False
+    runs_on_host: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         key = "MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.UNRELATED"

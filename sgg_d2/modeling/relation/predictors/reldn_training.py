@@ -6,6 +6,7 @@ the contrastive losses. Side 0 groups pairs by their subject, and side 1 by thei
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,7 @@ class ContrastiveSampler:
     positive_fraction: float = 0.25
     side_size: int = 128
     legacy: bool = False
+    runs_on_host: ClassVar[bool] = True
 
     def __call__(
         self,
@@ -206,9 +208,10 @@ class ContrastiveLoss:
 
     def _hinge_loss(self, affinity: Tensor, positive: Tensor, group_keys: Tensor) -> Tensor:
         """Penalise groups whose worst positive does not beat their best negative by the margin."""
-        distinct, groups = group_keys.unique(return_inverse=True)
+        # A group is numbered by its first place among the sorted keys: `unique` waits for a GPU.
+        groups = torch.searchsorted(group_keys.sort().values, group_keys)
         # No probability reaches 2 or -2, so these values mark a group that lacks one kind of pair.
-        unset = affinity.new_full((len(distinct),), 2.0)
+        unset = torch.full_like(affinity, 2.0)
         worst = unset.scatter_reduce(0, groups, affinity.masked_fill(~positive, 2.0), "amin")
         best = (-unset).scatter_reduce(0, groups, affinity.masked_fill(positive, -2.0), "amax")
         has_both = (worst < 2) & (best > -2)

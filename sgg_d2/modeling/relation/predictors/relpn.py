@@ -38,10 +38,12 @@ class RelationProposalNetwork(PairProposer):
         aspect_ratios = sizes[:, 1] / box_sizes(boxes, self.legacy)[:, 0]
         shapes = torch.stack([(sizes / image_size).prod(dim=1), aspect_ratios], dim=1)
         positions = torch.cat([boxes / image_size.repeat(2), shapes], dim=1)
-        probs = objects.pred_class_probs
-        class_logits = self.subject_class(probs) @ self.object_class(probs).T
-        position_logits = self.subject_place(positions) @ self.object_place(positions).T
-        return (class_logits + position_logits).float()
+        probs = objects.pred_class_probs.float()
+        # A thin box has an aspect ratio of hundreds, and the products would overflow in float16.
+        with torch.autocast(boxes.device.type, enabled=False):
+            class_logits = self.subject_class(probs) @ self.object_class(probs).T
+            position_logits = self.subject_place(positions) @ self.object_place(positions).T
+        return class_logits + position_logits
 
     def forward(self, objects: Instances) -> Tensor:
         """Return (P, 2) subject and object indices, with the most likely pair first."""
