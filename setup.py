@@ -23,22 +23,22 @@ setup(
     },
     install_requires=[
         "flask>=3",
-        "h5py>=3.5",
-        "matplotlib",
+        "h5py>=3.8",
+        "matplotlib>=3.7",
         "msgspec>=0.18",
-        "numpy",
-        "orjson",
-        "pillow",
-        "pyyaml",
-        "tabulate",
-        "tqdm",
-        "waitress",
+        "numpy>=1.24",
+        "orjson>=3.9",
+        "pillow>=10",
+        "pyyaml>=6",
+        "tabulate>=0.9",
+        "tqdm>=4.64",
+        "waitress>=3",
     ],
     extras_require={
         # Detectron2 is left out on purpose: it is not on PyPI, and its metadata pins a version
         # of black whose dependencies break mypy.
         "models": [
-            "torch",
+            "torch>=2.6",  # earlier ones can run code from a checkpoint, even with weights_only
             "torchvision",
             "fvcore",
             "iopath",

@@ -18,7 +18,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = ROOT / ".conda"
+PYTHON = str(PREFIX / "bin/python")
 CPU, CUDA = ROOT / "environment.yml", ROOT / "environment-cuda.yml"
+NO_CUDA = PREFIX / ".no-cuda"  # says why an environment that should use a GPU does not
+# conda-forge's Detectron2 0.6 cannot sit beside PyPI's torch. Its source builds without nvcc.
+TORCH = ["torch==2.10.*", "torchvision==0.25.*", "timm", "ninja", "setuptools<82"]
+DETECTRON2 = "https://github.com/facebookresearch/detectron2/archive/02b5c4e2.tar.gz"
+USE_THE_GPU = "import detectron2.modeling, torch; torch.ones(1, device='cuda').sum().item()"
 
 
 def listed(spec: Path, section: str) -> list[str]:
@@ -80,25 +86,53 @@ def wants_cuda() -> bool:
     return subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True).returncode == 0
 
 
-def create_environment() -> None:
-    if wants_cuda():
+def pip_install(*arguments: str) -> None:
+    pip = [PYTHON, "-I", "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
+    subprocess.run([*pip, *arguments], check=True)
+
+
+def create_for_gpu() -> str | None:
+    """Build the environment with a CUDA torch. Return what failed, if anything did."""
+    steps = {
+        f"building {CUDA.name}": lambda: create_from(CUDA),
+        "installing torch": lambda: pip_install(*TORCH),
+        "building Detectron2, which needs g++ and github.com": lambda: pip_install(
+            "--no-build-isolation", DETECTRON2
+        ),
+        "using the GPU from torch, whose CUDA may be too new for the driver": lambda: (
+            subprocess.run([PYTHON, "-I", "-c", USE_THE_GPU], check=True)
+        ),
+    }
+    for name, step in steps.items():
         try:
-            return create_from(CUDA)
+            step()
         except subprocess.CalledProcessError:
-            print(
-                f"{CUDA.name} could not be built, so this environment will use only the CPU. To "
-                "try again, delete .conda/; docs/install.md has another way to use a GPU.",
-                file=sys.stderr,
-                flush=True,
-            )
-    create_from(CPU)
+            return name
+    return None
+
+
+def create_environment() -> None:
+    if not wants_cuda():
+        create_from(CPU)
+    elif failed_step := create_for_gpu():
+        create_from(CPU)
+        NO_CUDA.write_text(failed_step)
 
 
 def install_project() -> None:
-    # --no-deps: environment.yml has them all, and pip must not replace conda's builds.
-    pip = [str(PREFIX / "bin/python"), "-I", "-m", "pip", "install", "--quiet", "--no-deps"]
-    options = ["--no-build-isolation", "--root-user-action=ignore", "--editable", str(ROOT)]
-    subprocess.run([*pip, *options], check=True)
+    # --no-deps: the environment has them all, and pip must not replace conda's builds.
+    pip_install("--no-deps", "--no-build-isolation", "--editable", str(ROOT))
+
+
+def warn_of_unused_gpu() -> None:
+    if not NO_CUDA.exists():
+        return
+    lines = [
+        "THIS MACHINE HAS A GPU, BUT THE ENVIRONMENT USES ONLY THE CPU.",
+        f"The step that failed: {NO_CUDA.read_text()}.",
+        "To try again, delete .conda/. To accept the CPU, set CUDA=no. See docs/install.md.",
+    ]
+    print("=" * 80, *lines, "=" * 80, sep="\n", file=sys.stderr)
 
 
 def build() -> None:
@@ -111,6 +145,7 @@ def build() -> None:
         if not (stamp.exists() and stamp.read_text() == wanted):
             step()
             stamp.write_text(wanted)
+    warn_of_unused_gpu()
 
 
 def main() -> None:

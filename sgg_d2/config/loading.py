@@ -11,6 +11,7 @@ from typing import IO, Any
 import torch
 from detectron2.config import CfgNode
 
+from ..saved.later_keys import drop_later_keys
 from ..utils.errors import InputError, brief
 from ..utils.files import StrPath, record_read
 from ..utils.yaml_files import parse_yaml
@@ -24,6 +25,7 @@ _OPEN_NODE = "MODEL.RELATION_BACKBONE."
 _CONFIG_ERRORS = (KeyError, ValueError, AssertionError, TypeError, AttributeError)
 _LISTS_OF_TEXT = (
     "DATASETS.TRAIN",
+    "DATASETS.VAL",
     "DATASETS.TEST",
     "DATASETS.DETECTION_FILES_TRAIN",
     "DATASETS.DETECTION_FILES_TEST",
@@ -82,6 +84,7 @@ def config_from_values(
     """Do what `load_config` does, with nested `values` that came from the file `source`."""
     cfg = default_config() if defaults is None else defaults.clone()
     with _reported(source):
+        drop_later_keys(values, installed=cfg)
         try:
             cfg.merge_from_other_cfg(CfgNode(values))
         except KeyError as error:

@@ -32,7 +32,7 @@ Work = Callable[[], None]
 
 # A forked process need not import torch again. CUDA does not survive a fork, so this is for CPUs.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_MAX_REPORT_LENGTH = 1000  # characters; a pipe writes this many without interleaving
+_MAX_REPORT_LENGTH = 3000  # bytes; a pipe writes 4,096 without interleaving
 _GRACE_SECONDS = 2
 _SAVING_SECONDS = 60  # how long an interrupted process may take to save a checkpoint
 
@@ -241,7 +241,8 @@ def _as_child(parent: Connection) -> Iterator[None]:
             yield
     except (InputError, OSError) as error:
         lost_contact = isinstance(error, _LostContact)
-        parent.send((lost_contact, message_of(error)[:_MAX_REPORT_LENGTH]))
+        message = message_of(error).encode(errors="replace")[:_MAX_REPORT_LENGTH]
+        parent.send((lost_contact, message.decode(errors="ignore")))
         if lost_contact:  # let the process that really failed exit first
             time.sleep(_GRACE_SECONDS)
         with suppress(OSError):

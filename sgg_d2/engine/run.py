@@ -19,6 +19,7 @@ from tqdm import tqdm
 from ..checkpoint.checkpointer import SceneGraphCheckpointer
 from ..checkpoint.initialize import initialize
 from ..distributed import check_shared_folder
+from ..modeling.precision import set_float32_precision
 from ..saved.run_files import FINAL
 from ..utils.errors import InputError
 from ..utils.outputs import (
@@ -61,6 +62,8 @@ def run(
             logger.debug(f"Command: {sys.argv}\nEnvironment:\n{collect_env_info()}")
         logger.debug(f"Config:\n{cfg.dump()}")
         seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + comm.get_rank())
+        if precision := cfg.get("FLOAT32_PRECISION"):  # a key of Detectron2's main branch
+            set_float32_precision(precision)
         if plan.eval_only:
             model = trainer_class.load_model(cfg)
             _check_test_sets(trainer_class, plan)

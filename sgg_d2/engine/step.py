@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -46,6 +46,7 @@ class TrainingStep(SimpleTrainer):
 
     Args:
         precision: "float32", "float16" or "bfloat16".
+        after_backward: Called between the backward pass and the update.
 
     Attributes:
         last_finished: the last iteration whose update was applied, or None before the first.
@@ -53,7 +54,9 @@ class TrainingStep(SimpleTrainer):
 
     last_finished: int | None = None
 
-    def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str) -> None:
+    def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str,
+        after_backward: Callable[[], None] = lambda: None,
+    ) -> None:
         # Detectron2 would start the loader at once, before a resumed run has found its place.
         super().__init__(model, (), optimizer)
         self.data_loader = loader
@@ -62,6 +65,7 @@ class TrainingStep(SimpleTrainer):
         self._steps = 0  # since this process began
         self._random_state: dict[str, Any] | None = None  # after the last step
         self._precision = precision
+        self._after_backward = after_backward
         self._device = next(model.parameters()).device
         self.grad_scaler = torch.GradScaler(self._device.type, enabled=precision == "float16")
         parallel = isinstance(model, DistributedDataParallel)
@@ -96,6 +100,7 @@ class TrainingStep(SimpleTrainer):
         stacked = torch.cat([loss.float().view(1) for loss in losses.values()])
         total = _ReachAllParameters.apply(stacked.sum(), *self._synchronized)
         self.grad_scaler.scale(total).backward()
+        self._after_backward()
 
         # All losses are copied at once, because every copy waits for the GPU.
         values = dict(zip(losses, stacked.detach().cpu()))

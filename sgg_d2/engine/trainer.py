@@ -3,6 +3,7 @@
 import copy
 import logging
 import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ class SceneGraphTrainer(DefaultTrainer):
         model = self.build_model(cfg)
         optimizer = self.build_optimizer(cfg, model)
         loader = self.build_train_loader(cfg)
-        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision)
+        run_hooks = partial(type(self).after_backward, weakref.proxy(self))
+        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision, run_hooks)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=weakref.proxy(self))
         self.cfg = cfg
@@ -197,6 +199,12 @@ class SceneGraphTrainer(DefaultTrainer):
             JSONWriter(str(losses_file(folder))),
             TensorboardXWriter(str(folder)),
         ]
+
+    def after_backward(self) -> None:
+        """Run the hooks that have this method, which Detectron2 0.6 does not know."""
+        for hook in self._hooks:
+            if hasattr(hook, "after_backward"):
+                hook.after_backward()
 
     def after_train(self) -> None:
         """Run the hooks, but not the final test if training has failed."""

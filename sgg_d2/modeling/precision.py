@@ -22,3 +22,11 @@ def training_precision(mixed: bool, device: torch.device | str) -> str:
     if not mixed:
         return "float32"
     return "bfloat16" if torch.device(device).type == "cpu" else "float16"
+
+
+def set_float32_precision(precision: str) -> None:
+    """Allow a GPU to multiply float32 values in TF32, unless `precision` is "highest"."""
+    check_choice("FLOAT32_PRECISION", precision, ("highest", "high", "medium"))
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32 = precision != "highest"

@@ -22,18 +22,6 @@ NAMES = "vocabulary.json"
 WEIGHTS = "model.safetensors"
 CARD = "README.md"
 
-# Detectron2 0.6 refuses a config that has these keys of later versions.
-_LATER_DETECTRON2_KEYS = (
-    "FLOAT32_PRECISION",
-    "DATALOADER.REPEAT_SQRT",
-    "SOLVER.BASE_LR_END",
-    "SOLVER.NUM_DECAYS",
-    "SOLVER.RESCALE_INTERVAL",
-    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS",
-    "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE",
-    "MODEL.ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER",
-    "MODEL.ROI_BOX_HEAD.FED_LOSS_NUM_CLASSES",
-)
 # These name files on the machine that made the bundle, so a bundle has them empty.
 _LOCAL_PATH_KEYS = (
     "DATASETS.TRAIN",

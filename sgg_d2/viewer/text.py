@@ -56,9 +56,8 @@ def heading(graph: SceneGraph) -> str:
 
 def with_scores(graph: SceneGraph) -> str:
     """Return a prediction's triplets and attributes with their scores, one on each line."""
-    assert graph.triplet_scores is not None
-    scored = zip(graph.triplet_scores, triplet_sentences(graph))
-    lines = [f"  {score:.2f}  {sentence}" for score, sentence in scored]
+    scored = zip(graph.triplets(), triplet_sentences(graph))
+    lines = [f"  {triplet.score:.2f}  {sentence}" for triplet, sentence in scored]
     if not lines:
         counts = Counter(graph.names.objects[label] for label in graph.labels)
         objects = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())

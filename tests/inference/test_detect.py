@@ -151,7 +151,7 @@ def test_a_models_own_code_is_never_run(tmp_path):
     auto = {"AutoConfig": "own.Config", "AutoModelForObjectDetection": "own.Model"}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": auto}))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(InputError, match=r"cannot load .* as a Hugging Face object detector"):
+    with pytest.raises(InputError, match=r"of the kind 'own', which transformers"):
         load_detector(str(tmp_path), DetectorOptions())
     assert not (tmp_path / "ran").exists()
 

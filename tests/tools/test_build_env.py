@@ -14,10 +14,17 @@ for last; do :; done
 echo ${last##*/} >> calls
 /bin/mkdir .conda .conda/bin || exit 1
 [ -e fail-${last##*/} ] && exit 1
-printf '#!/bin/sh\\necho pip >> calls\\n' > .conda/bin/python
+/bin/cp python .conda/bin/python
 /bin/chmod +x .conda/bin/python
 """
+PYTHON = """#!/bin/sh
+case "$*" in *torch==*) step=torch;; *archive*) step=detectron2;; *ones*cuda*) step=gpu;;
+  *) step=pip;; esac
+echo $step >> calls
+[ ! -e fail-$step ]
+"""
 CPU, CUDA = "environment.yml", "environment-cuda.yml"
+GPU_STEPS = [CUDA, "torch", "detectron2", "gpu"]
 
 
 def program(path, text):
@@ -31,6 +38,7 @@ def build(tmp_path):
     for name in (CPU, CUDA, "setup.py"):
         shutil.copy(ROOT / name, tmp_path)
     program(tmp_path / "micromamba", MICROMAMBA)
+    program(tmp_path / "python", PYTHON)
 
     def run(**environment):
         (tmp_path / "calls").write_text("")
@@ -56,12 +64,16 @@ def test_with_a_driver_cuda_is_tried_once(build, tmp_path, capfd):
     assert build() == (0, [CPU, "pip"])
     program(tmp_path / "nvidia-smi", "#!/bin/sh\necho GPU 0")
     assert build(CUDA="no") == (0, [])
-    assert build() == (0, [CUDA, "pip"]) and "only the CPU" not in capfd.readouterr().err
+    assert build() == (0, [*GPU_STEPS, "pip"]) and "ONLY THE CPU" not in capfd.readouterr().err
 
-    shutil.rmtree(tmp_path / ".conda")
-    (tmp_path / f"fail-{CUDA}").touch()
-    assert build() == (0, [CUDA, CPU, "pip"]) and "only the CPU" in capfd.readouterr().err
-    assert build() == (0, [])
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_every_run_says_that_a_gpu_is_not_used(count, build, tmp_path, capfd):
+    program(tmp_path / "nvidia-smi", "#!/bin/sh\necho GPU 0")
+    (tmp_path / f"fail-{GPU_STEPS[count - 1]}").touch()
+    assert build() == (0, [*GPU_STEPS[:count], CPU, "pip"])
+    assert "ONLY THE CPU" in capfd.readouterr().err
+    assert build() == (0, []) and "ONLY THE CPU" in capfd.readouterr().err
 
 
 def test_both_environments_are_read_as_yaml_does_and_have_the_same_packages():
@@ -73,4 +85,5 @@ def test_both_environments_are_read_as_yaml_does_and_have_the_same_packages():
         spec = yaml.safe_load((ROOT / file).read_text())
         assert found == [spec["channels"], spec["dependencies"]]
         names.append([entry.split()[0] for entry in found[1]])
-    assert names[0] == names[1]
+    from_pip = {"detectron2", "pytorch", "torchvision", "timm"}
+    assert [name for name in names[0] if name not in from_pip] == names[1]

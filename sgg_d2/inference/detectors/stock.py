@@ -78,7 +78,13 @@ def _zoo_weights(config: str) -> str:
     """Return the URL of the weights of a config in Detectron2's zoo, or "" if it has none."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it imports pkg_resources
-        from detectron2.model_zoo import get_checkpoint_url
+        try:
+            from detectron2.model_zoo import get_checkpoint_url
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"Detectron2 cannot look up the weights of {config} without {error.name}; give "
+                'them with --weights, or run: pip install "setuptools<82"'
+            ) from None
     try:
         return get_checkpoint_url(config)
     except RuntimeError:
