@@ -13,6 +13,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..formats.text.csv import as_text_cell
 from ..utils.errors import printable
 
 SUFFIXES = {"text": "txt", "markdown": "md", "latex": "tex", "csv": "csv", "json": "json"}
@@ -127,10 +128,7 @@ def _latex(table: ResultTable) -> str:
 
 def _csv(table: ResultTable) -> str:
     def escape(value: Any) -> str:
-        # A spreadsheet would run a cell that starts like a formula.
-        if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-            return f"'{_format_cell(value)}"
-        return "" if value is None else _format_cell(value)
+        return "" if value is None else _format_cell(as_text_cell(value))
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..datasets.convert import claim_target, convert
+from ..datasets.convert import claim_target, convert, how_to_open
 from ..datasets.open import open_as_stored
 from ..formats.options import ReadOptions
+from ..utils.errors import printable_lines
 
 
 def main(argv: Sequence[str], prog: str) -> None:
@@ -21,7 +22,8 @@ def main(argv: Sequence[str], prog: str) -> None:
         "target",
         metavar="TARGET",
         type=Path,
-        help="the file to write: X.jsonl, X.json (COCO), X.yaml (a TSV dataset) or X.tsv (one TSV)",
+        help="the file to write: X.jsonl, X.csv, X.json (COCO), X.label-studio.json, X.yaml (a TSV "
+        "dataset) or X.tsv (one TSV)",
     )
     add("--labelmap", metavar="FILE", type=Path, help="the label map, for a source without one")
     add("--no-images", action="store_true", help="do not copy images into the target")
@@ -32,3 +34,5 @@ def main(argv: Sequence[str], prog: str) -> None:
     for omission in convert(source, args.target, images=not args.no_images):
         print(f"{prog}: warning: {args.target} does not hold {omission}", file=sys.stderr)
     print(f"Wrote {len(source.positions):,} images to {args.target}.")
+    if steps := how_to_open(source, args.target):
+        print(printable_lines(steps))

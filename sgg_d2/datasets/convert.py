@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,8 @@ from tqdm import tqdm
 from ..dataset import DatasetView, SceneGraphDataset
 from ..formats.coco.writer import photo_folder, write_coco
 from ..formats.jsonl import write_jsonl
+from ..formats.label_studio import writer as label_studio
+from ..formats.triplet_csv_writer import write_triplet_csv
 from ..formats.tsv.writer import side_file, write_tsv
 from ..graph import SceneGraph
 from ..utils.errors import InputError
@@ -24,14 +27,32 @@ _JSONL = "JSON Lines"
 _COCO = "COCO JSON"
 _TSV_DATASET = "TSV dataset"  # A YAML file with its tables and label map.
 _SINGLE_TSV = "single TSV"
+_CSV = "CSV"
+_LABEL_STUDIO = "Label Studio"
 _FORMAT_OF_SUFFIX = {
     ".jsonl": _JSONL,
     ".json": _COCO,
     ".yaml": _TSV_DATASET,
     ".yml": _TSV_DATASET,
     ".tsv": _SINGLE_TSV,
+    ".csv": _CSV,
 }
 _TSV_FORMATS = {_TSV_DATASET, _SINGLE_TSV}
+_WITHOUT_VECTORS = {_COCO, _CSV, _LABEL_STUDIO}
+
+
+def _format_of(target: Path) -> str | None:
+    is_tasks = target.name.lower().endswith(label_studio.SUFFIX)
+    return _LABEL_STUDIO if is_tasks else _FORMAT_OF_SUFFIX.get(plain_suffix(target))
+
+
+def _has_equal_boxes(graph: SceneGraph) -> bool:
+    rows = np.column_stack([graph.boxes, graph.labels])
+    return len(np.unique(rows, axis=0)) < len(rows)
+
+
+def _has_attribute_with_separator(graph: SceneGraph) -> bool:
+    return any(re.search("[|;,]", graph.names.attributes[i]) for i in graph.attributes[:, 1])
 
 
 def _has(*field_names: str) -> Callable[[SceneGraph], bool]:
@@ -46,16 +67,21 @@ def _has(*field_names: str) -> Callable[[SceneGraph], bool]:
 
 # Content that a graph may have, with the test for it and the formats that cannot hold it.
 _GRAPH_CONTENT: dict[str, tuple[Callable[[SceneGraph], bool], set[str]]] = {
-    "verified labels": (_has("verified_labels"), {*_TSV_FORMATS, _COCO}),
-    "scores": (_has("scores", "attribute_scores", "triplet_scores"), {_COCO}),
+    "verified labels": (_has("verified_labels"), _TSV_FORMATS | _WITHOUT_VECTORS),
+    "scores": (_has("scores", "attribute_scores", "triplet_scores"), {_COCO, _LABEL_STUDIO}),
+    "the attributes' scores": (_has("attribute_scores"), {_CSV}),
+    "two boxes with the same class and corners": (_has_equal_boxes, {_CSV}),
+    "an attribute with | ; or , in its name": (_has_attribute_with_separator, {_CSV}),
+    "embedded pictures": (lambda graph: graph.image_loader is not None, {_CSV}),
+    "the times of frames": (_has("time"), _TSV_FORMATS | _WITHOUT_VECTORS),
     "probabilities and class boxes": (
         _has("class_probs", "class_boxes", "predicate_probs"),
-        {_COCO},
+        _WITHOUT_VECTORS,
     ),
-    "feature vectors": (_has("features", "pair_features"), {_COCO}),
+    "feature vectors": (_has("features", "pair_features"), _WITHOUT_VECTORS),
     "pairs without a triplet": (
         lambda graph: len(graph.pairs) > len(set(graph.triplet_pairs)),
-        {*_TSV_FORMATS, _COCO},
+        _TSV_FORMATS | _WITHOUT_VECTORS,
     ),
     "attributes with the score 0": (
         lambda graph: bool(np.any(graph.attribute_scores == 0)),
@@ -82,7 +108,9 @@ def claim_target(source: SceneGraphDataset, target: Path, images: bool, overwrit
 
 def _side_files(source: SceneGraphDataset, target: Path, images: bool) -> list[Path]:
     """Return the files and folders that converting writes beside `target`."""
-    target_format = _FORMAT_OF_SUFFIX.get(plain_suffix(target))
+    target_format = _format_of(target)
+    if target_format == _LABEL_STUDIO:
+        return [label_studio.config_file(target)]
     if target_format == _TSV_DATASET:
         keys = ["labelmap", "linelist", "label", "hw"]
         if images:
@@ -100,6 +128,8 @@ def _names_file(target: Path, path: Path) -> bool:
     """Return whether the existing dataset `target` refers to a file or a folder beside it."""
     if not target.is_file():
         return False
+    if _format_of(target) == _LABEL_STUDIO:
+        return True  # its config has the same name
     if path.is_dir():
         numbered_picture = rf'"{re.escape(path.name)}/\d{{7}}\.'  # as `write_coco` names them
         return re.search(numbered_picture, read_text(target)) is not None
@@ -112,17 +142,17 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
 
     Args:
         source: The dataset to convert.
-        target: A .jsonl, .json (COCO), .yaml (TSV dataset) or .tsv file.
+        target: A .jsonl, .csv, .json (COCO), .label-studio.json, .yaml (TSV dataset) or .tsv file.
         images: Whether to copy the images, where the format stores them.
 
     Returns:
         A description of each thing that the source has and the target does not.
     """
-    target_format = _FORMAT_OF_SUFFIX.get(plain_suffix(target))
+    target_format = _format_of(target)
     if target_format is None:
         raise InputError(
-            f"{target}: unknown format; the name must end in .jsonl, .json (COCO), or .yaml or "
-            ".tsv (TSV)"
+            f"{target}: unknown format; the name must end in .jsonl, .csv, .json (COCO), "
+            f"{label_studio.SUFFIX}, or .yaml or .tsv (TSV)"
         )
     if target_format in _TSV_FORMATS and is_gzipped(target):
         raise InputError(f"{target}: a TSV is indexed by byte, so it cannot be written gzipped")
@@ -135,10 +165,33 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
         write_jsonl(target, view, **(source.made_with or {}))
     elif target_format == _COCO:
         write_coco(target, view)
+    elif target_format == _CSV:
+        write_triplet_csv(target, view)
+    elif target_format == _LABEL_STUDIO:
+        label_studio.write_tasks(target, view, label_studio.photo_folder(source))
     else:
         write_tsv(target, view, images=images)
     view.progress.close()
     return omissions + [f"{what} (in {count:,} images)" for what, count in view.omissions.items()]
+
+
+def how_to_open(source: SceneGraphDataset, target: Path) -> str | None:
+    """Return the steps that open a converted file in its own tool, if it needs any."""
+    if _format_of(target) != _LABEL_STUDIO:
+        return None
+    photos = label_studio.photo_folder(source)
+    return "\n".join(
+        [
+            "To label them:",
+            "  1. Start Label Studio with:",
+            "     LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true \\",
+            f"     LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={shlex.quote(str(photos.parent))} \\",
+            "     label-studio",
+            f"  2. Create a project, import {target}, and paste {label_studio.config_file(target)} "
+            "as its custom template.",
+            f"  3. Under Settings, Cloud Storage, add the local files in {photos}. Do not sync.",
+        ]
+    )
 
 
 def _all_image_files_missing(source: SceneGraphDataset) -> bool:
@@ -192,4 +245,5 @@ class _ConversionView(DatasetView):
                 self.omissions[what] += 1
         if not self._keep_images:
             graph = replace(graph, image_loader=None)
-        return graph.in_pixels() if self._format in _TSV_FORMATS and graph.width else graph
+        needs_pixels = self._format in (*_TSV_FORMATS, _CSV)
+        return graph.in_pixels() if needs_pixels and graph.width else graph

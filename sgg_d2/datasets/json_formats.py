@@ -13,6 +13,7 @@ from ..formats.coco.results import read_coco_results
 from ..formats.gqa import is_gqa, read_gqa
 from ..formats.hico import read_hico_instances, read_hico_list
 from ..formats.jsonl import EXAMPLE_LINE
+from ..formats.label_studio.reader import read_label_studio
 from ..formats.options import ReadOptions
 from ..formats.plain import BOX_KEYS, read_plain_json
 from ..formats.psg import read_psg
@@ -52,9 +53,12 @@ _OBJECT_FORMATS = [
     _Format("RelTR's relations", {"rel_categories", "train"}, _refuse_rel_json),
     _Format(PLAIN, {"objects"}, read_plain_json),
 ]
+# A task's "data" may come only after many results.
+_LABEL_STUDIO_KEYS = [{"annotations", "result"}, {"data", "annotations"}, {"data", "predictions"}]
 _LIST_FORMATS = [
     _Format("HICO-DET", {"file_name", "annotations", "hoi_annotation"}, read_hico_list),
     _Format("SpatialSense", {"url", "annotations", "predicate", "label"}, read_spatialsense),
+    *(_Format("Label Studio", keys, read_label_studio) for keys in _LABEL_STUDIO_KEYS),
     *(_Format(PLAIN, {"objects", key}, read_plain_json) for key in BOX_KEYS),
 ]
 _COCO_RESULT_KEYS = {"image_id", "bbox"}

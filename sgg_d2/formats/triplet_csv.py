@@ -29,7 +29,7 @@ from .builder import (
 )
 from .keys import SCORE_KEYS
 from .options import ReadOptions
-from .text.csv import check_encoding, parse_number, read_rows
+from .text.csv import check_encoding, from_text_cell, parse_number, read_rows
 
 _Row = dict[str, str]  # cells by canonical column name
 
@@ -149,7 +149,7 @@ def _read_rows(path: Path) -> Iterator[tuple[str, _Row]]:
                     f"the row has {len(cells)} cells, but the header has {len(header)}"
                 )
             padded = cells + [""] * (len(header) - len(cells))
-            row = {name: padded[index] for name, index in columns.items()}
+            row = {name: from_text_cell(padded[index]) for name, index in columns.items()}
             check_encoding(row.values())
             yield place, row
 

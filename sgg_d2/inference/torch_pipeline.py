@@ -24,6 +24,7 @@ from ..transforms.selection import (
 )
 from ..utils.errors import InputError
 from ..utils.files import StrPath
+from ..vocabulary import Vocabulary
 from .detectors import Detector, DetectorOptions, load_detector
 from .detectors.zero_shot import DEFAULT_ZERO_SHOT_DETECTOR
 from .extractor import FeatureExtractor
@@ -93,14 +94,21 @@ class TorchPipeline(Pipeline):
     def _is_zero_shot(self) -> bool:
         return self._options.classes is not None
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        names = self.classes.vocabulary
+        if not (self._is_zero_shot and self.detector):
+            return names
+        ids = dict.fromkeys(self.classes.ids(self.detector.vocabulary.objects).tolist())
+        return replace(names, objects=[names.objects[i] for i in ids if i >= 0])
+
     def load_detector(self) -> None:
         settings = self.cfg.PREDICT
         if self.detector is not None or not settings.DETECTOR:
             return
+        threshold = self._options.box_threshold if self._is_zero_shot else self.detector_threshold
         options = DetectorOptions(
-            threshold=self._options.box_threshold
-            if self._is_zero_shot
-            else self.detector_threshold,
+            threshold=threshold,
             size=settings.DETECTOR_SIZE or None,
             overrides=["MODEL.DEVICE", self.cfg.MODEL.DEVICE],
             classes=self._options.classes,
@@ -181,7 +189,7 @@ class TorchPipeline(Pipeline):
             batch.append(self.extractor.prepare(ImageInput(x["pixels"], given=boxes)))
         graphs = list(map(self._worth_showing, self.extractor.predict(batch)))
         for index, scores in zero_shot_scores.items():
-            graphs[index].scores = scores
+            graphs[index] = replace(graphs[index].with_vocabulary(self.vocabulary), scores=scores)
         return graphs
 
     def _worth_showing(self, graph: SceneGraph) -> SceneGraph:

@@ -98,6 +98,10 @@ def _read(path: str) -> Any:
             raise InputError("cannot read the weights: the file is cut short; get it again")
     if damage := archive_damage(path):
         raise InputError(f"cannot read the weights: {damage}; get the file again")
+    if torch.__version__ < "2.6":
+        raise InputError(
+            f"torch {torch.__version__} can run code from a checkpoint; install 2.6 or later"
+        )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")  # then it loads or fails

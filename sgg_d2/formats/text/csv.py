@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ...utils.errors import InputError, brief, skippable
 from ...utils.files import open_binary
@@ -14,12 +15,24 @@ from ...utils.files import open_binary
 # A normalised box may reach a little outside the image. A larger value must be in pixels.
 MAX_NORMALIZED = 1.5
 _DELIMITERS = ",;\t"
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _UTF_16_BOMS = ("\udcff\udcfe", "\udcfe\udcff")  # as "surrogateescape" decodes them
 
 
 def detect_delimiter(line: str) -> str:
     """Return the delimiter that occurs first in `line`, or a comma if there is none."""
     return min(_DELIMITERS, key=lambda delimiter: (delimiter not in line, line.find(delimiter)))
+
+
+def as_text_cell(value: Any) -> Any:
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+def from_text_cell(cell: str) -> str:
+    """Undo `as_text_cell`."""
+    return cell[1:] if cell.startswith("'") and cell.startswith(_FORMULA_STARTS, 1) else cell
 
 
 def check_encoding(cells: Iterable[str]) -> None:
