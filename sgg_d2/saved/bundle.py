@@ -14,6 +14,7 @@ from ..utils.files import read_json
 from ..utils.hub import download
 from ..utils.outputs import atomic_write_many, clear_abandoned_drafts, write_json
 from ..vocabulary import Vocabulary
+from .later_keys import drop_later_keys
 
 FORMAT = "sgg_d2.bundle"
 VERSION = 1
@@ -25,6 +26,7 @@ CARD = "README.md"
 # These name files on the machine that made the bundle, so a bundle has them empty.
 _LOCAL_PATH_KEYS = (
     "DATASETS.TRAIN",
+    "DATASETS.VAL",
     "DATASETS.TEST",
     "DATASETS.DETECTION_FILES_TRAIN",
     "DATASETS.DETECTION_FILES_TEST",
@@ -114,7 +116,8 @@ def _portable(cfg: CfgNode) -> CfgNode:
     """Return a copy of `cfg` that loads on any machine, and with any version of Detectron2."""
     cfg = cfg.clone()
     cfg.defrost()
-    for key in (*_LOCAL_PATH_KEYS, *_LATER_DETECTRON2_KEYS, "MODEL.DEVICE", "OUTPUT_DIR"):
+    drop_later_keys(cfg)
+    for key in (*_LOCAL_PATH_KEYS, "MODEL.DEVICE", "OUTPUT_DIR"):
         *parents, name = key.split(".")
         node = cfg
         for parent in parents:
