@@ -41,7 +41,23 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.PRECISION = "float32"
     # Images in a batch of each process. 0 means 1 on a CPU, and 8 on a GPU.
     cfg.TEST.IMS_PER_BATCH = 0
+    _add_validation(cfg)
     _add_predict(cfg)
+
+
+def _add_validation(cfg: CfgNode) -> None:
+    node = cfg.VALIDATION = CfgNode()
+    # With a dataset, a run ends with the weights that scored best on it.
+    node.DATASET = ""
+    # Outside detections for that dataset, in sgdet.
+    node.DETECTION_FILE = ""
+    # Any key of a test's metrics.json, such as "mR@50". With "", the protocol's first figure.
+    node.FIGURE = ""
+    # With "", the first of TEST.RELATION_MODES, and TEST.PROTOCOL.
+    node.MODE = ""
+    node.PROTOCOL = ""
+    # The steps between two validations. With 0, a tenth of SOLVER.MAX_ITER.
+    node.PERIOD = 0
 
 
 def _add_predict(cfg: CfgNode) -> None:

@@ -26,7 +26,8 @@ CARD = "README.md"
 # These name files on the machine that made the bundle, so a bundle has them empty.
 _LOCAL_PATH_KEYS = (
     "DATASETS.TRAIN",
-    "DATASETS.VAL",
+    "VALIDATION.DATASET",
+    "VALIDATION.DETECTION_FILE",
     "DATASETS.TEST",
     "DATASETS.DETECTION_FILES_TRAIN",
     "DATASETS.DETECTION_FILES_TEST",
