@@ -15,7 +15,7 @@ CORE = [
 ]
 MODEL_LAYER = [
     *("structures", "distributed", "catalog", "saved", "modeling", "data", "config"),
-    *("checkpoint", "evaluation", "engine", "inference", "export", "model_zoo"),
+    *("checkpoint", "evaluation", "engine", "inference", "own_data", "export", "model_zoo"),
 ]
 ORDER = [*CORE, *MODEL_LAYER, "cli"]
 COMMANDS = [

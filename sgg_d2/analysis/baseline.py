@@ -1,6 +1,7 @@
 """The Freq+Overlap baseline, computed without torch on the boxes of a prediction file."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,30 +25,46 @@ def freq_overlap(
         run: Gives the objects in the other modes.
         mode: What the baseline is given.
     """
-    best_predicates, best_probs = prior.best_predicates()
+    best_predicates = prior.best_predicates()
     for gt in iterate_with_progress(truth):
         given = gt if mode in ("predcls", "forced") else run.prediction_for(gt)
-        box_scores = np.ones(len(given.boxes)) if given.scores is None else given.scores
-        if mode == "forced":
-            pairs = gt.pairs[gt.triplet_pairs]
-        else:
-            touching = pairwise_iou(given.boxes, given.boxes, extra=int(not gt.normalized)) > 0
-            np.fill_diagonal(touching, False)
-            pairs = np.argwhere(touching)
-        classes = tuple(given.labels[pairs].T)
-        scores = triplet_scores(box_scores, pairs, best_probs[classes])
-        order = np.argsort(-scores, kind="stable")
-        if mode != "forced":
-            order = order[scores[order] > 0][:_TRIPLETS_PER_IMAGE]
-        yield SceneGraph.from_relations(
-            np.column_stack([pairs, best_predicates[classes]])[order],
-            image_id=gt.image_id,
-            normalized=gt.normalized,
-            vocabulary=run.names,
-            boxes=given.boxes,
-            labels=given.labels,
-            scores=box_scores,
-            attributes=given.attributes,
-            attribute_scores=given.attribute_scores,
-            triplet_scores=scores[order],
-        )
+        given = replace(given.with_vocabulary(run.names), normalized=gt.normalized)
+        pairs = gt.pairs[gt.triplet_pairs] if mode == "forced" else None
+        yield freq_overlap_graph(best_predicates, given, pairs)
+
+
+def freq_overlap_graph(
+    best_predicates: tuple[np.ndarray, np.ndarray],
+    given: SceneGraph,
+    given_pairs: np.ndarray | None = None,
+) -> SceneGraph:
+    """Return the baseline's prediction for the labelled boxes of one image.
+
+    Args:
+        best_predicates: What `SparsePrior.best_predicates` returns.
+        given_pairs: (n, 2) pairs that all get a triplet, in place of the overlapping ones.
+    """
+    predicates, probs = best_predicates
+    box_scores = np.ones(len(given.boxes)) if given.scores is None else given.scores
+    pairs = given_pairs
+    if pairs is None:
+        touching = pairwise_iou(given.boxes, given.boxes, extra=int(not given.normalized)) > 0
+        np.fill_diagonal(touching, False)
+        pairs = np.argwhere(touching)
+    classes = tuple(given.labels[pairs].T)
+    scores = triplet_scores(box_scores, pairs, probs[classes])
+    order = np.argsort(-scores, kind="stable")
+    if given_pairs is None:
+        order = order[scores[order] > 0][:_TRIPLETS_PER_IMAGE]
+    return SceneGraph.from_relations(
+        np.column_stack([pairs, predicates[classes]])[order],
+        image_id=given.image_id,
+        normalized=given.normalized,
+        vocabulary=given.vocabulary,
+        boxes=given.boxes,
+        labels=given.labels,
+        scores=box_scores,
+        attributes=given.attributes,
+        attribute_scores=given.attribute_scores,
+        triplet_scores=scores[order],
+    )

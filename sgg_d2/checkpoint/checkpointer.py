@@ -49,6 +49,15 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
         """Write `name`.pth, and tag it as the last. `kwargs` are saved too."""
         if not self.save_dir or not self.save_to_disk:
             return
+        path = Path(self.save_dir) / f"{name}.pth"
+        state = {key: part.state_dict() for key, part in self.checkpointables.items()}
+        self.save_weights(path, **state, **kwargs)
+        record_files(path.parent, [path.with_name(TAG)])
+        tag_as_last(path)
+        self._delete_surplus(path.parent)
+
+    def save_weights(self, path: Path, **others: Any) -> None:
+        """Write the model and `others` to `path`, without any training state."""
         if not all(x.isfinite().all() for x in self.model.state_dict().values()):
             raise FloatingPointError("the weights are not finite")  # no run could go on from them
         content = {
@@ -60,16 +69,12 @@ class SceneGraphCheckpointer(DetectionCheckpointer):
                 "predicate_counts": self.model.predicate_counts,
                 "started_from": self._started_from,
             },
-            **{key: part.state_dict() for key, part in self.checkpointables.items()},
-            **kwargs,
+            **others,
         }
-        path = Path(self.save_dir) / f"{name}.pth"
         logger.info(f"Saving checkpoint to {path}")
-        record_files(path.parent, [path, path.with_name(TAG)])
+        record_files(path.parent, [path])
         with atomic_write(path) as file:
             _save(content, file)
-        tag_as_last(path)
-        self._delete_surplus(path.parent)
 
     def _delete_surplus(self, folder: Path) -> None:
         """Delete the run's oldest checkpoints, so that SOLVER.CHECKPOINTS_KEPT are left."""

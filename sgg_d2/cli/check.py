@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..datasets.check import MAIN_COUNTS, Audit, audit
+from ..datasets.check import MAIN_COUNTS, UNRELATED_BOXES, Audit, audit
+from ..datasets.doubts import are_unrelated_boxes_lacking
 from ..utils.errors import InputError, printable_lines
 
 _RARE_BELOW = 10  # A name with fewer uses than this is reported as rare.
@@ -48,6 +49,11 @@ def _summary_lines(result: Audit) -> Iterator[str]:
     oddities = [what for what in counts if counts[what] and what not in MAIN_COUNTS]
     if oddities:
         yield "  " + ", ".join(f"{counts[what]:,} {what}" for what in oddities)
+    if are_unrelated_boxes_lacking(counts["boxes"], counts[UNRELATED_BOXES]):
+        yield (
+            "  note: hardly any box is unrelated, so a test on this set is too easy. "
+            "sgg-d2 train adds a detector's other boxes."
+        )
     for kind, name_counts in result.name_counts.items():
         if name_counts:
             yield from _long_tail_lines(kind, name_counts)

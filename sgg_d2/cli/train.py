@@ -1,8 +1,6 @@
 """sgg-d2 train, and the steps that train_net.py is made of."""
 
 import argparse
-import logging
-import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,19 +15,15 @@ from ..config import load_config, load_plugins
 from ..config.loading import config_path
 from ..engine import SceneGraphTrainer
 from ..engine.launch import launch
-from ..engine.planning import plan_run
+from ..engine.planning import plan_run, steps_for
 from ..engine.run import TrainerClass, run
+from ..own_data.recipe import choose_config, is_own_data_recipe
+from ..own_data.training import train_on_own_data
 from ..saved.checkpoint_file import last_checkpoint_in
 from ..saved.run_files import CONFIG, SECOND_CONFIG
 from ..utils.errors import InputError
 from . import report_errors
 from .options import add_plugins
-
-logger = logging.getLogger(__name__)
-
-_EPOCHS = 10
-_FEWEST_STEPS = 300
-_MOST_STEPS = 60_000
 
 Main = Callable[[argparse.Namespace], None]
 
@@ -43,7 +37,8 @@ def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
     add_plugins(parser)
     add = parser.add_argument_group("your own data, with or without --config-file").add_argument
     add("--train", metavar="FILE", help="the training set, in any supported format")
-    add("--val", metavar="FILE", help="the set to test on")
+    add("--val", metavar="FILE", help="the set to validate and test on; default: a fifth of that")
+    add("--train-detector", action="store_true", help="train a detector for your classes too")
     add(
         "--detections",
         metavar="FILE",
@@ -83,10 +78,7 @@ def config_from_flags(args: argparse.Namespace, defaults: CfgNode | None = None)
 def _config_file(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     """Return the config file to load, and the settings that go with that choice."""
     if not args.config_file:
-        path = _default_config_file(args.train)
-        steps = steps_for(load_config(path), len(load_dataset(args.train)))
-        name = Path(args.train).name.split(".")[0]
-        return path, {"SOLVER.MAX_ITER": steps, "OUTPUT_DIR": f"output/{name}"}
+        return _default_config_file(args)
     path = Path(args.config_file)
     shipped = config_path(args.config_file.removeprefix("configs/"))
     if not path.exists() and shipped.is_file():  # an installed package has our configs too
@@ -102,16 +94,20 @@ def _config_file(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     return path, settings
 
 
-def _default_config_file(train: str) -> Path:
-    """Return PairTransformer's config, with appearance if the training set has pictures."""
-    dataset = load_dataset(train)
-    if not dataset.vocabulary.predicates:
-        raise InputError(f"{dataset.path} has no relations to learn")
-    if any(graph.has_picture for graph in dataset):
-        return config_path("Base-PairTransformer-R18.yaml")
-    example = next((f" (such as {x.image_path})" for x in dataset[:1] if x.image_path), "")
-    logger.warning(f"No picture of {train} is there{example}, so the model sees only boxes.")
-    return config_path("Base-PairTransformer.yaml")
+def _default_config_file(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    dataset = load_dataset(args.train)
+    overrides = _overrides(args)
+    folder = f"output/{Path(args.train).name.split('.')[0]}"
+    chosen_folder = Path(overrides.get("OUTPUT_DIR") or args.out or folder)
+    last = last_checkpoint_in(chosen_folder) if args.resume or args.eval_only else None
+    last = last if last and last.is_file() else None
+    path, settings = choose_config(dataset, overrides, last, args.eval_only)
+    steps = steps_for(load_config(path), len(dataset))
+    return path, settings | {"SOLVER.MAX_ITER": steps, "OUTPUT_DIR": folder}
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    return dict(zip(args.opts[::2], args.opts[1::2]))
 
 
 def _data_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -134,24 +130,24 @@ def _data_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def steps_for(cfg: CfgNode, images: int, epochs: int = _EPOCHS) -> int:
-    """Return the steps of `epochs` over `images`, but at least 300 and at most 60,000."""
-    steps = math.ceil(epochs * images / cfg.SOLVER.IMS_PER_BATCH)
-    return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
-
-
 def train_or_test(
     cfg: CfgNode, args: argparse.Namespace, trainer_class: TrainerClass = SceneGraphTrainer
 ) -> None:
     """Train and test, resume, or only test, as the flags ask. Earlier results are kept."""
-    plan = plan_run(
-        cfg,
+    plan_of = partial(
+        plan_run,
         eval_only=args.eval_only,
         resume=args.resume,
         overwrite=args.overwrite,
         weights_given="MODEL.WEIGHTS" in args.opts[::2],
     )
-    run(plan, trainer_class)
+    is_own_data = not args.config_file and is_own_data_recipe(cfg)
+    if args.train_detector and not is_own_data:
+        raise InputError("--train-detector goes with --train, and with no config or other model")
+    if is_own_data and not args.eval_only:
+        train_on_own_data(cfg, _overrides(args), plan_of, trainer_class, args.train_detector)
+    else:
+        run(plan_of(cfg), trainer_class)
 
 
 def launch_script(main: Main, parser: argparse.ArgumentParser) -> None:

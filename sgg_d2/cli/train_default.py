@@ -17,6 +17,7 @@ from ..dataset import SceneGraphDataset
 from ..datasets.open import open_dataset
 from ..datasets.pooling import SharedNames, commonest_attributes
 from ..engine.calibration import calibrate
+from ..engine.planning import steps_for
 from ..engine.run import run_quietly
 from ..export.bundle import export_bundle
 from ..export.card import dataset_file_names, result_lines, trained_card
@@ -29,7 +30,6 @@ from ..saved.run_files import FINAL
 from ..transforms.renaming import ClassMapper, read_merges
 from ..utils.errors import InputError
 from .options import add_overrides, add_plugins
-from .train import steps_for
 
 _MOST_ATTRIBUTES = 100  # rarer ones have too few labels to be learned
 _MOST_REPEATS = 4  # of a set in one epoch; more would be learned by heart

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import MapDataset, build_detection_test_loader
+from detectron2.data import MapDataset
 from detectron2.data.build import trivial_batch_collator
+from detectron2.data.samplers import InferenceSampler
 from detectron2.utils import comm
 from torch.utils.data import ConcatDataset, DataLoader
 
@@ -20,6 +21,7 @@ from ..datasets.open import open_predictions
 from ..graph import SceneGraph
 from ..modeling.layout import model_layout
 from ..transforms.renaming import ClassMapper
+from ..utils.batches import default_batch_size
 from ..utils.errors import InputError
 from ..utils.files import digest
 from ..utils.images import image_size
@@ -145,7 +147,13 @@ def build_test_loader(cfg: CfgNode, name: str, vocabulary: Vocabulary, mode: str
         check_box_limit(dataset)
     records = DatasetDicts(dataset, list(dataset.positions.values()), detections, photos)
     workers = _workers(cfg) if layout.reads_pixels else 0
-    return build_detection_test_loader(records, mapper=mapper, num_workers=workers)
+    return DataLoader(
+        MapDataset(records, mapper),
+        batch_size=cfg.TEST.IMS_PER_BATCH or default_batch_size(cfg.MODEL.DEVICE != "cpu"),
+        sampler=InferenceSampler(len(records)),
+        num_workers=workers,
+        collate_fn=trivial_batch_collator,
+    )
 
 
 def _workers(cfg: CfgNode) -> int:

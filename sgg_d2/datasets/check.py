@@ -18,10 +18,11 @@ from ..utils.images import decode_with_orientation
 from ..utils.orientation import AS_STORED
 from ..utils.system import run_in_threads
 from ..vocabulary import KINDS
-from .doubts import misplaced_boxes, outside_boxes, spelling_groups
+from .doubts import count_unrelated_boxes, misplaced_boxes, outside_boxes, spelling_groups
 from .open import open_dataset
 
 MAIN_COUNTS = ("images", "boxes", "triplets", "attributes")
+UNRELATED_BOXES = "boxes in no triplet"
 
 
 class Problem(NamedTuple):
@@ -136,6 +137,7 @@ def _add_counts(result: Audit, place: str, graph: SceneGraph) -> None:
             "boxes": len(graph.boxes),
             "triplets": len(relations),
             "attributes": len(graph.attributes),
+            UNRELATED_BOXES: count_unrelated_boxes(graph),
             "images without boxes": not len(graph.boxes),
             "images without triplets": not len(relations),
             "repeated triplets": len(relations) - len(set(map(tuple, relations.tolist()))),

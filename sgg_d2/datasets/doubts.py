@@ -21,6 +21,7 @@ _PIXEL_TOLERANCE = 1.0
 _NORMALIZED_TOLERANCE = 1e-3
 _SAMPLED_IMAGES = 20
 _FEWEST_STRAY_BOXES = 3
+_FEWEST_UNRELATED = 0.05  # as a share of all boxes
 
 
 def warn_of_doubts(dataset: SceneGraphDataset) -> None:
@@ -72,3 +73,19 @@ def misplaced_boxes(dataset: SceneGraphDataset) -> str | None:
         f"{dataset.path}: {is_outside.sum():,} of {len(is_outside):,} sampled boxes leave their "
         f"images; {dataset.cause_of_stray_boxes}"
     )
+
+
+def are_unrelated_boxes_lacking(boxes: int, unrelated: int) -> bool:
+    """Return whether so few of a set's boxes are in no triplet that it lists only related ones."""
+    return unrelated < _FEWEST_UNRELATED * boxes
+
+
+def count_unrelated_boxes(graph: SceneGraph) -> int:
+    """Return how many of an image's boxes are in no triplet."""
+    return len(graph.boxes) - len(np.unique(graph.relations[:, :2]))
+
+
+def lacks_unrelated_boxes(dataset: SceneGraphDataset) -> bool:
+    """Return whether a dataset seems to list only the boxes that are in a triplet."""
+    counts = np.array([(len(x.boxes), count_unrelated_boxes(x)) for x in dataset.distinct()])
+    return are_unrelated_boxes_lacking(*counts.reshape(-1, 2).sum(axis=0))

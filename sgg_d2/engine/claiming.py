@@ -9,12 +9,14 @@ from detectron2.utils import comm
 
 from ..saved.checkpoint_file import tag_as_last
 from ..saved.run_files import (
+    BEST,
     CONFIG,
     FINAL,
     RECORD,
     RESULT_FILES,
     RESULTS,
     SECOND_CONFIG,
+    SUMMARIES,
     TAG,
     checkpoints_in,
     is_checkpoint_name,
@@ -83,7 +85,7 @@ def _result_files(plan: Plan) -> Iterator[Path]:
 
 def _clear_drafts(folder: Path, config: Path) -> None:
     checkpoints = [path for _, path in drafts_in(folder) if is_checkpoint_name(path.name)]
-    clear_abandoned_drafts([*checkpoints, config, folder / TAG, folder / RECORD])
+    clear_abandoned_drafts([*checkpoints, config, folder / BEST, folder / TAG, folder / RECORD])
 
 
 def _set_previous_run_aside(plan: Plan, config: Path, owned: set[Path]) -> None:
@@ -93,13 +95,14 @@ def _set_previous_run_aside(plan: Plan, config: Path, owned: set[Path]) -> None:
     """
     folder = Path(plan.cfg.OUTPUT_DIR)
     weights = Path(plan.cfg.MODEL.WEIGHTS)
-    checkpoints = checkpoints_in(folder)
+    checkpoints = [*checkpoints_in(folder), *filter(Path.exists, [folder / BEST])]
     start = next((x for x in checkpoints if x.resolve() == weights.resolve()), None)
     if start and plan.rewinds:
         checkpoints = [x for x in checkpoints if x.name > start.name]
     results = results_in(folder)
     others = [config, folder / TAG]
     others += owned & {folder / RESULTS / CONFIG, folder / RESULTS / SECOND_CONFIG}
+    others += owned & {folder / name for name in SUMMARIES}
     paths = [*checkpoints, *results, *filter(Path.exists, others)]
     if paths == [config] and _holds_config(config, plan):
         return  # the same run, stopped before its first checkpoint

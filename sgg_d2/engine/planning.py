@@ -1,10 +1,13 @@
 """Deciding, before a run begins, which weights it tests, resumes or starts from."""
 
 import logging
+import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 
@@ -23,6 +26,9 @@ from ..vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+_FEWEST_STEPS = 300
+_MOST_STEPS = 60_000
+
 
 @dataclass
 class Plan:
@@ -32,21 +38,25 @@ class Plan:
         cfg: the config with MODEL.WEIGHTS and the class counts filled in, so that the saved config
             describes exactly what ran.
         eval_only: test without training.
+        asks_to_resume: the flag --resume was given.
         resumes: MODEL.WEIGHTS is a checkpoint of this run, and training continues from it.
         rewinds: that checkpoint is an earlier one, which the user chose.
         named_weights: the weights that the user named with --resume, if they exist and are not
             the last checkpoint.
         overwrite: do not archive the files that the run replaces.
         vocabulary: the model's.
+        finish: becomes the trainer's attribute of that name.
     """
 
     cfg: CfgNode
     eval_only: bool = False
+    asks_to_resume: bool = False
     resumes: bool = False
     rewinds: bool = False
     named_weights: str = ""
     overwrite: bool = False
     vocabulary: Vocabulary | None = None
+    finish: Callable[[Any], None] | None = None
 
 
 def plan_run(
@@ -65,7 +75,7 @@ def plan_run(
     """
     check_config(cfg, eval_only)
     cfg = cfg.clone()
-    plan = Plan(cfg, eval_only, overwrite=overwrite)
+    plan = Plan(cfg, eval_only, asks_to_resume=resume, overwrite=overwrite)
     weights = cfg.MODEL.WEIGHTS
     # ImageNet weights are where training started, not something to test.
     is_model_file = bool(weights) and not is_timm_name(weights)
@@ -164,3 +174,9 @@ def has_trainable_parts(cfg: CfgNode) -> bool:
     """Return whether the model has anything to train: a relation loss or an unfrozen detector."""
     layout = model_layout(cfg)
     return _learns_relations(cfg) or (layout.backbone and not layout.frozen_detector)
+
+
+def steps_for(cfg: CfgNode, images: int, epochs: int = 10) -> int:
+    """Return the steps of `epochs` over `images`, but at least 300 and at most 60,000."""
+    steps = math.ceil(epochs * images / cfg.SOLVER.IMS_PER_BATCH)
+    return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)

@@ -107,6 +107,7 @@ def _train(trainer_class: TrainerClass, plan: Plan, hooks: Sequence[HookBase]) -
     cfg = plan.cfg
     trainer = trainer_class(cfg)
     trainer.register_hooks(list(hooks))
+    trainer.finish = plan.finish
     if plan.resumes:
         trainer.resume_from(cfg.MODEL.WEIGHTS)
         trainer.checkpointer.record_starting_weights(plan.named_weights)

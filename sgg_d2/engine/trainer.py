@@ -3,13 +3,14 @@
 import copy
 import logging
 import weakref
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer, EvalHook, HookBase, TrainerBase, create_ddp_model
+from detectron2.engine import DefaultTrainer, EvalHook, HookBase, PeriodicCheckpointer, TrainerBase, create_ddp_model
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
@@ -27,6 +28,7 @@ from ..checkpoint.load import load_model
 from ..checkpoint.vit_revision import with_vit_revision
 from ..data.build import build_test_loader, build_train_loader
 from ..evaluation import SceneGraphEvaluator
+from ..evaluation.batching import InFittingBatches
 from ..modeling import SceneGraphRCNN
 from ..modeling.backbones.vit import ViTBackbone
 from ..modeling.precision import in_precision, training_precision
@@ -39,12 +41,19 @@ from ..utils.system import uninterrupted
 from ..vocabulary import Vocabulary
 from .output_dir import results_folder
 from .step import TrainingStep
+from .validation import KeepBestWeights
 
 logger = logging.getLogger(__name__)
 
 
 class SceneGraphTrainer(DefaultTrainer):
-    """A DefaultTrainer that sizes its model from the data, loads strictly and tests each mode."""
+    """A DefaultTrainer that sizes its model from the data, loads strictly and tests each mode.
+
+    Attributes:
+        finish: If set, it is called with the trainer before the last step's weights are saved.
+    """
+
+    finish: Callable[["SceneGraphTrainer"], None] | None = None
 
     def __init__(self, cfg: CfgNode) -> None:
         # Not DefaultTrainer's, which needs GPUs for several processes and for mixed precision.
@@ -175,6 +184,7 @@ class SceneGraphTrainer(DefaultTrainer):
             for buffer in model.buffers():
                 torch.distributed.broadcast(buffer, 0)
         vocabulary = model.vocabulary
+        in_batches = InFittingBatches(model)
         results: dict[str, dict] = {}
         for index, name in enumerate(cfg.DATASETS.TEST):
             for mode in cfg.TEST.RELATION_MODES:
@@ -183,12 +193,20 @@ class SceneGraphTrainer(DefaultTrainer):
                 evaluator = evaluator or cls.build_evaluator(cfg, name, mode, vocabulary)
                 try:
                     with in_precision(cfg.TEST.PRECISION, cfg.MODEL.DEVICE):
-                        result = inference_on_dataset(model, loader, evaluator)
+                        result = inference_on_dataset(in_batches, loader, evaluator)
                 finally:
                     if isinstance(evaluator, SceneGraphEvaluator):
                         evaluator.close()
                 results.setdefault(name, {}).update(result)
         return next(iter(results.values())) if len(results) == 1 else results
+
+    def build_hooks(self) -> list[HookBase]:
+        """Return Detectron2's hooks, after those that settle the weights of the last step."""
+        validation = [KeepBestWeights(self.cfg)] if self.cfg.VALIDATION.DATASET else []
+        hooks = super().build_hooks()
+        saves_or_tests = [isinstance(x, (PeriodicCheckpointer, EvalHook)) for x in hooks]
+        place = saves_or_tests.index(True)
+        return [*hooks[:place], *validation, _Finish(), *hooks[place:]]
 
     def build_writers(self) -> list[EventWriter]:
         """Return Detectron2's writers, which here add nothing to a user's own metrics.json."""
@@ -259,6 +277,13 @@ class SceneGraphTrainer(DefaultTrainer):
     def _current_rates(self) -> list[float]:
         finished = self.scheduler.last_epoch >= self.max_iter
         return self.scheduler.base_lrs if finished else self.scheduler.get_lr()
+
+
+class _Finish(HookBase):
+    def after_step(self) -> None:
+        trainer = self.trainer
+        if trainer.finish and trainer.iter + 1 == trainer.max_iter:
+            trainer.finish(trainer)
 
 
 def _with_own_rate(groups: list[dict], part: nn.Module, rate: float) -> list[dict]:

@@ -94,6 +94,11 @@ class SceneGraphEvaluator(DatasetEvaluator):
             self._truth, vocabulary, self._protocol, self._mode, train=train, **self._scorer_options
         )
 
+    @property
+    def protocol(self) -> str:
+        """The name of the protocol that is in use."""
+        return self._protocol or self._truth.default_protocol
+
     def reset(self) -> None:
         """Forget all images, to begin a test."""
         self._scorer.reset()

@@ -14,6 +14,7 @@ from ..graph import SceneGraph
 from ..jobs.image_model import ImageInput
 from ..jobs.pipeline import Pipeline, PredictOptions, check_threshold
 from ..modeling.layout import model_layout
+from ..saved.model import configured_detector_name
 from ..transforms.renaming import ClassMapper, read_merges
 from ..transforms.selection import (
     NO_SUPPORTS,
@@ -113,7 +114,7 @@ class TorchPipeline(Pipeline):
             overrides=["MODEL.DEVICE", self.cfg.MODEL.DEVICE],
             classes=self._options.classes,
         )
-        self.detector = load_detector(settings.DETECTOR, options)
+        self.detector = load_detector(configured_detector_name(self.cfg), options)
         self.detector.optimize(self.cfg.TEST.PRECISION)
         self.add_classes(self.detector.vocabulary.objects)
 
@@ -154,7 +155,7 @@ class TorchPipeline(Pipeline):
 
     def source_paths(self) -> list[Path]:
         model = self.cfg.MODEL
-        sources = model.WEIGHTS, model.RELATION_BACKBONE.VIT.NAME, self.cfg.PREDICT.DETECTOR
+        sources = model.WEIGHTS, model.RELATION_BACKBONE.VIT.NAME, configured_detector_name(self.cfg)
         return [Path(source).expanduser() for source in sources if source]
 
     def prepare(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:

@@ -44,13 +44,14 @@ def model_vocabulary(
         if testing and saved_names:
             names[kind] = saved_names
             if kind == "objects" and model_layout(cfg).any_classes:
-                names[kind] += _test_only_classes(cfg, saved_names)
+                names[kind] += _test_only_classes(cfg, saved_names, cfg.DATASETS.TEST)
             continue
         data_vocabulary = _data_vocabulary(cfg, kind)
         data_names = getattr(data_vocabulary, kind)
         codes.update(data_vocabulary.codes)
         if kind == "objects" and not testing:
-            data_names += _test_only_classes(cfg, data_names)
+            scored_on = *cfg.DATASETS.TEST, cfg.VALIDATION.DATASET
+            data_names += _test_only_classes(cfg, data_names, scored_on)
         names[kind] = _training_names(cfg, kind, data_names, saved_names)
     return Vocabulary(**names, codes=codes)
 
@@ -84,18 +85,19 @@ def _training_names(
     return saved_names
 
 
-def _test_only_classes(cfg: CfgNode, known: Sequence[str]) -> tuple[str, ...]:
+def _test_only_classes(cfg: CfgNode, known: Sequence[str], datasets: Sequence[str]) -> tuple[str, ...]:
     """Return the object classes that occur only in the test sets, if the model will be given them.
 
     A model that reads class names takes all of them. Other models without a detector accept new
     classes only from a test file that declares no class list.
     """
     layout = model_layout(cfg)
-    is_given_labels = bool({"predcls", "forced"} & set(cfg.TEST.RELATION_MODES))
+    modes = {*cfg.TEST.RELATION_MODES, cfg.VALIDATION.MODE}
+    is_given_labels = bool({"predcls", "forced"} & modes)
     if not (layout.any_classes or (is_given_labels and not layout.detector)):
         return ()
     classes: set[str] = set()
-    for dataset in map(load_dataset, cfg.DATASETS.TEST):
+    for dataset in map(load_dataset, filter(None, datasets)):
         if layout.any_classes or not dataset.declares_vocabulary:
             classes.update(dataset.vocabulary.objects)
     return tuple(sorted(classes - set(known)))

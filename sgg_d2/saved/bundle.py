@@ -1,7 +1,7 @@
 """Model bundles: folders that hold all that a model needs. docs/bundles.md gives the format."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ VERSION = 1
 CONFIG = "config.yaml"
 NAMES = "vocabulary.json"
 WEIGHTS = "model.safetensors"
+DETECTOR = "detector"  # a bundle within the bundle
 CARD = "README.md"
 
 # These name files on the machine that made the bundle, so a bundle has them empty.
@@ -61,7 +62,7 @@ def check_bundle_target(folder: Path, overwrite: bool) -> None:
     clear_abandoned_drafts([folder.resolve()])
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    bundle_files = {CONFIG, NAMES, WEIGHTS, CARD}
+    bundle_files = {CONFIG, NAMES, WEIGHTS, CARD, *[DETECTOR] * is_bundle(folder / DETECTOR)}
     if not is_bundle(folder) or any(file.name not in bundle_files for file in folder.iterdir()):
         raise InputError(f"{folder} exists and holds more than a model bundle; choose another")
     if not overwrite:
@@ -76,6 +77,7 @@ def write_bundle(
     card: str,
     overwrite: bool = False,
     predicate_counts: Sequence[int] | None = None,
+    write_detector: Callable[[Path], None] | None = None,
 ) -> None:
     """Write a bundle to `folder`, which appears whole or not at all.
 
@@ -84,6 +86,7 @@ def write_bundle(
         card: The text of the bundle's README.
         overwrite: Replace an earlier bundle in that folder.
         predicate_counts: How often the training set had each predicate.
+        write_detector: Writes the model's own detector as a bundle, in the folder that it is given.
     """
     check_bundle_target(folder, overwrite)
     try:
@@ -96,6 +99,8 @@ def write_bundle(
             write_json(draft / NAMES, names | counts)
             _write_tensors(draft / WEIGHTS, state)
             shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors may keep it private
+            if write_detector:
+                write_detector(draft / DETECTOR)
     except OSError as error:
         error.filename = str(folder)
         raise

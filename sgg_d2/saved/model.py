@@ -27,6 +27,10 @@ SHIPPED_MODELS = {
 }
 SHIPPED_FOLDER = Path(__file__).resolve().parents[1] / "model_zoo/bundles"
 
+# A PREDICT.DETECTOR that was trained with the model, and lies in its run's folder or its bundle.
+OWN_DETECTOR = "own"
+OWN_DETECTOR_FOLDER = bundle.DETECTOR
+
 _FILE_SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".yaml")
 
 
@@ -144,3 +148,11 @@ def configured_weights(cfg: CfgNode) -> SavedModel | None:
     """Open MODEL.WEIGHTS. Return None if it is empty, or names only an ImageNet ResNet of timm."""
     weights = cfg.MODEL.WEIGHTS
     return read_model(weights) if weights and not is_timm_name(weights) else None
+
+
+def configured_detector_name(cfg: CfgNode) -> str:
+    """Return PREDICT.DETECTOR; or, for a model's own detector, the folder that it lies in."""
+    if cfg.PREDICT.DETECTOR != OWN_DETECTOR:
+        return cfg.PREDICT.DETECTOR
+    weights = Path(cfg.MODEL.WEIGHTS).absolute()
+    return str((weights if weights.is_dir() else weights.parent) / OWN_DETECTOR_FOLDER)

@@ -16,6 +16,8 @@ CONFIG = "config.yaml"
 SECOND_CONFIG = "run-config.yaml"  # the run's config, where CONFIG is the user's own file
 TAG = "last_checkpoint"
 FINAL = "model_final.pth"
+BEST = "model_best.pth"
+SUMMARIES = ("summary.txt", "summary.json")
 RESULTS = "inference"
 RESULT_FILES = ("predictions.jsonl", "metrics.json", "submission.csv")
 

@@ -82,7 +82,8 @@ class Calibration(nn.Module):
         for coefficients, (residual, counted) in zip(self.coefficients, cases):
             counted = counted & ((logits.blind + residual).sigmoid() > _LOWEST_CALIBRATED)
             inputs = torch.stack([logits.blind, residual, torch.ones_like(residual)], dim=2)
-            coefficients.copy_(_logistic_regression(inputs[counted], targets[counted]))
+            if counted.any():
+                coefficients.copy_(_logistic_regression(inputs[counted], targets[counted]))
 
 
 @torch.enable_grad()

@@ -1,0 +1,56 @@
+# What `sgg-d2 train --train-detector` trains: a small Faster R-CNN on an ImageNet ResNet-18.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: SceneGraphRCNN
+  WEIGHTS: timm/resnet18.a1_in1k
+  # The input that timm's weights expect.
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  BACKBONE:
+    NAME: build_resnet_fpn_backbone
+  RESNETS:
+    DEPTH: 18
+    RES2_OUT_CHANNELS: 64
+    STRIDE_IN_1X1: False
+    OUT_FEATURES: [res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res3, res4, res5]
+    OUT_CHANNELS: 64
+    NORM: GN
+  ANCHOR_GENERATOR:
+    SIZES: [[20, 32, 48], [64, 88, 112], [144, 192, 256], [300, 360, 440]]
+  RPN:
+    IN_FEATURES: [p3, p4, p5, p6]
+    PRE_NMS_TOPK_TRAIN: 500
+    PRE_NMS_TOPK_TEST: 500
+    POST_NMS_TOPK_TRAIN: 300
+    POST_NMS_TOPK_TEST: 200
+  ROI_HEADS:
+    NAME: SceneGraphROIHeads
+    IN_FEATURES: [p3, p4, p5]
+    BATCH_SIZE_PER_IMAGE: 64
+  ROI_BOX_HEAD:
+    NAME: FastRCNNConvFCHead
+    NUM_FC: 2
+    FC_DIM: 256
+    POOLER_RESOLUTION: 7
+    POOLER_SAMPLING_RATIO: 2
+    CLS_AGNOSTIC_BBOX_REG: True
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TRAIN: (320, 352, 384, 416, 448)
+  MAX_SIZE_TRAIN: 640
+  MIN_SIZE_TEST: 384
+  MAX_SIZE_TEST: 640
+DATALOADER:
+  NUM_WORKERS: 1
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 4
+  BASE_LR: 0.0005
+  WEIGHT_DECAY: 0.05
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 50
+  CHECKPOINT_PERIOD: 200
+  CHECKPOINTS_KEPT: 2
+SEED: 1

@@ -1,0 +1,21 @@
+# What `sgg-d2 train --train FILE` trains. The command sets the data and the number of steps.
+_BASE_: Base-OpenPairTransformer.yaml
+MODEL:
+  WEIGHTS: default
+  ROI_RELATION_HEAD:
+    PAIR_TRANSFORMER:
+      UNRELATED: all
+SOLVER:
+  BASE_LR: 0.001
+VALIDATION:
+  MODE: predcls
+  PROTOCOL: ap
+  FIGURE: triplet/pooled_AP
+PREDICT:
+  DETECTOR_SIZE: 480
+  DETECTOR_THRESHOLD: 0.9
+  BOX_THRESHOLD: 0.6
+  ATTRIBUTE_THRESHOLD: 0.5
+  MIN_DESCRIBED: 0.3
+  # Every triplet that reaches the threshold is shown, and training chooses that.
+  TOP_K: 0
