@@ -38,7 +38,6 @@ class Plan:
         cfg: the config with MODEL.WEIGHTS and the class counts filled in, so that the saved config
             describes exactly what ran.
         eval_only: test without training.
-        asks_to_resume: the flag --resume was given.
         resumes: MODEL.WEIGHTS is a checkpoint of this run, and training continues from it.
         rewinds: that checkpoint is an earlier one, which the user chose.
         named_weights: the weights that the user named with --resume, if they exist and are not
@@ -50,7 +49,6 @@ class Plan:
 
     cfg: CfgNode
     eval_only: bool = False
-    asks_to_resume: bool = False
     resumes: bool = False
     rewinds: bool = False
     named_weights: str = ""
@@ -75,7 +73,7 @@ def plan_run(
     """
     check_config(cfg, eval_only)
     cfg = cfg.clone()
-    plan = Plan(cfg, eval_only, asks_to_resume=resume, overwrite=overwrite)
+    plan = Plan(cfg, eval_only, overwrite=overwrite)
     weights = cfg.MODEL.WEIGHTS
     # ImageNet weights are where training started, not something to test.
     is_model_file = bool(weights) and not is_timm_name(weights)

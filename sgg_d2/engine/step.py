@@ -54,7 +54,12 @@ class TrainingStep(SimpleTrainer):
 
     last_finished: int | None = None
 
-    def __init__(self, model: Any, loader: Any, optimizer: Any, precision: str,
+    def __init__(
+        self,
+        model: Any,
+        loader: Any,
+        optimizer: Any,
+        precision: str,
         after_backward: Callable[[], None] = lambda: None,
     ) -> None:
         # Detectron2 would start the loader at once, before a resumed run has found its place.

@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer, EvalHook, HookBase, PeriodicCheckpointer, TrainerBase, create_ddp_model
+from detectron2.engine import (
+    DefaultTrainer,
+    EvalHook,
+    HookBase,
+    PeriodicCheckpointer,
+    TrainerBase,
+    create_ddp_model,
+)
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
@@ -68,10 +75,10 @@ class SceneGraphTrainer(DefaultTrainer):
         model = self.build_model(cfg)
         optimizer = self.build_optimizer(cfg, model)
         loader = self.build_train_loader(cfg)
-        run_hooks = partial(type(self).after_backward, weakref.proxy(self))
-        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision, run_hooks)
+        trainer = weakref.proxy(self)  # so that it is freed without waiting for the collector
+        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision, lambda: trainer.after_backward())
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
-        self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=weakref.proxy(self))
+        self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=trainer)
         self.cfg = cfg
         self.start_iter = 0
         self.max_iter = cfg.SOLVER.MAX_ITER

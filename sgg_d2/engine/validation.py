@@ -77,7 +77,9 @@ class KeepBestWeights(HookBase):
         figures = results[mode]
         key = cfg.VALIDATION.FIGURE or self._first_figure(evaluator.protocol, figures)
         check_choice("VALIDATION.FIGURE", key, figures)
-        logger.info(f"After {steps} steps, {key} on {cfg.VALIDATION.DATASET} is {figures[key]:.2f}.")
+        logger.info(
+            f"After {steps} steps, {key} on {cfg.VALIDATION.DATASET} is {figures[key]:.2f}."
+        )
         self.trainer.storage.put_scalar(f"validation/{key}", figures[key], smoothing_hint=False)
         # A resumed run may have been told to go by something else.
         goal = [cfg.VALIDATION.DATASET, mode, evaluator.protocol, key]

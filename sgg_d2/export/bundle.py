@@ -22,7 +22,9 @@ def export_bundle(
     assert vocabulary is not None
     cfg = with_class_counts(without_unused_plugins(cfg), vocabulary)
     state = model.state_dict()
-    write_detector = partial(_export_detector, cfg) if cfg.PREDICT.DETECTOR == OWN_DETECTOR else None
+    write_detector = (
+        partial(_export_detector, cfg) if cfg.PREDICT.DETECTOR == OWN_DETECTOR else None
+    )
     counts = model.predicate_counts
     write_bundle(folder, cfg, vocabulary, state, card, overwrite, counts, write_detector)
 

@@ -155,7 +155,11 @@ class TorchPipeline(Pipeline):
 
     def source_paths(self) -> list[Path]:
         model = self.cfg.MODEL
-        sources = model.WEIGHTS, model.RELATION_BACKBONE.VIT.NAME, configured_detector_name(self.cfg)
+        sources = (
+            model.WEIGHTS,
+            model.RELATION_BACKBONE.VIT.NAME,
+            configured_detector_name(self.cfg),
+        )
         return [Path(source).expanduser() for source in sources if source]
 
     def prepare(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def to_device(value: _Value, device: torch.device | str) -> _Value:
     collected = _map_tensors(collect, value, device)
     if not groups:
         return collected
-    moved = {}
+    moved: dict[int, Tensor] = {}
     for tensors in groups.values():
         moved.update(zip(map(id, tensors), _move_together(tensors, device)))
     return _map_tensors(lambda tensor: moved.get(id(tensor), tensor), collected, device)

@@ -85,7 +85,9 @@ def _training_names(
     return saved_names
 
 
-def _test_only_classes(cfg: CfgNode, known: Sequence[str], datasets: Sequence[str]) -> tuple[str, ...]:
+def _test_only_classes(
+    cfg: CfgNode, known: Sequence[str], datasets: Sequence[str]
+) -> tuple[str, ...]:
     """Return the object classes that occur only in the test sets, if the model will be given them.
 
     A model that reads class names takes all of them. Other models without a detector accept new

@@ -75,14 +75,15 @@ def prepare(cfg: CfgNode) -> PreparedData:
     train = load_dataset(cfg.DATASETS.TRAIN[0])
     val = load_dataset(cfg.DATASETS.TEST[0]) if cfg.DATASETS.TEST else train
     train_ids, val_ids = list(train.positions), list(val.positions)
-    if val is train:
-        train_ids, val_ids = hold_out(train_ids) if not cfg.DATASETS.TEST else (train_ids, val_ids)
+    if not cfg.DATASETS.TEST:
+        train_ids, val_ids = hold_out(train_ids)
     has_given_boxes = bool(cfg.DATASETS.DETECTION_FILES_TRAIN)
     labelled = folder / "train.jsonl", folder / "val.jsonl"
     if comm.is_main_process():
         claim_outputs(labelled, inputs=[*train.source_files(), *val.source_files()])
         names = _names_to_learn(cfg, train, val)
         for path, dataset, ids in zip(labelled, (train, val), (train_ids, val_ids)):
+            graphs: Iterable[SceneGraph]
             graphs = (dataset[dataset.positions[x]].with_vocabulary(names) for x in ids)
             # A file of detections refers to the photos as they are.
             graphs = graphs if has_given_boxes else _upright(graphs, path.with_suffix(""))
@@ -96,8 +97,10 @@ def prepare(cfg: CfgNode) -> PreparedData:
             complete[index] = _with_unrelated_boxes(cfg, path, (train, val)[index].path)
     used = {graph.names.objects[label] for graph in train for label in graph.labels}
     return PreparedData(
-        *complete,
-        *labelled,
+        train=complete[0],
+        val=complete[1],
+        labelled_train=labelled[0],
+        labelled_val=labelled[1],
         is_held_out=not cfg.DATASETS.TEST,
         val_is_train=val is train and val_ids == train_ids,
         added_boxes=complete[1] != labelled[1],
@@ -138,8 +141,8 @@ def _upright(graphs: Iterable[SceneGraph], folder: Path) -> Iterator[SceneGraph]
         with atomic_write(path) as file:
             image.save(file, "JPEG", quality=95)
         boxes = upright_boxes(graph.boxes, 1 if graph.normalized else size, orientation)
-        sizes = {"width": image.width, "height": image.height}
-        yield replace(graph, boxes=boxes, image_path=str(path), **sizes)
+        width, height = image.size
+        yield replace(graph, boxes=boxes, image_path=str(path), width=width, height=height)
 
 
 def detect_all(detector: Detector, dataset: Path, target: Path) -> SceneGraphDataset:

@@ -56,7 +56,9 @@ def choose_config(
     if last and not (eval_only and "MODEL.WEIGHTS" in overrides):
         weights = str(last)
     start = read_model(weights) if weights and not is_timm_name(weights) else None
-    other_keys = [x for x in overrides if x.startswith("MODEL.") and not x.startswith(_FITTING_KEYS)]
+    other_keys = [
+        x for x in overrides if x.startswith("MODEL.") and not x.startswith(_FITTING_KEYS)
+    ]
     if other_keys or (weights and _setting(start, f"{_HEAD}.NAME") != _METHOD):
         name = "Base-PairTransformer-R18.yaml" if has_photos else "Base-PairTransformer.yaml"
         if not last:

@@ -27,7 +27,9 @@ class Outcome:
     baseline: Choice
 
 
-def predicate_table(key: str, title: str, truth: SceneGraphDataset, outcome: Outcome) -> ResultTable:
+def predicate_table(
+    key: str, title: str, truth: SceneGraphDataset, outcome: Outcome
+) -> ResultTable:
     """Return each predicate's counts, precision, recall and F1, beside those of the baseline."""
     true_counts = _true_counts(truth)
     shown_counts = Counter(
@@ -81,7 +83,7 @@ def explanations(data: PreparedData) -> Iterator[str]:
     yield "precision is the share of the shown triplets that are true"
     yield "recall is the share of the true triplets that are shown"
     yield "Freq gives each two overlapping boxes the commonest predicate of their classes"
-    yield "weights and thresholds were chosen on these photos, so new ones will score a little lower"
+    yield "weights and thresholds were chosen on these photos, so new ones may score lower"
     if data.added_boxes:
         yield "the photos also have a detector's other boxes, which count as unrelated"
 

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..catalog import load_dataset
+from ..config.checks import check_config
 from ..config.loading import config_path, load_config
 from ..dataset import SceneGraphDataset
 from ..engine.output_dir import lock_output_dir
@@ -25,6 +26,8 @@ from .preparation import FOLDER, PreparedData, configured_detector, detect_all, 
 
 logger = logging.getLogger(__name__)
 
+Planner = Callable[[CfgNode], Plan]
+
 _DETECTOR_EPOCHS = 30
 # The user's settings that hold for the detector too.
 _SHARED_KEYS = ("MODEL.DEVICE", "SOLVER.MAX_ITER", "SOLVER.AMP", "INPUT.", "DATALOADER.NUM", "SEED")
@@ -33,7 +36,7 @@ _SHARED_KEYS = ("MODEL.DEVICE", "SOLVER.MAX_ITER", "SOLVER.AMP", "INPUT.", "DATA
 def train_on_own_data(
     cfg: CfgNode,
     overrides: dict[str, Any],
-    plan_of: Callable[[CfgNode], Plan],
+    plan_of: Planner,
     trainer_class: TrainerClass,
     train_detector: bool,
 ) -> None:
@@ -49,14 +52,14 @@ def train_on_own_data(
     cfg.defrost()
     if "PREDICT.DETECTOR" in overrides:  # these were chosen for the default model's detector
         _unless_set(cfg, overrides, DETECTOR_SIZE=0, DETECTOR_THRESHOLD=0.0)
-    plan = plan_of(cfg)  # this finds most faults before anything takes time
+    check_config(cfg, eval_only=False)  # before anything that takes time
     folder = Path(cfg.OUTPUT_DIR)
     if comm.is_main_process():
         _check_folder(folder)
     data = prepare(cfg)
     detections = None
     if train_detector:
-        detections = _train_detector(cfg, overrides, data, plan)
+        detections = _train_detector(cfg, overrides, data, plan_of)
         cfg.PREDICT.DETECTOR = OWN_DETECTOR
         _unless_set(cfg, overrides, DETECTOR_SIZE=0)
     cfg.DATASETS.TRAIN = (str(data.train),)
@@ -89,7 +92,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _train_detector(
-    cfg: CfgNode, overrides: dict[str, Any], data: PreparedData, plan: Plan
+    cfg: CfgNode, overrides: dict[str, Any], data: PreparedData, plan_of: Planner
 ) -> SceneGraphDataset:
     """Train the detector, and return its boxes on the validation photos."""
     if data.train != data.labelled_train:
@@ -109,7 +112,7 @@ def _train_detector(
     own.SOLVER.WARMUP_ITERS = min(own.SOLVER.WARMUP_ITERS, own.SOLVER.MAX_ITER // 6)
     if comm.is_main_process():
         print(f"Training the detector for {own.SOLVER.MAX_ITER:,} steps.", flush=True)
-    run(plan_run(own, resume=plan.asks_to_resume, overwrite=plan.overwrite), quiet=True)
+    run(plan_of(own), quiet=True)
 
     trained = cfg.clone()
     trained.PREDICT.DETECTOR = str(folder)

@@ -23,7 +23,13 @@ def _pyramid():
 
 
 def _windowed(kind, **backbone):
-    sizes = {"model_type": kind, "image_size": 128, "patch_size": 8, "out_indices": [1], **_TRANSFORMER}
+    sizes = {
+        "model_type": kind,
+        "image_size": 128,
+        "patch_size": 8,
+        "out_indices": [1],
+        **_TRANSFORMER,
+    }
     return {"backbone_config": sizes | backbone, "group_detr": 1, **_DECODER, **LABELS}
 
 
@@ -55,7 +61,8 @@ KINDS = {
     ),
     "lw_detr": lambda: (
         hf.LwDetrConfig(
-            projector_scale_factors=[1.0], **_windowed("lw_detr_vit", pretrain_image_size=128, num_windows=4)
+            projector_scale_factors=[1.0],
+            **_windowed("lw_detr_vit", pretrain_image_size=128, num_windows=4),
         ),
         hf.DeformableDetrImageProcessor(**_SQUARE),
     ),
