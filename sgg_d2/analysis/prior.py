@@ -108,6 +108,34 @@ def count_sparse_prior(
     return SparsePrior(shape, entries[order], values[order].astype(np.float32))
 
 
+def count_overlapping_prior(graphs: Iterable[SceneGraph], vocabulary: Vocabulary) -> np.ndarray:
+    """Do what `count_prior` does for only the pairs that overlap, as Tang et al.'s code does.
+
+    Boxes that touch overlap as a triplet, but not as an unrelated pair. An image in which no two
+    boxes overlap counts all its pairs as unrelated ones.
+    """
+    classes = len(vocabulary.objects)
+    counts = np.zeros((classes, classes, len(vocabulary.predicates) + 1), dtype=np.float32)
+    counts[:, :, -1] = 1
+    for graph in graphs:
+        boxes = graph.boxes
+        sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:])
+        sides -= np.maximum(boxes[:, None, :2], boxes[:, :2])
+        shared_side = sides.min(axis=2)
+        relations = graph.relations
+        last_pixel = 0 if graph.normalized else 1
+        relations = relations[shared_side[relations[:, 0], relations[:, 1]] + last_pixel > 0]
+        if not len(relations):
+            continue
+        np.add.at(counts, (*graph.labels[relations[:, :2]].T, relations[:, 2]), 1)
+        is_pair = ~np.eye(len(boxes), dtype=bool)
+        overlaps = is_pair & (shared_side > 0)
+        pairs = np.argwhere(overlaps if overlaps.any() else is_pair)
+        np.add.at(counts, (*graph.labels[pairs].T, -1), 1)
+    counts /= counts.sum(axis=2, keepdims=True)
+    return counts
+
+
 def from_paper_layout(table: np.ndarray) -> np.ndarray:
     """Convert the paper's (C + 1, C + 1, K + 1) table, with each background first, to a prior."""
     return np.roll(table[1:, 1:], -1, axis=2)

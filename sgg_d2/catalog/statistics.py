@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode, configurable
 
-from ..analysis.prior import SparsePrior, count_sparse_prior, read_prior
+from ..analysis.prior import SparsePrior, count_overlapping_prior, count_sparse_prior, read_prior
 from ..datasets.builtin import find_file
 from ..graph import SceneGraph
 from ..transforms.adjustment import count_predicates
@@ -74,12 +74,20 @@ class TrainingStatistics:
         logger.info(f"Counting the frequency prior on {abbreviate(self._datasets)}.")
         return count_sparse_prior(self._graphs(), self._vocabulary, legacy=self._legacy)
 
+    @cached_property
+    def overlapping_prior(self) -> np.ndarray:
+        """The (C, C, K + 1) prior of the pairs that overlap, as Tang et al.'s code counts it."""
+        if self._prior_file or not self._datasets:
+            return self.prior
+        logger.info(f"Counting the prior of overlapping pairs on {abbreviate(self._datasets)}.")
+        return count_overlapping_prior(self._graphs(), self._vocabulary)
+
     def count_predicates(self) -> list[int]:
         """Count how often the training sets have each predicate, and keep the counts."""
         if not self._datasets:
             raise InputError(
-                "TEST.LOGIT_ADJUSTMENT needs the predicates' frequencies, which these weights "
-                "lack; name their training set in DATASETS.TRAIN"
+                "TEST.LOGIT_ADJUSTMENT and LOSS_REWEIGHTING need the predicates' frequencies, which "
+                "these weights lack; name their training set in DATASETS.TRAIN"
             )
         counts = count_predicates(map(load_dataset, self._datasets), self._vocabulary).tolist()
         self.predicate_counts = counts

@@ -94,6 +94,7 @@ def _starting_state(model: SceneGraphRCNN, saved: SavedModel | None, cfg: CfgNod
             state |= _timm_state(model, "relation_backbone", name, cfg)
         else:
             state |= _backbone_copy(state, needed, has_detector_backbone=model.backbone is not None)
+    state = _box_head_copies(model, state, needed) | state
 
     with located(weights or cfg.MODEL.RELATION_BACKBONE.WEIGHTS):
         if weights and not state.keys() & (needed.keys() | sparse_keys(model)):
@@ -102,6 +103,20 @@ def _starting_state(model: SceneGraphRCNN, saved: SavedModel | None, cfg: CfgNod
         check_shapes(misshaped, state, needed)
         check_resnet_depths(model, state, needed)
     return state
+
+
+def _box_head_copies(model: SceneGraphRCNN, state: State, needed: State) -> State:
+    """Return the detector's box head under the keys of the layers that start as its copies."""
+    head = model.roi_heads.relation_head
+    source = "roi_heads.box_head."
+    box_head = {key.removeprefix(source): x for key, x in state.items() if key.startswith(source)}
+    copies = {
+        f"roi_heads.relation_head.predictor.{part}.{key}": tensor
+        for part in (head.predictor.starts_as_box_head if head else ())
+        for key, tensor in box_head.items()
+    }
+    fits = copies.keys() <= needed.keys() and not misshaped_keys(copies, needed)
+    return copies if fits else {}
 
 
 def _saved_state(model: SceneGraphRCNN, saved: SavedModel, needed: State) -> State:
@@ -187,10 +202,9 @@ def _fill_word_vectors(
     if not embeddings:
         logger.warning(f"{path} is unused: the model has no fresh class embedding.")
         return
-    names = vocabulary.objects
-    words = {word for embedding in embeddings for row in embedding.words(names) for word in row}
+    names = {embedding: getattr(vocabulary, embedding.kind) for embedding in embeddings}
+    words = {word for x in embeddings for row in x.words(names[x]) for word in row}
     vectors = read_word_vectors(path, words, embeddings[0].embedding_dim)
-    for embedding in embeddings:
-        unknown = embedding.fill_words(names, vectors)
+    unknown = dict.fromkeys(name for x in embeddings for name in x.fill_words(names[x], vectors))
     if unknown:
         logger.warning(f"{path} has no vector for {abbreviate(unknown)}; those start at random.")

@@ -37,6 +37,9 @@ def add_sgg_config(cfg: CfgNode) -> None:
     cfg.TEST.LOGIT_ADJUSTMENT = 0.0
     # 0 keeps every pair, whatever its score.
     cfg.TEST.TRIPLETS_PER_IMAGE = 100
+    # In predcls and sgcls, rank as PE-Net's evaluator does: pairs that coincide get different
+    # predicates.
+    cfg.TEST.PAIR_NMS = False
     # Of the arithmetic in testing and predicting: "float32", "float16" or "bfloat16".
     cfg.TEST.PRECISION = "float32"
     # Images in a batch of each process. 0 means 1 on a CPU, and 8 on a GPU.
@@ -92,7 +95,7 @@ def _add_predict(cfg: CfgNode) -> None:
 
 def _add_detection_filter(cfg: CfgNode) -> None:
     node = cfg.MODEL.DETECTION_FILTER = CfgNode()
-    # "per_class", as in Detectron2; "per_box", VinVL's; or "class_agnostic".
+    # "per_class", as in Detectron2; "per_box", VinVL's; "class_agnostic"; or "tang".
     node.NAME = "per_class"
     # Go under MODEL.ROI_HEADS.SCORE_THRESH_TEST to reach this many.
     node.MIN_DETECTIONS = 0
@@ -149,7 +152,8 @@ def _add_relation_head(cfg: CfgNode) -> None:
     node.NAME = "RelDN"
     # Not counting "no relation". The trainer sets it from the data.
     node.NUM_PREDICATES = 0
-    # The boxes that relations are learned on: "detector", "file" or "truth".
+    # The boxes that relations are learned on: "detector", "file", "truth", or "classified", which
+    # are the true boxes with the detector's classes.
     node.TRAIN_BOXES = "detector"
     # False trains the model's detector and attribute head along with the relations.
     node.FREEZE_DETECTOR = True
@@ -177,7 +181,34 @@ def _add_relation_head(cfg: CfgNode) -> None:
     node.POSITIVE_FRACTION = 0.25
     # After sampling, add the true boxes as objects without pairs.
     node.APPEND_TRUE_BOXES = False
+    # Weigh each predicate's loss by its training frequency to minus this power.
+    node.LOSS_REWEIGHTING = 0.0
     _add_predictors(node)
+    _add_tang_predictors(node)
+
+
+def _add_tang_predictors(node: CfgNode) -> None:
+    # For Transformer, VCTree and PENet.
+    node.TANG = CfgNode()
+    # The width of an object's context.
+    node.TANG.DIM = 512
+    node.TANG.EMBED_DIM = 200
+    # Pool a union box from every feature map, and merge the results with a convolution.
+    node.TANG.UNION_FROM_ALL_LEVELS = True
+    # If not 0, Transformer and VCTree take a pair's vector to this width before they gate it.
+    node.TANG.PRODUCT_DIM = 0
+
+    node.TRANSFORMER = CfgNode()
+    node.TRANSFORMER.OBJECT_LAYERS = 4
+    node.TRANSFORMER.EDGE_LAYERS = 2
+    node.TRANSFORMER.HEADS = 8
+    # Of all heads together.
+    node.TRANSFORMER.KEY_DIM = 512
+    node.TRANSFORMER.VALUE_DIM = 512
+    node.TRANSFORMER.INNER_DIM = 2048
+
+    node.PENET = CfgNode()
+    node.PENET.PROTOTYPE_DIM = 2048
 
 
 def _add_predictors(node: CfgNode) -> None:
@@ -209,7 +240,7 @@ def _add_predictors(node: CfgNode) -> None:
     node.MOTIFS.POSITION_DIM = 128
     # Training keeps this many of an image's best boxes.
     node.MOTIFS.BOXES_TRAIN = 64
-    # A GloVe text file that the class embeddings start from. With "", they start at random.
+    # A GloVe text file that any head's class embeddings start from. With "", they are random.
     node.MOTIFS.WORD_VECTORS = ""
 
     node.PAIR_TRANSFORMER = CfgNode()

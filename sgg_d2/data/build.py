@@ -45,7 +45,7 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
         mapper: By default, `SceneGraphMapper(cfg, True)`.
     """
     train_boxes = cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES if cfg.MODEL.RELATION_ON else None
-    if train_boxes == "detector" and not model_layout(cfg).detector:
+    if train_boxes in ("detector", "classified") and not model_layout(cfg).detector:
         raise InputError('this model has no detector; set TRAIN_BOXES to "truth" or "file"')
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty")
@@ -61,7 +61,7 @@ def build_train_loader(cfg: CfgNode, mapper: SceneGraphMapper | None = None) -> 
         graphs = checked_classes(dataset, mapper.vocabulary)
         graphs = checked_images(cfg, dataset, graphs, photos)
         of_set = list(map(_summary, graphs))
-        if train_boxes == "truth":
+        if train_boxes in ("truth", "classified"):
             check_box_limit(dataset)
         keeps_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
         rows = [row for row, summary in enumerate(of_set) if summary.boxes or keeps_empty]
@@ -99,6 +99,7 @@ class _Summary(NamedTuple):
     triplets: int
     is_wide: bool
     digest: bytes
+    predicates: frozenset[str]
 
 
 def _summary(graph: SceneGraph) -> _Summary:
@@ -106,7 +107,8 @@ def _summary(graph: SceneGraph) -> _Summary:
     content = digest([ascii(graph.image_id).encode(), *(x.tobytes() for x in arrays)])
     size = (graph.width, graph.height) if graph.width else image_size(graph.image_path or b"")
     is_wide = size is not None and (size[0] or 0) > (size[1] or 0)
-    return _Summary(len(graph.boxes), len(graph.predicates), is_wide, content.encode())
+    predicates = frozenset(graph.names.predicates[i] for i in graph.predicates)
+    return _Summary(len(graph.boxes), len(graph.predicates), is_wide, content.encode(), predicates)
 
 
 def _training_order(cfg: CfgNode, records: Any, summaries: list[_Summary]) -> TrainingOrder:
@@ -118,7 +120,7 @@ def _training_order(cfg: CfgNode, records: Any, summaries: list[_Summary]) -> Tr
         )
     grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     return TrainingOrder(
-        sampler_of_seed(cfg, records),
+        sampler_of_seed(cfg, records, [summary.predicates for summary in summaries]),
         batch_size=cfg.SOLVER.IMS_PER_BATCH // processes,
         groups=np.array([grouping and summary.is_wide for summary in summaries]),
         digest=digest(summary.digest for summary in summaries),

@@ -1,12 +1,15 @@
 """The order in which a run draws its training images, which a resumed run can go on with."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
 from detectron2.data.samplers import (
     RandomSubsetTrainingSampler,
@@ -23,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 SamplerOfSeed = Callable[[int], Iterable[int]]
 
+_STOCK_SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "RandomSubsetTrainingSampler")
+_BY_PREDICATE = "RarePredicateSampler"
+
 
 class Draw(NamedTuple):
     """One use of a training image: its index, and what decides its augmentation."""
@@ -31,12 +37,36 @@ class Draw(NamedTuple):
     entropy: tuple[int, ...]
 
 
-def sampler_of_seed(cfg: CfgNode, dataset: Any) -> SamplerOfSeed:
-    """Return the function that builds Detectron2's DATALOADER.SAMPLER_TRAIN, given a seed."""
+def predicate_repeat_factors(predicates: Sequence[Set[str]], threshold: float) -> list[float]:
+    """Return how often each image is drawn in an epoch, given the predicates that each has.
+
+    That is sqrt(threshold / f) and at least 1, where f is the share of the images that have the
+    image's rarest predicate.
+    """
+    counts = Counter(name for names in predicates for name in names)
+    rarest = [min((counts[name] for name in names), default=math.inf) for names in predicates]
+    return [max(math.sqrt(threshold * len(predicates) / count), 1.0) for count in rarest]
+
+
+def sampler_of_seed(cfg: CfgNode, dataset: Any, predicates: Sequence[Set[str]]) -> SamplerOfSeed:
+    """Return the function that builds DATALOADER.SAMPLER_TRAIN, given a seed.
+
+    Args:
+        dataset: The training set's dicts.
+        predicates: The names of each image's predicates.
+    """
     node = cfg.DATALOADER
-    names = ("TrainingSampler", "RepeatFactorTrainingSampler", "RandomSubsetTrainingSampler")
-    check_choice("DATALOADER.SAMPLER_TRAIN", node.SAMPLER_TRAIN, names)
+    check_choice("DATALOADER.SAMPLER_TRAIN", node.SAMPLER_TRAIN, (*_STOCK_SAMPLERS, _BY_PREDICATE))
+    if node.SAMPLER_TRAIN == _BY_PREDICATE:
+        repeats = torch.tensor(predicate_repeat_factors(predicates, node.REPEAT_THRESHOLD))
+        if repeats.max() == 1:
+            logger.warning(f"{_BY_PREDICATE} repeats no image; raise DATALOADER.REPEAT_THRESHOLD.")
+        return lambda seed: RepeatFactorTrainingSampler(repeats, seed=seed)
     if node.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        if cfg.MODEL.RELATION_ON:
+            logger.warning(
+                f"{node.SAMPLER_TRAIN} balances object classes. For predicates, use {_BY_PREDICATE}."
+            )
         count_repeats = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
         repeats = count_repeats(dataset, node.REPEAT_THRESHOLD)
         return lambda seed: RepeatFactorTrainingSampler(repeats, seed=seed)

@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from functools import partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,9 @@ from .step import TrainingStep
 from .validation import KeepBestWeights
 
 logger = logging.getLogger(__name__)
+
+# Detectron2 has the first two, and its "norm" is that of each parameter alone.
+_CLIP_TYPES = ("value", "norm", "full_model")
 
 
 class SceneGraphTrainer(DefaultTrainer):
@@ -124,8 +128,15 @@ class SceneGraphTrainer(DefaultTrainer):
         options = {"fused": True}
         if solver.OPTIMIZER == "SGD":
             options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
-        optimizer = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
-        return optimizer(groups, lr=solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, **options)
+        options.update(lr=solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY)
+        optimizer_class = getattr(torch.optim, solver.OPTIMIZER)
+        clipping = solver.CLIP_GRADIENTS
+        check_choice("SOLVER.CLIP_GRADIENTS.CLIP_TYPE", clipping.CLIP_TYPE, _CLIP_TYPES)
+        if not (clipping.ENABLED and clipping.CLIP_TYPE == "full_model"):
+            return maybe_add_gradient_clipping(cfg, optimizer_class)(groups, **options)
+        optimizer = optimizer_class(groups, **options)
+        optimizer.register_step_pre_hook(partial(_clip_whole_gradient, clipping))
+        return optimizer
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
@@ -291,6 +302,11 @@ class _Finish(HookBase):
         trainer = self.trainer
         if trainer.finish and trainer.iter + 1 == trainer.max_iter:
             trainer.finish(trainer)
+
+
+def _clip_whole_gradient(clipping: CfgNode, optimizer: Any, *_: Any) -> None:
+    parameters = [x for group in optimizer.param_groups for x in group["params"]]
+    nn.utils.clip_grad_norm_(parameters, clipping.CLIP_VALUE, clipping.NORM_TYPE)
 
 
 def _with_own_rate(groups: list[dict], part: nn.Module, rate: float) -> list[dict]:

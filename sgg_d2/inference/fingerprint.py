@@ -13,6 +13,8 @@ from ..utils.files import digest
 # out of a fingerprint while they have those values, so that older jobs can still be resumed.
 _LATER_KEYS = {
     "MODEL.ROI_ATTRIBUTE_HEAD.MIN_DESCRIBED": 0.0,
+    "MODEL.ROI_RELATION_HEAD.LOSS_REWEIGHTING": 0.0,
+    "TEST.PAIR_NMS": False,
     "TEST.PRECISION": "float32",
     VIT_KEYS: {"NAME": "facebook/dinov2-small", "REVISION": "", "SIZE": 224, "LR_FACTOR": 0.0},
 }
@@ -24,6 +26,9 @@ def model_fingerprint(cfg: CfgNode, saved: SavedModel) -> dict[str, Any]:
     cfg.defrost()
     cfg.MODEL.WEIGHTS = cfg.MODEL.DEVICE = ""
     del cfg.TEST["IMS_PER_BATCH"]
+    head = cfg.MODEL.ROI_RELATION_HEAD
+    if head.NAME not in ("Transformer", "VCTree", "PENet"):  # their keys came later too
+        del head["TANG"], head["TRANSFORMER"], head["PENET"]
     for key, neutral_value in _LATER_KEYS.items():
         *parents, name = key.split(".")
         node = cfg

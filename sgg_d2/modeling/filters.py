@@ -14,8 +14,8 @@ from ..structures import first_occurrences
 from ..utils.errors import InputError, check_choice
 from .boxes import nms_by_class, to_exclusive
 
-# The paper's code numbers these filters 0, 1 and 2.
-FILTERS = ("per_class", "per_box", "class_agnostic")
+# The paper's code numbers the first three 0, 1 and 2.
+FILTERS = ("per_class", "per_box", "class_agnostic", "tang")
 _PER_BOX_IOU = 0.3
 _MAX_HALVINGS = 10
 
@@ -24,13 +24,14 @@ _MAX_HALVINGS = 10
 class DetectionFilter:
     """Applies a score threshold, NMS, and limits on the number of detections.
 
-    The three kinds differ on purpose, because each reproduces one filter of the paper's code.
+    The kinds differ on purpose, because each reproduces one filter of published code.
 
     Attributes:
         kind: one of FILTERS; see also docs/detectors.md.
             "per_class": NMS within each class. A proposal can give several detections.
             "per_box": NMS within each class, and then each proposal takes its best surviving class.
             "class_agnostic": each proposal takes its best class, and then one NMS runs over all.
+            "tang": as "per_box", but with `nms_thresh`, no `min_count`, and in the proposals' order.
         score_thresh: the score that a detection needs, unless fewer than `min_count` reach it.
         nms_thresh: the IoU of NMS. "per_box" ignores it, and always uses 0.3.
         min_count: the number of detections to reach, if possible, by accepting lower scores.
@@ -86,6 +87,7 @@ class DetectionFilter:
             "per_class": self._nms_in_each_class,
             "per_box": self._nms_then_best_class,
             "class_agnostic": self._best_class_then_nms,
+            "tang": self._best_classes_in_order,
         }
         return methods[self.kind](probs, boxes)
 
@@ -114,6 +116,15 @@ class DetectionFilter:
             if len(detections) >= self.min_count:
                 break
         return self._apply_threshold_and_limits(detections, probs)
+
+    def _best_classes_in_order(self, probs: Tensor, boxes: Tensor) -> Tensor:
+        """Filter as Tang et al.'s code does, which also keeps any that tie with the last one."""
+        detections = self._nms(probs > self.score_thresh, probs, boxes, self.nms_thresh)
+        detections = detections[first_occurrences(detections[:, 0])[0]]
+        scores = probs[detections.unbind(1)]
+        if len(best := scores[: self._limit]):
+            detections = detections[scores >= best[-1]]
+        return detections[detections[:, 0].argsort()]
 
     def _best_class_then_nms(self, probs: Tensor, boxes: Tensor) -> Tensor:
         """Give each proposal its best class, and run one NMS that ignores the classes."""

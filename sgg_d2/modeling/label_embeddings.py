@@ -102,6 +102,8 @@ def _load_text_model(name: str) -> tuple[Any, Any]:
 class ClassEmbedding(nn.Embedding):
     """A learned row for each object class and one more. A new run can start it from GloVe."""
 
+    kind = "objects"
+
     def __init__(self, num_classes: int, dim: int, last_word: str = "") -> None:
         """`last_word` is what the last row stands for, if it is a word."""
         super().__init__(num_classes + 1, dim)
@@ -121,5 +123,20 @@ class ClassEmbedding(nn.Embedding):
         known_words = [[word for word in row if word in vectors] for row in self.words(names)]
         for row, words in zip(self.weight, known_words):
             if words:
-                row.copy_(torch.from_numpy(vectors[words[0]]))
+                row.copy_(torch.from_numpy(self._vector_of(words, vectors)))
         return [name for name, words in zip(names, known_words) if not words]
+
+    def _vector_of(self, known_words: list[str], vectors: Mapping[str, np.ndarray]) -> np.ndarray:
+        return vectors[known_words[0]]
+
+
+class PredicateEmbedding(ClassEmbedding):
+    """The same for predicates. One of several words starts from the mean of their vectors."""
+
+    kind = "predicates"
+
+    def words(self, names: Sequence[str]) -> list[list[str]]:
+        return [re.split(r"[\s_]+", name.lower()) for name in names]
+
+    def _vector_of(self, known_words: list[str], vectors: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.mean([vectors[word] for word in known_words], axis=0)

@@ -10,7 +10,7 @@ from .backbones.vit import VIT_BACKBONE
 from .registries import lookup, meta_architecture
 from .relation.predictor import RelationPredictor, predictor_class
 
-TRAIN_BOXES = ("detector", "file", "truth")
+TRAIN_BOXES = ("detector", "file", "truth", "classified")
 
 
 @dataclass(frozen=True)

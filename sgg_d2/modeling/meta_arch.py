@@ -15,6 +15,7 @@ from detectron2.modeling import (
     build_backbone,
     build_proposal_generator,
 )
+from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
 from detectron2.structures import ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import nn
@@ -78,7 +79,8 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
             relation_pixel_mean, relation_pixel_std, relation_swaps_channels: How that backbone's
                 input differs from the detector's.
             train_boxes: Relations are learned on the boxes of the "detector", on those given in
-                the input ("file"), or on the "truth".
+                the input ("file"), on the "truth", or on the true boxes as the detector has
+                "classified" them.
             freeze_detector: Train the relation stage alone.
             test_proposals: How many proposals a detector in training turns into detections.
             legacy: Use the box arithmetic of the paper's code.
@@ -198,7 +200,8 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
         trains_boxes = heads.has_box_branch and not self.freeze_detector
         trains_attributes = heads.attribute_head is not None and not self.freeze_detector
         detects = stage is not None and self.train_boxes == "detector"
-        runs_box_head = trains_boxes or trains_attributes or detects
+        classifies = stage is not None and self.train_boxes == "classified"
+        runs_box_head = trains_boxes or trains_attributes or detects or classifies
         images, features = self._detector_maps(batched_inputs, stage, runs_box_head)
 
         losses: Losses = {}
@@ -227,7 +230,16 @@ class SceneGraphRCNN(NamedModel, GeneralizedRCNN):
             given = to_device([x["given_instances"] for x in inputs], self.device)
             return [complete_detections(x, num_classes) for x in given]
         with torch.no_grad(), inference_context(self):
-            return self.roi_heads.detect(features, [x[: self.test_proposals] for x in proposals])
+            if self.train_boxes == "classified":
+                given = [Instances(x.image_size, pred_boxes=x.gt_boxes) for x in truth]
+                classified = self.roi_heads.classify(features, given)
+                for x, true in zip(classified, truth):
+                    x.pred_boxes = true.gt_boxes  # classifying may have clipped them
+                return [complete_detections(x, num_classes) for x in classified]
+            proposals = [x[: self.test_proposals] for x in proposals]
+            if self.roi_heads.relation_head.predictor.adds_true_proposals:
+                proposals = add_ground_truth_to_proposals([x.gt_boxes for x in truth], proposals)
+            return self.roi_heads.detect(features, proposals)
 
     def inference(
         self,

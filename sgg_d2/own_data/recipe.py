@@ -23,7 +23,7 @@ _METHOD = "OpenPairTransformer"
 # With any other key under MODEL, the user builds a model that the default's weights do not fit.
 _FITTING_KEYS = (
     *("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.ATTRIBUTE_ON", "MODEL.RELATION_BACKBONE.CACHE_MB"),
-    *(f"{_HEAD}.RANKING", f"{_HEAD}.PAIR_TRANSFORMER.UNRELATED", f"{_HEAD}.DEBIAS"),
+    *(f"{_HEAD}.RANKING", f"{_HEAD}.PAIR_TRANSFORMER.UNRELATED", f"{_HEAD}.LOSS_REWEIGHTING"),
     VIT_KEYS,
 )
 _SEVERAL_PREDICATES = 0.05  # with more of such pairs, two predicates are ranked for each

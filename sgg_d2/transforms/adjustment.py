@@ -16,11 +16,11 @@ from ..vocabulary import Vocabulary
 MAX_STRENGTH = 5.0
 
 
-def check_strength(strength: float) -> float:
+def check_strength(strength: float, what: str = "the logit adjustment") -> float:
     """Return `strength`, or raise an InputError if it is not from 0 to MAX_STRENGTH."""
     if not 0 <= strength <= MAX_STRENGTH:
         raise InputError(
-            f"the logit adjustment is {brief(strength)}, and must be from 0 to {MAX_STRENGTH:g}"
+            f"{what} is {brief(strength)}, and must be from 0 to {MAX_STRENGTH:g}"
         )
     return strength
 
@@ -42,6 +42,17 @@ def count_predicates(
                 new_ids = graph.names.positions_in(vocabulary, "predicates")
             np.add.at(counts, new_ids[graph.predicates], 1)
     return counts[:-1]
+
+
+def loss_weights(counts: Sequence[int], power: float) -> np.ndarray:
+    """Return (K + 1,) weights of the loss, in proportion to each predicate's count ** -power.
+
+    Their mean over the training triplets is 1, as is the last, for "no relation". So they shift
+    weight among the predicates, and leave the balance of related and unrelated pairs alone.
+    """
+    factors = adjustment_factors(counts, power)[:-1]
+    mean = np.average(factors, weights=counts) if any(counts) else 1.0
+    return np.append(factors / mean, 1.0)
 
 
 def adjustment_factors(counts: Sequence[int] | np.ndarray, strength: float) -> np.ndarray:

@@ -43,6 +43,7 @@ class PairBatch:
         object_targets: (N,) ground-truth classes, with C for background. It is None at test time,
             and if the sampler does not match boxes.
         wants_object_logits: if False, the predictor need not classify the objects.
+        refines_labels: the predictor's own labels will replace `labels`.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class PairBatch:
         mode: str = "sgdet",
         object_targets: Tensor | None = None,
         wants_object_logits: bool = True,
+        refines_labels: bool = False,
         squeezed_size: int = 0,
         pixels: Tensor | None = None,
     ) -> None:
@@ -64,6 +66,7 @@ class PairBatch:
         self.mode = mode
         self.object_targets = object_targets
         self.wants_object_logits = wants_object_logits
+        self.refines_labels = refines_labels
         self._maps = maps
         self._pooler = pooler
         self.boxes = torch.cat([x.pred_boxes.tensor for x in objects])
@@ -122,7 +125,9 @@ class PairBatch:
         boxes, image_index, rows = self._unions
         return self._pool(boxes, image_index), rows
 
-    def map_unions(self, layers: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def map_unions(
+        self, layers: Callable[[Tensor], Tensor], *, all_levels: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Apply `layers` to the pooled union boxes, and return the result with each pair's row.
 
         This equals applying them to `pooled_unions`. Without gradients it works in chunks, so that
@@ -130,13 +135,16 @@ class PairBatch:
 
         Args:
             layers: maps (n, channels, size, size) to (n, ...), each row independently.
+            all_levels: pool each box from every map, and concatenate the channels, finest first.
 
         Returns:
             values: (U, ...) the output for each distinct union box.
             rows: (P,) the row of each pair in `values`.
         """
         boxes, image_index, rows = self._unions
-        values = in_chunks(lambda *chunk: layers(self._pool(*chunk)), boxes, image_index, size=640)
+        pool = self._pool_all_levels if all_levels else self._pool
+        size = 128 if all_levels else 640
+        values = in_chunks(lambda *chunk: layers(pool(*chunk)), boxes, image_index, size=size)
         return values, rows
 
     @cached_property
@@ -158,16 +166,26 @@ class PairBatch:
         # The keys sort by the first owner, so the unions are already in order of image.
         return self.boxes.gather(0, owners), self.image_index[owners[:, 0]], rows
 
-    def _pool(self, boxes: Tensor, image_index: Tensor) -> Tensor:
-        assert self._pooler is not None, "this predictor's reads_pixels() returned False"
+    def _rois(self, boxes: Tensor, image_index: Tensor) -> Tensor:
+        """Return (n, 5): each box's image, and the box in the pooler's units."""
         if self._squeezed_size:
             boxes = boxes * self._squeezed_size / self._image_extents[image_index].repeat(1, 2)
+        return torch.cat([image_index[:, None].to(boxes.dtype), boxes], dim=1)
+
+    def _pool(self, boxes: Tensor, image_index: Tensor) -> Tensor:
+        assert self._pooler is not None, "this predictor's reads_pixels() returned False"
+        rois = self._rois(boxes, image_index)
         # BoxPooler does not need the number of boxes in each image, which would wait for a GPU.
         if isinstance(self._pooler, BoxPooler):
-            rois = torch.cat([image_index[:, None].to(boxes.dtype), boxes], dim=1)
             return self._pooler.pool(self._maps or [], rois).contiguous()
-        per_image = boxes.split(image_index.bincount(minlength=len(self.objects)).tolist())
+        per_image = rois[:, 1:].split(image_index.bincount(minlength=len(self.objects)).tolist())
         return self._pooler(self._maps, [Boxes(x) for x in per_image]).contiguous()
+
+    def _pool_all_levels(self, boxes: Tensor, image_index: Tensor) -> Tensor:
+        assert isinstance(self._pooler, BoxPooler)
+        rois = self._rois(boxes, image_index)
+        levels = enumerate(self._maps or [])
+        return torch.cat([self._pooler.pool_level(*level, rois) for level in levels], dim=1)
 
 
 class BoxFeatures(nn.Module):

@@ -9,12 +9,12 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.poolers import ROIPooler
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from ...catalog import TrainingStatistics
 from ...structures import Relations
-from ...transforms.adjustment import adjust_probs, adjustment_factors, check_strength
+from ...transforms.adjustment import adjust_probs, adjustment_factors, check_strength, loss_weights
 from ...utils.errors import InputError, check_choice
 from ...vocabulary import Vocabulary
 from ..detections import copy_instances
@@ -23,6 +23,7 @@ from ..transfer import to_device
 from ..types import Features, Losses, Shapes
 from .features import PairBatch
 from .losses import Loss
+from .pair_nms import PairNMS
 from .pairs import PairProposer
 from .pooler import RelationPooler
 from .predictor import PredictorOutput, RelationPredictor, predictor_class
@@ -56,6 +57,8 @@ class RelationHead(nn.Module):
         refine_labels: bool = False,
         logit_adjustment: float = 0.0,
         squeezed_size: int = 0,
+        loss_reweighting: float = 0.0,
+        pair_nms: PairNMS | None = None,
     ) -> None:
         """
         Args:
@@ -71,6 +74,8 @@ class RelationHead(nn.Module):
             logit_adjustment: Divide probabilities by the predicates' frequencies to this power.
             squeezed_size: If the backbone squeezes each image to a square, the side of that square
                 in the pooler's units: the maps' height times their stride.
+            loss_reweighting: Weigh each predicate's loss by its frequency to minus this power.
+            pair_nms: Takes the place of `ranking` in predcls and sgcls.
         """
         super().__init__()
         self.predictor = predictor
@@ -84,6 +89,8 @@ class RelationHead(nn.Module):
         self.refine_labels = refine_labels
         self.logit_adjustment = logit_adjustment
         self.squeezed_size = squeezed_size
+        self.loss_reweighting = loss_reweighting
+        self.pair_nms = pair_nms
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: Shapes) -> dict[str, Any]:
@@ -100,7 +107,7 @@ class RelationHead(nn.Module):
             if parts["loss"] is None:
                 raise InputError(f"{node.NAME} learns nothing, so it cannot have USE_BIAS")
             parts["frequency_bias"] = PriorTable(
-                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, log=True
+                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, log=True, overlapping=method.counts_overlapping_prior
             )
         predictor = method(cfg, parts.pop("pooled_shape", None))
         supported = {
@@ -115,6 +122,8 @@ class RelationHead(nn.Module):
             "predictor": predictor,
             "refine_labels": node.REFINE_LABELS,
             "logit_adjustment": check_strength(cfg.TEST.LOGIT_ADJUSTMENT),
+            "loss_reweighting": check_strength(node.LOSS_REWEIGHTING, "LOSS_REWEIGHTING"),
+            "pair_nms": PairNMS(cfg.TEST.TRIPLETS_PER_IMAGE) if cfg.TEST.PAIR_NMS else None,
             "proposer": method.build_proposer(cfg),
             "sampler": method.build_sampler(cfg),
             "ranking": Ranking(node.RANKING, cfg.TEST.TRIPLETS_PER_IMAGE),
@@ -140,12 +149,12 @@ class RelationHead(nn.Module):
         }
 
     def set_vocabulary(self, vocabulary: Vocabulary, statistics: TrainingStatistics | None) -> None:
-        """Keep the predicates' counts. They are counted only if logit adjustment needs them."""
+        """Keep the predicates' counts. They are counted only if debiasing needs them."""
         if statistics is None:
             return
         if statistics.predicate_counts is not None:
             self.predicate_counts = statistics.predicate_counts
-        elif self.logit_adjustment and self.predicate_counts is None:
+        elif self.predicate_counts is None and (self.logit_adjustment or self.loss_reweighting):
             self.predicate_counts = statistics.count_predicates()
 
     def predict(
@@ -165,7 +174,8 @@ class RelationHead(nn.Module):
         refines = self.refine_labels and mode in ("sgdet", "sgcls")
         maps = maps_to_pool(features, self.in_features)
         if isinstance(self.pooler, RelationPooler):
-            maps = self.pooler.prepare(maps, sum(map(len, pairs)))
+            visits = sum(map(len, pairs)) * (len(maps) if self.predictor.pools_all_levels else 1)
+            maps = self.pooler.prepare(maps, visits)
         batch = PairBatch(
             objects,
             pairs,
@@ -174,6 +184,7 @@ class RelationHead(nn.Module):
             mode=mode,
             object_targets=object_targets,
             wants_object_logits=self.training or refines,
+            refines_labels=refines,
             squeezed_size=self.squeezed_size,
             pixels=features.get("pixels"),
         )
@@ -181,7 +192,8 @@ class RelationHead(nn.Module):
         labels = _refined_labels(output) if refines else None
         logits = output.logits
         if self.frequency_bias is not None:
-            logits = logits + self.frequency_bias(batch, labels)
+            bias_labels = labels if output.bias_labels is None else output.bias_labels
+            logits = logits + self.frequency_bias(batch, bias_labels)
         return replace(output, logits=logits, object_labels=labels)
 
     def forward(
@@ -203,13 +215,12 @@ class RelationHead(nn.Module):
         counts = [len(x) for x in pairs]
         results = []
         for i, (instances, probs) in enumerate(zip(objects, all_probs.split(counts))):
-            relations = self.ranking(
-                pairs[i],
-                probs,
-                instances.scores,
-                features=partial(_pair_features, output, sum(counts[:i])),
-                keep_all=given_pairs[i] is not None,
-            )
+            vectors = partial(_pair_features, output, sum(counts[:i]))
+            is_given = given_pairs[i] is not None
+            if self.pair_nms and mode in ("predcls", "sgcls") and not is_given:
+                relations = self.pair_nms(pairs[i], probs, instances, vectors)
+            else:
+                relations = self.ranking(pairs[i], probs, instances.scores, vectors, is_given)
             results.append({"instances": instances, "relations": relations})
         return results
 
@@ -252,7 +263,14 @@ class RelationHead(nn.Module):
         if self.loss is None:
             return {}
         samples = self._sample(objects, truth, relations)
-        return self.loss(self.predict_samples(features, samples), samples)
+        output = self.predict_samples(features, samples)
+        if self.loss_reweighting:
+            if self.predicate_counts is None:
+                raise InputError("LOSS_REWEIGHTING needs the relation head's predicate_counts")
+            counts = tuple(self.predicate_counts)
+            device = output.logits.device
+            output.predicate_weights = _loss_weights(counts, self.loss_reweighting, device)
+        return self.loss(output, samples)
 
     def _sample(
         self, objects: list[Instances], truth: list[Instances], relations: list[Relations]
@@ -277,6 +295,11 @@ class RelationHead(nn.Module):
 @lru_cache(maxsize=4)
 def _adjustment_factors(counts: tuple[int, ...], strength: float, device: torch.device) -> Tensor:
     return torch.tensor(adjustment_factors(counts, strength), dtype=torch.float32, device=device)
+
+
+@lru_cache(maxsize=4)
+def _loss_weights(counts: tuple[int, ...], power: float, device: torch.device) -> Tensor:
+    return torch.tensor(loss_weights(counts, power), dtype=torch.float32, device=device)
 
 
 def _refined_labels(output: PredictorOutput) -> Tensor:
@@ -305,10 +328,12 @@ def _updated_objects(objects: list[Instances], output: PredictorOutput) -> list[
         fields["pred_classes"] = output.object_labels
         fields["scores"] = probs.gather(1, output.object_labels[:, None])[:, 0]
         fields["pred_class_probs"] = probs
+        if output.object_boxes is not None:
+            fields["pred_boxes"] = output.object_boxes
     results = [copy_instances(x) for x in objects]
     for name, values in fields.items():
         # A single image is not split, so that an exported graph does not fix its count.
         parts = values.split([len(x) for x in objects]) if len(objects) > 1 else [values]
         for result, part in zip(results, parts):
-            result.set(name, part)
+            result.set(name, Boxes(part) if name == "pred_boxes" else part)
     return results

@@ -20,6 +20,21 @@ def normal_linear(input_dim: int, output_dim: int, std: float = 0.01) -> nn.Line
     return layer
 
 
+class BatchNorm(nn.BatchNorm1d):
+    """Batch norm for (n, channels, ...) that also accepts no row or one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        use_batch_statistics = self.training and len(x) > 1
+        momentum = self.momentum or 0.0
+        if use_batch_statistics:
+            # Start with a plain running mean. At a low momentum, statistics that start at 0 and 1
+            # would stay far from the true ones throughout a short run.
+            assert self.num_batches_tracked is not None
+            momentum = max(momentum, 1 / int(self.num_batches_tracked.add_(1)))
+        tensors = (self.running_mean, self.running_var, self.weight, self.bias)
+        return F.batch_norm(x, *tensors, use_batch_statistics, momentum, self.eps)
+
+
 def linear_terms(layer: Any, *inputs: Tensor) -> list[Tensor]:
     """Split the linear `layer(torch.cat(inputs, dim=1))` into one term for each input.
 

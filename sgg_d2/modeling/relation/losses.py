@@ -29,7 +29,8 @@ class Loss(Protocol):
             output: the predictor's output, with any frequency bias added. Its (P, K + 1) `logits`
                 are the pairs of all `samples`, concatenated in order, with "no relation" last. Its
                 `object_logits`, if any, are the samples' boxes in the same way. Both may be in
-                reduced precision, so call `.float()` on them.
+                reduced precision, so call `.float()` on them. To support LOSS_REWEIGHTING, weigh each
+                target by its entry in `predicate_weights`, unless that is None.
             samples: the `Sample` that the predictor's `Sampler` returned for each image.
         """
 
@@ -52,7 +53,9 @@ def balanced_loss(output: "PredictorOutput", samples: Sequence[Sample]) -> dict[
     targets = torch.cat([sample.targets for sample in samples])
     related = targets < output.logits.shape[1] - 1
     weights = torch.where(related, 1.0, related.sum() / ((~related).sum() + 1e-5))
-    per_pair = F.cross_entropy(output.logits.float(), targets, reduction="none")
+    per_pair = F.cross_entropy(
+        output.logits.float(), targets, output.predicate_weights, reduction="none"
+    )
     losses = {"loss_pred_classifier": (weights * per_pair).sum() / weights.sum().clamp(min=1)}
     if output.object_logits is not None:
         classes = torch.cat([x.object_targets for x in samples if x.object_targets is not None])
@@ -60,9 +63,10 @@ def balanced_loss(output: "PredictorOutput", samples: Sequence[Sample]) -> dict[
     return losses
 
 
-def mean_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def mean_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """Return the mean cross-entropy of (n, classes) logits, or 0 if n is 0.
 
-    That 0 is still part of the autograd graph, as distributed training needs.
+    That 0 is still part of the autograd graph, as distributed training needs. `weights` has
+    one for each class.
     """
-    return F.cross_entropy(logits.float(), targets, reduction="sum") / max(len(targets), 1)
+    return F.cross_entropy(logits.float(), targets, weights, reduction="sum") / max(len(targets), 1)

@@ -33,6 +33,10 @@ class PredictorOutput:
         object_labels: (N,), if the method's own labels are not the best of `object_logits`.
         attributes: from methods that give attributes, each box's (N, any) attribute ids and their
             scores, best first. Ids are padded with -1.
+        object_boxes: (N, 4), if refined labels come with other boxes.
+        bias_labels: (N,), if the frequency bias is looked up by other labels than the output's.
+        predicate_weights: (K + 1,) the weight of each target in the loss. The head sets it, for
+            LOSS_REWEIGHTING, and otherwise it is None.
     """
 
     logits: Tensor
@@ -41,6 +45,9 @@ class PredictorOutput:
     object_features: Tensor | None = None
     object_labels: Tensor | None = None
     attributes: tuple[Tensor, Tensor] | None = None
+    object_boxes: Tensor | None = None
+    bias_labels: Tensor | None = None
+    predicate_weights: Tensor | None = None
 
     def features_of(self, rows: Tensor) -> Tensor | None:
         """Return the (n, any) vectors of the pairs at (n,) `rows`, if the predictor has any."""
@@ -61,6 +68,10 @@ class RelationPredictor(nn.Module):
     works_without_pixels = False  # it takes images without a photo, whose maps are all zeros
     reads_predicate_names = False  # it knows predicates through a `NameEmbedding` alone
     predicts_attributes = False  # with MODEL.ATTRIBUTE_ON it gives them, in place of the ROI heads
+    counts_overlapping_prior = False  # its frequency bias starts from the pairs that overlap
+    adds_true_proposals = False  # in training, the true boxes join the detector's proposals
+    pools_all_levels = False  # it pools each union box from every feature map
+    starts_as_box_head: tuple[str, ...] = ()  # BoxFeatures that start as the detector's box head
     optional_parts: tuple[str, ...] = ()  # submodules that a config may turn off after training
 
     @classmethod

@@ -14,16 +14,23 @@ from ..label_embeddings import check_filled
 from .features import PairBatch
 
 
+def log_prior(prior: Tensor) -> Tensor:
+    """Return the logits that a frequency bias starts from."""
+    return torch.log(prior + 1e-3)
+
+
 class PriorTable(nn.Module):
     """A trained (C, C, K + 1) table by subject class, object class and predicate."""
 
-    def __init__(self, num_classes: int, num_predicates: int, *, log: bool = False) -> None:
+    def __init__(self, num_classes: int, num_predicates: int, *, log: bool = False, overlapping: bool = False) -> None:
         """
         Args:
             log: Start from log(prior + 0.001), and not from the prior itself.
+            overlapping: Start from the prior of the pairs that overlap.
         """
         super().__init__()
         self.log = log
+        self.overlapping = overlapping
         self._is_filled = False
         # By this name it gets the solver's settings for biases, as in the paper's recipe.
         self.bias = nn.Parameter(torch.zeros(num_classes, num_classes, num_predicates + 1))
@@ -32,12 +39,13 @@ class PriorTable(nn.Module):
         """Fill the table from the training set's prior, unless loaded weights have filled it."""
         self._is_filled = bool(self.bias.any())
         if not self._is_filled and statistics is not None:
-            self.fill(torch.from_numpy(statistics.prior))
+            prior = statistics.overlapping_prior if self.overlapping else statistics.prior
+            self.fill(torch.from_numpy(prior))
 
     @torch.no_grad()
     def fill(self, prior: Tensor) -> None:
         """Start the table from a (C, C, K + 1) prior."""
-        self.bias.copy_(torch.log(prior + 1e-3) if self.log else prior)
+        self.bias.copy_(log_prior(prior) if self.log else prior)
         self._is_filled = True
 
     def forward(self, batch: PairBatch, labels: Tensor | None = None) -> Tensor:

@@ -183,7 +183,7 @@ class DetectingROIHeads(SceneGraphROIHeadsBase):
         for x in results:
             x.pred_class_probs = self._class_probs(x.features, x)
             x.scores, x.pred_classes = x.pred_class_probs[:, :-1].max(dim=1)
-            if self.legacy:
+            if self.legacy and self.detection_filter.kind != "tang":  # that code does not clip
                 _clip_to_last_pixel(x)
         return results
 

@@ -8,6 +8,7 @@ from .msdn import MSDN
 from .open import OpenPairTransformer
 from .pair_transformer import PairTransformer
 from .reldn import RelDN
+from .tang import PENet, Transformer, VCTree
 
 __all__ = [
     "GRCNN",
@@ -16,6 +17,9 @@ __all__ = [
     "Freq",
     "Motifs",
     "OpenPairTransformer",
+    "PENet",
     "PairTransformer",
     "RelDN",
+    "Transformer",
+    "VCTree",
 ]

@@ -12,28 +12,11 @@ from ...boxes import box_sizes
 from ...chunks import in_chunks
 from ...label_embeddings import ClassEmbedding
 from ..features import PairBatch
-from ..layers import normal_linear, take
+from ..layers import BatchNorm, normal_linear, take
 from ..predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from ..sampling import BalancedSampler
 from .base import ContextPredictor
 from .motifs_objects import BoxSequences, LinearContext, LSTMContext
-
-
-class _BoxNorm(nn.BatchNorm1d):
-    """Batch norm for (N, 4) box geometry, which also accepts zero boxes or one."""
-
-    MOMENTUM = 0.001
-
-    def forward(self, x: Tensor) -> Tensor:
-        use_batch_statistics = self.training and len(x) > 1
-        momentum = self.MOMENTUM
-        if use_batch_statistics:
-            # Start with a plain running mean. At MOMENTUM, statistics that start at 0 and 1 would
-            # stay far from those of pixel coordinates throughout a short run.
-            assert self.num_batches_tracked is not None
-            momentum = max(momentum, 1 / int(self.num_batches_tracked.add_(1)))
-        tensors = (self.running_mean, self.running_var, self.weight, self.bias)
-        return F.batch_norm(x, *tensors, use_batch_statistics, momentum, self.eps)
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
@@ -68,7 +51,7 @@ class Motifs(ContextPredictor):
         super().__init__(**kwargs)
         self.legacy = legacy
         self.probs_embedding = ClassEmbedding(num_classes, embed_dim)
-        self.position_embedding = nn.Sequential(_BoxNorm(4), nn.Linear(4, position_dim), nn.ReLU())
+        self.position_embedding = nn.Sequential(BatchNorm(4, momentum=0.001), nn.Linear(4, position_dim), nn.ReLU())
         input_dim = self.feature_dim + embed_dim + position_dim
         self.object_context = (
             LSTMContext(input_dim, dim, num_classes, embed_dim, object_layers, legacy)

@@ -100,6 +100,7 @@ def every_predicate_loss(output: PredictorOutput, samples: list[Sample]) -> dict
     what recall asks for. Sharing one count among them would rank such pairs too low.
     """
     targets = torch.cat([sample.targets for sample in samples])
-    total = -(targets * output.logits.float().log_softmax(dim=1)).sum()
+    weighted = targets if output.predicate_weights is None else targets * output.predicate_weights
+    total = -(weighted * output.logits.float().log_softmax(dim=1)).sum()
     related_pairs = (1 - targets[:, -1]).sum()
     return {"loss_pred_classifier": total / related_pairs.clamp(min=1)}

@@ -185,12 +185,14 @@ class ContrastiveLoss:
         self, output: PredictorOutput, samples: list[ContrastiveSample]
     ) -> dict[str, Tensor]:
         logits = output.logits.float().split([len(sample.pairs) for sample in samples])
-        per_image = [self._image_losses(*image) for image in zip(logits, samples)]
+        weights = output.predicate_weights
+        per_image = [self._image_losses(*image, weights) for image in zip(logits, samples)]
         return {name: torch.stack([x[name] for x in per_image]).mean() for name in per_image[0]}
 
-    def _image_losses(self, logits: Tensor, sample: ContrastiveSample) -> dict[str, Tensor]:
+    def _image_losses(self, logits: Tensor, sample: ContrastiveSample, predicate_weights: Tensor | None) -> dict[str, Tensor]:
         rows = sample.classified
-        losses = {"loss_pred_classifier": mean_cross_entropy(logits[rows], sample.targets[rows])}
+        classification = mean_cross_entropy(logits[rows], sample.targets[rows], predicate_weights)
+        losses = {"loss_pred_classifier": classification}
         affinity = 1 - F.softmax(logits, dim=1)[:, -1]  # the probability of any relation
         positive = sample.targets < logits.shape[1] - 1
         predicates = torch.where(positive, sample.targets, logits[:, :-1].argmax(dim=1))

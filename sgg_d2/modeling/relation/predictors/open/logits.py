@@ -37,22 +37,26 @@ class SplitLogits:
             torch.cat([x.has_photo for x in parts]),
         )
 
-    def loss(self, targets: Tensor) -> Tensor:
+    def loss(self, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """Return the summed binary cross-entropy with (n, K) targets of 1, 0 or UNLABELLED.
 
         The blind part learns from every row as if there were no photos. So it works alone, and the
         few graphs that have photos cannot undo what the many others taught.
+
+        Args:
+            weights: (K,) the weight of each label where it is true.
         """
         is_labelled = targets != UNLABELLED
         blind = self.blind.float()
         with_photo = blind.detach() + self.residual
-        blind_loss = _cross_entropy(blind, targets, is_labelled)
-        photo_loss = _cross_entropy(with_photo, targets, is_labelled & self.has_photo[:, None])
+        blind_loss = _cross_entropy(blind, targets, is_labelled, weights)
+        is_seen = is_labelled & self.has_photo[:, None]
+        photo_loss = _cross_entropy(with_photo, targets, is_seen, weights)
         return blind_loss + photo_loss
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, counted: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, targets, counted.float(), reduction="sum")
+def _cross_entropy(logits: Tensor, targets: Tensor, counted: Tensor, weights: Tensor | None) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, targets, counted.float(), reduction="sum", pos_weight=weights)
 
 
 class Calibration(nn.Module):

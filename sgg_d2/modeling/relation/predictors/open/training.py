@@ -86,7 +86,8 @@ class OpenLoss:
     def __call__(self, output: Any, samples: list[OpenSample]) -> dict[str, Tensor]:
         # Dividing by a count of labels would give those of sparse batches more weight.
         images = len(samples)
-        predicates = output.predicate_logits.loss(predicate_targets(samples))
+        weights = None if output.predicate_weights is None else output.predicate_weights[:-1]
+        predicates = output.predicate_logits.loss(predicate_targets(samples), weights)
         losses = {"loss_pred_classifier": predicates / images}
         if (logits := output.attribute_logits) is not None:
             attributes = logits.loss(attribute_targets(samples, logits.blind.shape[1]))

@@ -1,0 +1,66 @@
+"""The vector of a pair: its pooled union box, plus masks that show where its two boxes are."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from detectron2.layers import ShapeSpec
+from torch import Tensor, nn
+
+from ...features import BoxFeatures, PairBatch
+from ...layers import BatchNorm, take
+
+
+class UnionFeatures(nn.Module):
+    """Gives a vector for each pair of a batch.
+
+    Args:
+        input_shape: The shape of one pooled box.
+        dim: The length of the vectors.
+        levels: The number of feature maps, if a union box is pooled from all. With 0, it is pooled
+            from its own level.
+    """
+
+    def __init__(self, input_shape: ShapeSpec, dim: int, levels: int) -> None:
+        super().__init__()
+        channels = input_shape.channels
+        half = max(channels // 2, 1)
+        self.mask_size = 4 * input_shape.height - 1  # two strides of 2 take it to the pooled size
+        self.merge_levels = nn.Conv2d(levels * channels, channels, 3, padding=1) if levels else None
+        self.of_masks = nn.Sequential(
+            nn.Conv2d(2, half, 7, stride=2, padding=3),
+            nn.ReLU(inplace=True),
+            BatchNorm(half, momentum=0.01),
+            nn.MaxPool2d(3, stride=2, padding=1),
+            nn.Conv2d(half, channels, 3, padding=1),
+            nn.ReLU(inplace=True),
+            BatchNorm(channels, momentum=0.01),
+        )
+        self.vectors = BoxFeatures(input_shape, dim)
+
+    def forward(self, batch: PairBatch) -> Callable[[Tensor], Tensor]:
+        """Return the function from (n,) rows of the batch's pairs to their (n, dim) vectors.
+
+        The pooled map is computed here, once for all pairs that have the same union box.
+        """
+        maps, map_rows = batch.map_unions(self._merged, all_levels=self.merge_levels is not None)
+        masks = box_masks(batch.boxes, batch.image_sizes, self.mask_size)
+
+        def pair_vectors(rows: Tensor) -> Tensor:
+            pair_masks = masks[batch.pairs[rows]].contiguous(memory_format=torch.channels_last)
+            total = take(maps, map_rows[rows]) + self.of_masks(pair_masks)
+            return F.relu(self.vectors(total))
+
+        return pair_vectors
+
+    def _merged(self, pooled: Tensor) -> Tensor:
+        return pooled if self.merge_levels is None else F.relu(self.merge_levels(pooled))
+
+
+def box_masks(boxes: Tensor, image_sizes: Tensor, size: int) -> Tensor:
+    """Return (N, size, size) masks of (N, 4) boxes, each on a grid that spans its whole image."""
+    corners = boxes * (size / image_sizes).repeat(1, 2)
+    cells = torch.arange(size, device=boxes.device)
+    inside = (cells >= corners[:, :2, None].floor()) & (cells <= corners[:, 2:, None].ceil())
+    columns, rows = inside.unbind(1)
+    return (rows[:, :, None] & columns[:, None]).to(boxes.dtype)
