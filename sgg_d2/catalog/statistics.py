@@ -86,8 +86,8 @@ class TrainingStatistics:
         """Count how often the training sets have each predicate, and keep the counts."""
         if not self._datasets:
             raise InputError(
-                "TEST.LOGIT_ADJUSTMENT and LOSS_REWEIGHTING need the predicates' frequencies, which "
-                "these weights lack; name their training set in DATASETS.TRAIN"
+                "TEST.LOGIT_ADJUSTMENT and LOSS_REWEIGHTING need the predicates' frequencies, "
+                "which these weights lack; name their training set in DATASETS.TRAIN"
             )
         counts = count_predicates(map(load_dataset, self._datasets), self._vocabulary).tolist()
         self.predicate_counts = counts

@@ -8,12 +8,15 @@ from pathlib import Path
 from ..config import load_plugins
 from ..export.card import describe
 from ..export.reference.importing import import_checkpoint
+from ..export.reference.tang_keys import TANG_PREDICTORS
 from .options import add_overrides, add_plugins
 
 
 def main(argv: Sequence[str], prog: str) -> None:
     parser = argparse.ArgumentParser(
-        prog, description="Turn a checkpoint of the paper's code, or VinVL's, into a model bundle."
+        prog,
+        description="Turn a checkpoint of scene_graph_benchmark, VinVL, Tang's "
+        "Scene-Graph-Benchmark or PE-Net into a model bundle.",
     )
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="a detector or a whole relation model")
@@ -31,4 +34,10 @@ def main(argv: Sequence[str], prog: str) -> None:
         print(f"{prog}: warning: unused: {key}", file=sys.stderr)
     print("\n".join(describe(result.cfg)))
     print(f"Other settings are those of {result.config_name}; --set changes them.")
+    head = result.cfg.MODEL.ROI_RELATION_HEAD
+    if result.cfg.MODEL.RELATION_ON and head.NAME in TANG_PREDICTORS and head.REFINE_LABELS:
+        print(
+            "Its keys do not tell which mode it was trained for, so it is taken to label objects. "
+            "For a predcls checkpoint, add --set MODEL.ROI_RELATION_HEAD.REFINE_LABELS False."
+        )
     print(f"Wrote {args.out}: {result.tensors} tensors, none missing, {len(result.unused)} unused.")

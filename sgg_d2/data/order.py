@@ -65,7 +65,8 @@ def sampler_of_seed(cfg: CfgNode, dataset: Any, predicates: Sequence[Set[str]]) 
     if node.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
         if cfg.MODEL.RELATION_ON:
             logger.warning(
-                f"{node.SAMPLER_TRAIN} balances object classes. For predicates, use {_BY_PREDICATE}."
+                f"{node.SAMPLER_TRAIN} balances object classes, and not predicates as "
+                f"{_BY_PREDICATE} does."
             )
         count_repeats = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
         repeats = count_repeats(dataset, node.REPEAT_THRESHOLD)

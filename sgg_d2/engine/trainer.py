@@ -5,7 +5,6 @@ import logging
 import weakref
 from collections.abc import Callable
 from functools import partial
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,9 @@ class SceneGraphTrainer(DefaultTrainer):
         optimizer = self.build_optimizer(cfg, model)
         loader = self.build_train_loader(cfg)
         trainer = weakref.proxy(self)  # so that it is freed without waiting for the collector
-        self._trainer = TrainingStep(_in_parallel(model), loader, optimizer, precision, lambda: trainer.after_backward())
+        self._trainer = TrainingStep(
+            _in_parallel(model), loader, optimizer, precision, lambda: trainer.after_backward()
+        )
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = SceneGraphCheckpointer(model, cfg, trainer=trainer)
         self.cfg = cfg

@@ -62,11 +62,13 @@ def _literal(lines: Sequence[str]) -> str:
     return "".join(f"    {line!r}\n" for line in lines)
 
 
-def imported_card(file_name: str, config_name: str, cfg: CfgNode, unused: Sequence[str]) -> str:
+def imported_card(
+    file_name: str, codebase: str, config_name: str, cfg: CfgNode, unused: Sequence[str]
+) -> str:
     """Return the card of a model imported from `file_name`, which had the tensors `unused` too."""
     parts = [
         "# A model for sgg_d2\n",
-        "Converted from this checkpoint of microsoft/scene_graph_benchmark, whose terms apply:\n",
+        f"Converted from this checkpoint of {codebase}, whose terms apply:\n",
         _literal([file_name]),
         "".join(f"- {line}\n" for line in describe(cfg)),
         "The structure was read from the tensors. Other settings, unless set on import, are those "

@@ -31,7 +31,7 @@ class DetectionFilter:
             "per_class": NMS within each class. A proposal can give several detections.
             "per_box": NMS within each class, and then each proposal takes its best surviving class.
             "class_agnostic": each proposal takes its best class, and then one NMS runs over all.
-            "tang": as "per_box", but with `nms_thresh`, no `min_count`, and in the proposals' order.
+            "tang": as "per_box", but with `nms_thresh`, no `min_count`, and in proposal order.
         score_thresh: the score that a detection needs, unless fewer than `min_count` reach it.
         nms_thresh: the IoU of NMS. "per_box" ignores it, and always uses 0.3.
         min_count: the number of detections to reach, if possible, by accepting lower scores.

@@ -14,7 +14,7 @@ from ..config.checks import check_config
 from ..config.loading import config_path, load_config
 from ..dataset import SceneGraphDataset
 from ..engine.output_dir import lock_output_dir
-from ..engine.planning import Plan, plan_run, steps_for
+from ..engine.planning import Plan, steps_for
 from ..engine.run import TrainerClass, run
 from ..inference.detectors import DetectorOptions, load_detector
 from ..saved.model import OWN_DETECTOR, OWN_DETECTOR_FOLDER

@@ -19,9 +19,7 @@ MAX_STRENGTH = 5.0
 def check_strength(strength: float, what: str = "the logit adjustment") -> float:
     """Return `strength`, or raise an InputError if it is not from 0 to MAX_STRENGTH."""
     if not 0 <= strength <= MAX_STRENGTH:
-        raise InputError(
-            f"{what} is {brief(strength)}, and must be from 0 to {MAX_STRENGTH:g}"
-        )
+        raise InputError(f"{what} is {brief(strength)}, and must be from 0 to {MAX_STRENGTH:g}")
     return strength
 
 

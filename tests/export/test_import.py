@@ -36,6 +36,7 @@ def read(path):
 def full_size_tensors(path):
     """Each holds one value, so that the file is small."""
     listed, detector = read(path), read(DETECTORS[path.stem.partition("_")[0]])
+    detector = listed if "cell_anchors" in listed else detector
     shapes = {**detector["tensors"], **listed["tensors"]}
     if listed.get("has_rel_backbone"):
         shapes.update({f"rel_{k}": v for k, v in shapes.items() if k.startswith("backbone.")})
@@ -59,13 +60,26 @@ def test_full_size_checkpoints_load_strictly(path, tmp_path, capsys):
     shutil.rmtree(tmp_path / "out")  # up to a gigabyte
     head = cfg.MODEL.ROI_RELATION_HEAD
     assert (800 if data == "oi" else 600) == cfg.INPUT.MIN_SIZE_TEST
-    assert (path.parent.name == "relations") == cfg.MODEL.RELATION_ON
+    assert (path.parent.name != "detector") == cfg.MODEL.RELATION_ON
     assert (data == "vinvl") == cfg.MODEL.DETECTION_FILTER.IGNORE_REGRESSION
-    if cfg.MODEL.RELATION_ON:
+    if path.parent.name == "newer":
+        assert (head.NAME.lower(), head.USE_BIAS) == (method, method != "penet")
+        assert cfg.MODEL.DETECTION_FILTER.NAME == "tang" and head.REFINE_LABELS
+    elif cfg.MODEL.RELATION_ON:
         assert (head.NAME.lower(), head.USE_BIAS) == (method, variant == ["bias"])
         assert ("top2" if data == "oi" else "constrained") == head.RANKING
         assert (method != "motifs") == head.OVERLAP_FILTER
         assert (cfg.MODEL.PIXEL_MEAN[0] == 102.9801) == path.stem.startswith("vg_motifs")
+
+
+def test_tangs_detector_imports_alone(tmp_path):
+    tensors = full_size_tensors(LOCAL_FIXTURES / "keys/newer/vg_penet_x101fpn.json")
+    detector = {key: x for key, x in tensors.items() if not key.startswith("roi_heads.relation.")}
+    torch.save({"model": detector}, tmp_path / "a.pth")
+    names = write_label_map(tmp_path / "a.json", *COUNTS["vg"])
+    result = import_checkpoint(tmp_path / "a.pth", names, tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    assert (result.config_name, result.unused) == ("VG150/detector_X101_FPN.yaml", [])
 
 
 @pytest.fixture(scope="module")

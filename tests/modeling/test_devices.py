@@ -146,7 +146,7 @@ class Counting(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_no_head_loops_over_pairs_or_reads_single_values(name):
-    """Reading a value waits for a GPU. Only Motifs' LSTMs take a step for each box."""
+    """Reading a value waits for a GPU. Only the LSTMs take a step for each box, or tree level."""
     model, counts = tiny_model(HEADS[name], {"TEST.LOGIT_ADJUSTMENT": 0.5}).eval(), []
     model.roi_heads.relation_head.predicate_counts = [1, 2, 3, 4, 5]
     for boxes in (4, 4, 8, 12):
@@ -156,7 +156,10 @@ def test_no_head_loops_over_pairs_or_reads_single_values(name):
             model([inputs])
         counts.append(mode.calls)
     few, more, most = (calls.total() for calls in counts[1:])
-    assert most - more == more - few if "LSTM" in name else few == more == most
+    if name == "VCTree":  # a tree of 12 boxes has at most three times the levels of one of 4
+        assert most < 4 * few
+    else:
+        assert most - more == more - few if "LSTM" in name else few == more == most
     padding = 2 * (model.backbone is not None)  # ImageList reads two sizes, which are on the CPU
     assert counts[-1]["_local_scalar_dense"] <= padding and not counts[-1]["bincount"]
 

@@ -38,6 +38,7 @@ def method(name, **keys):
 METHODS = {
     **{name: method(name) for name, _ in RELATION_PREDICTOR_REGISTRY},
     "IMP refined": method("IMP", REFINE_LABELS=True, USE_BIAS=True),
+    **{f"{x} refined": method(x, REFINE_LABELS=True) for x in ("Transformer", "VCTree", "PENet")},
     "MSDN mean": method("MSDN", MSDN__MESSAGE="mean", APPEND_TRUE_BOXES=True),
     "Motifs LSTM": method("Motifs", MOTIFS__OBJECT_LAYERS=1, REFINE_LABELS=True),
 }

@@ -11,9 +11,10 @@ from sgg_d2.analysis.prior import SparsePrior, from_paper_layout
 from sgg_d2.export.reference.tensors import convert_reference_tensors
 from sgg_d2.modeling import RelationHead
 from sgg_d2.modeling.detections import complete_detections
+from sgg_d2.modeling.relation import predictors
 from sgg_d2.structures import Relations
 
-PREDICTORS = {name.lower(): name for name in ("Freq", "IMP", "MSDN", "GRCNN", "Motifs", "RelDN")}
+PREDICTORS = {name.lower(): name for name in predictors.__all__}
 PREFIX = "roi_heads.relation_head."
 LEVELS = ("p2", "p3", "p4", "p5")
 # A manifest's settings, and our keys for them under MODEL.ROI_RELATION_HEAD.
@@ -66,7 +67,8 @@ class Case:
         self.predicates = self.config["predicate_classes"] - 1
         self.size = tuple(self["in/image_size_wh"].tolist())[::-1]
         self.features = {n: self[f"in/{n}"][None] for n in LEVELS if f"in/{n}" in self.arrays}
-        self.prior = torch.from_numpy(from_paper_layout(self["in/prior"].numpy()))
+        if "in/prior" in self.arrays:
+            self.prior = torch.from_numpy(from_paper_layout(self["in/prior"].numpy()))
         boxes, labels = Boxes(self["in/gt_boxes"]), self["in/gt_labels"].long() - 1
         self.truth = Instances(self.size, gt_boxes=boxes, gt_classes=labels)
         self.relations = Relations.from_triplets(self.triplets("in/gt_triplets"))

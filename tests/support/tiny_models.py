@@ -28,7 +28,11 @@ TINY = {
     "TEST.DETECTIONS_PER_IMAGE": 5,
     f"{HEAD}.FC_DIM": 16,
     f"{HEAD}.FREEZE_DETECTOR": False,
-    **{f"{HEAD}.{name}.DIM": 16 for name in ("IMP", "MSDN", "GRCNN", "MOTIFS")},
+    **{f"{HEAD}.{name}.DIM": 16 for name in ("IMP", "MSDN", "GRCNN", "MOTIFS", "TANG")},
+    **{f"{HEAD}.TRANSFORMER.{name}_DIM": 16 for name in ("KEY", "VALUE", "INNER")},
+    f"{HEAD}.TRANSFORMER.OBJECT_LAYERS": 1,
+    f"{HEAD}.TRANSFORMER.EDGE_LAYERS": 1,
+    f"{HEAD}.PENET.PROTOTYPE_DIM": 64,
     f"{HEAD}.PAIR_TRANSFORMER.DIM": 32,
 }
 GIVEN = {

@@ -26,6 +26,7 @@ from ...utils.files import StrPath
 from ...vocabulary import Vocabulary
 from ..card import imported_card
 from .structure import Structure
+from .tang_structure import TangStructure, is_from_tang
 from .tensors import Conversion, convert_reference_tensors, normalize_reference_keys
 
 _ANCHORS = "rpn.anchor_generator.cell_anchors."
@@ -56,7 +57,7 @@ def import_checkpoint(
     *,
     overwrite: bool = False,
 ) -> Imported:
-    """Convert a checkpoint of the paper's code to a model bundle in the folder `out`.
+    """Convert a checkpoint of the paper's code, Tang's or PE-Net's to a bundle in the folder `out`.
 
     If tensors are missing, the error lists them all.
 
@@ -75,7 +76,7 @@ def import_checkpoint(
     with located(file):
         if METADATA_KEY in checkpoint:
             raise InputError("this is one of sgg_d2's own, and needs no import")
-        structure = Structure(
+        structure = (TangStructure if is_from_tang(tensors) else Structure)(
             normalize_reference_keys(tensors), requested.get("MODEL.RELATION_ON") != "False"
         )
     settings = chain(*structure.settings.items())
@@ -93,7 +94,7 @@ def import_checkpoint(
         if broken := [key for key, x in result.state.items() if not x.sum().isfinite()]:
             raise InputError(f"{broken[0]} would not be finite: the weights are damaged")
     unused = [key for key in result.unused if key not in anchors]
-    card = imported_card(Path(file).name, structure.config_name, cfg, unused)
+    card = imported_card(Path(file).name, structure.codebase, structure.config_name, cfg, unused)
     write_bundle(Path(out), without_unused_plugins(cfg), vocabulary, result.state, card, overwrite)
     return Imported(cfg, structure.config_name, len(result.state), unused)
 

@@ -4,61 +4,25 @@ A reference checkpoint is one written by the paper's code. That code puts backgr
 package puts it last, or has no entry for it.
 """
 
-import math
 import re
-from collections.abc import Callable
 
-from torch import Tensor
-
-Convert = Callable[[Tensor], Tensor]
-# A rule has a pattern for the start of the model's key, the start of the reference key, and the
-# conversion of the reference tensor. In a pattern, a dot is literal. The first match wins.
-Rule = tuple[str, str, Convert]
-
-
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def _background_row_last(tensor: Tensor) -> Tensor:
-    """Reorder a tensor that has a row for each class or predicate."""
-    return tensor.roll(-1, 0)
-
-
-def _background_column_last(tensor: Tensor) -> Tensor:
-    """Reorder the weight of a layer whose inputs are classes. Its bias stays as it is."""
-    return tensor.roll(-1, 1) if tensor.ndim == 2 else tensor
-
-
-def _background_last_on_both_axes(tensor: Tensor) -> Tensor:
-    return _background_column_last(_background_row_last(tensor))
-
-
-def _prior_table(tensor: Tensor) -> Tensor:
-    """Convert a ((C + 1)², K + 1) table to (C, C, K + 1), without the background class."""
-    side = math.isqrt(len(tensor))
-    return tensor.reshape(side, side, tensor.shape[1])[1:, 1:].roll(-1, 2)
-
-
-def _decoder_embedding(tensor: Tensor) -> Tensor:
-    """Reorder the rows (start, background, classes) to (classes, start). Background is unused."""
-    return tensor[[*range(2, len(tensor)), 0]]
-
-
-def _prefixed(model_prefix: str, reference_prefix: str, *rules: tuple) -> list[Rule]:
-    """Return `rules` with the prefixes added. A rule that has no conversion gets `_unchanged`."""
-    return [
-        (model_prefix + pattern, reference_prefix + start, convert[0] if convert else _unchanged)
-        for pattern, start, *convert in rules
-    ]
-
-
-def _extractor_rules(model_prefix: str, reference_prefix: str) -> list[Rule]:
-    return _prefixed(model_prefix, reference_prefix, ("fc1.", "fc6."), ("fc2.", "fc7."))
+from .rules import (
+    Convert,
+    Rule,
+    background_column_last,
+    background_last_on_both_axes,
+    background_row_last,
+    decoder_embedding,
+    extractor_rules,
+    prefixed,
+    prior_table,
+    unchanged,
+)
+from .tang_keys import TANG_PREDICTORS, tang_rules
 
 
 def _backbone_rules(model_prefix: str, reference_prefix: str) -> list[Rule]:
-    return _prefixed(
+    return prefixed(
         model_prefix,
         reference_prefix,
         ("(?:bottom_up.)?stem.", "body.stem."),
@@ -77,38 +41,38 @@ _HEAD = "roi_heads.relation_head."
 _COMMON_RULES = [
     *_backbone_rules("backbone.", "backbone."),
     *_backbone_rules("relation_backbone.", "rel_backbone."),
-    *_prefixed(
+    *prefixed(
         "proposal_generator.rpn_head.",
         "rpn.head.",
         ("conv.", "conv."),
         ("objectness_logits.", "cls_logits."),
         ("anchor_deltas.", "bbox_pred."),
     ),
-    ("roi_heads.res5.", f"{BOX_EXTRACTOR}head.layer4.", _unchanged),
-    *_extractor_rules("roi_heads.box_head.", BOX_EXTRACTOR),
-    *_prefixed(
+    ("roi_heads.res5.", f"{BOX_EXTRACTOR}head.layer4.", unchanged),
+    *extractor_rules("roi_heads.box_head.", BOX_EXTRACTOR),
+    *prefixed(
         "roi_heads.box_predictor.",
         "roi_heads.box.predictor.",
-        ("cls_score.", "cls_score.", _background_row_last),
+        ("cls_score.", "cls_score.", background_row_last),
         ("bbox_pred.", "bbox_pred.", lambda tensor: tensor[4:]),
     ),
-    *_prefixed(
+    *prefixed(
         "roi_heads.attribute_head.",
         "attribute.predictor.",
         ("class_embedding.", "cls_embedding.", lambda tensor: tensor[1:]),
         ("fc.", "fc_attr."),
-        ("classifier.", "attr_score.", _background_row_last),
+        ("classifier.", "attr_score.", background_row_last),
     ),
-    *_extractor_rules(f"{_HEAD}predictor.subject_features.", "subj_feature_extractor."),
-    *_extractor_rules(f"{_HEAD}predictor.object_features.", "obj_feature_extractor."),
-    *_extractor_rules(f"{_HEAD}predictor.union_features.", f"{PREDICTOR}pred_feature_extractor."),
-    (f"{_HEAD}frequency_bias.bias", BIAS, _prior_table),
-    *_prefixed(
+    *extractor_rules(f"{_HEAD}predictor.subject_features.", "subj_feature_extractor."),
+    *extractor_rules(f"{_HEAD}predictor.object_features.", "obj_feature_extractor."),
+    *extractor_rules(f"{_HEAD}predictor.union_features.", f"{PREDICTOR}pred_feature_extractor."),
+    (f"{_HEAD}frequency_bias.bias", BIAS, prior_table),
+    *prefixed(
         f"{_HEAD}proposer.",
         "relation_head.relpn.relationshipness.",
-        ("subject_class.0.", "subj_proj.0.", _background_column_last),
+        ("subject_class.0.", "subj_proj.0.", background_column_last),
         ("subject_class.", "subj_proj."),
-        ("object_class.0.", "obj_prof.0.", _background_column_last),
+        ("object_class.0.", "obj_prof.0.", background_column_last),
         ("object_class.", "obj_prof."),
         ("subject_place.", "sub_pos_encoder."),
         ("object_place.", "obj_pos_encoder."),
@@ -120,8 +84,8 @@ def _message_passing_rules(pair_embedding: str) -> list[tuple]:
     return [
         ("object_embedding.", "obj_embedding."),
         ("pair_embedding.", pair_embedding),
-        ("object_classifier.", "obj_predictor.cls_score.", _background_row_last),
-        ("pair_classifier.", "pred_predictor.cls_score.", _background_row_last),
+        ("object_classifier.", "obj_predictor.cls_score.", background_row_last),
+        ("pair_classifier.", "pred_predictor.cls_score.", background_row_last),
     ]
 
 
@@ -157,40 +121,40 @@ _PREDICTOR_RULES: dict[str, list[tuple]] = {
             (
                 f"on_scores.{layer}.",
                 f"gcn_collect_score.collect_units.{unit}.fc.",
-                _background_last_on_both_axes,
+                background_last_on_both_axes,
             )
             for unit, layer in enumerate(_GRAPH_LAYERS)
         ),
     ],
     "Motifs": [
-        ("probs_embedding.", "context.obj_embed.", _background_row_last),
-        ("label_embedding.", "context.obj_embed2.", _background_row_last),
+        ("probs_embedding.", "context.obj_embed.", background_row_last),
+        ("label_embedding.", "context.obj_embed2.", background_row_last),
         ("position_embedding.", "context.pos_embed."),
         ("edge_lstm.", "context.edge_ctx_rnn."),
         ("to_ends.", "post_lstm_fc."),
-        ("pair_classifier.", "predictor.cls_score.", _background_row_last),
-        *_prefixed(
+        ("pair_classifier.", "predictor.cls_score.", background_row_last),
+        *prefixed(
             "object_context.",
             "context.",
             ("context.", "obj_ctx_trans."),
-            ("classifier.", "decoder_lin.", _background_row_last),
+            ("classifier.", "decoder_lin.", background_row_last),
             ("encoder.", "obj_ctx_rnn."),
-            ("previous_embedding.", "decoder_rnn.obj_embed.", _decoder_embedding),
+            ("previous_embedding.", "decoder_rnn.obj_embed.", decoder_embedding),
             ("decoder.(weight|bias)_ih", r"decoder_rnn.input_linearity.\1"),
             ("decoder.(weight|bias)_hh", r"decoder_rnn.state_linearity.\1"),
-            ("decoder_classifier.", "decoder_rnn.out.", _background_row_last),
+            ("decoder_classifier.", "decoder_rnn.out.", background_row_last),
         ),
     ],
     "RelDN": [
         ("visual_fc1.", "rel_embedding.0."),
         ("visual_fc2.", "rel_embedding.2."),
-        ("visual_classifier.", "rel_pred_predictor.cls_score.", _background_row_last),
-        ("subject_classifier.", "rel_subj_predictor.cls_score.", _background_row_last),
-        ("object_classifier.", "rel_obj_predictor.cls_score.", _background_row_last),
+        ("visual_classifier.", "rel_pred_predictor.cls_score.", background_row_last),
+        ("subject_classifier.", "rel_subj_predictor.cls_score.", background_row_last),
+        ("object_classifier.", "rel_obj_predictor.cls_score.", background_row_last),
         ("spatial_fc1.", "rel_spatial_feat.model.0."),
         ("spatial_fc2.", "rel_spatial_feat.model.2."),
-        ("spatial_classifier.", "rel_spt_predictor.", _background_row_last),
-        ("semantic.bias", "freq_bias.obj_baseline.weight", _prior_table),
+        ("spatial_classifier.", "rel_spt_predictor.", background_row_last),
+        ("semantic.bias", "freq_bias.obj_baseline.weight", prior_table),
     ],
 }
 _RESNET_RENAMES = [
@@ -209,7 +173,9 @@ class ReferenceKeys:
 
     def __init__(self, predictor: str = "") -> None:
         predictor_rules = _PREDICTOR_RULES.get(predictor, ())
-        rules = _COMMON_RULES + _prefixed(f"{_HEAD}predictor.", PREDICTOR, *predictor_rules)
+        rules = _COMMON_RULES + prefixed(f"{_HEAD}predictor.", PREDICTOR, *predictor_rules)
+        if predictor in TANG_PREDICTORS:
+            rules = tang_rules(predictor) + rules
         self._rules = [
             (re.compile(pattern.replace(".", r"\.")), start, convert)
             for pattern, start, convert in rules

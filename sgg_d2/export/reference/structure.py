@@ -37,6 +37,10 @@ class Structure:
         predictor: the registered name of the relation predictor, or "" if there is none.
     """
 
+    codebase = "microsoft/scene_graph_benchmark"
+    _predictor_prefix = PREDICTOR
+    _key_markers = _KEY_MARKERS
+
     def __init__(self, tensors: Mapping[str, Tensor], relations: bool = True) -> None:
         self._shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
         if not self.has_prefix("backbone.body."):
@@ -48,7 +52,7 @@ class Structure:
         width = self.size("backbone.body.layer1.0.conv2.weight")
         per_group = self.size("backbone.body.layer1.0.conv2.weight", 1)
         self.groups = width // per_group if width and per_group else None
-        has_relations = relations and self.has_prefix(PREDICTOR)
+        has_relations = relations and self.has_prefix(self._predictor_prefix)
         self.predictor = self._identify_predictor() if has_relations else ""
 
     def has_prefix(self, *prefixes: str) -> bool:
@@ -60,18 +64,20 @@ class Structure:
         shape = self._shapes.get(key, ())
         return shape[axis] if axis < len(shape) and shape[axis] else None
 
-    def _count_indices(self, pattern: str) -> int:
+    def count_indices(self, pattern: str) -> int:
         """Return 1 + the highest index that `pattern` captures at the start of a key, or 0."""
         matches = (re.match(pattern, key) for key in self._shapes)
         return max((int(match[1]) + 1 for match in matches if match), default=0)
 
     def _identify_predictor(self) -> str:
-        for name, markers in _KEY_MARKERS.items():
-            if self.fpn and self.has_prefix(*(PREDICTOR + marker for marker in markers)):
+        for name, markers in self._key_markers.items():
+            if self.fpn and self.has_prefix(
+                *(self._predictor_prefix + marker for marker in markers)
+            ):
                 return name
         raise InputError(
-            f"its relation head cannot be imported: only {', '.join(_KEY_MARKERS)} on an FPN can; "
-            "to import the detector alone, add --set MODEL.RELATION_ON False"
+            f"its relation head cannot be imported: only {', '.join(self._key_markers)} on an FPN "
+            "can; to import the detector alone, add --set MODEL.RELATION_ON False"
         )
 
     @property
@@ -93,7 +99,7 @@ class Structure:
         return {key: value for key, value in settings if value is not None}
 
     def _detector_settings(self) -> Iterator[tuple[str, Any]]:
-        blocks = self._count_indices(r"backbone\.body\.layer3\.(\d{1,3})\.")
+        blocks = self.count_indices(r"backbone\.body\.layer3\.(\d{1,3})\.")
         block = "backbone.body.layer1.0."
         depths = [depth for depth, max_blocks in _RES4_BLOCKS.items() if blocks <= max_blocks]
         yield "MODEL.RESNETS.DEPTH", min(depths, default=152)
@@ -138,8 +144,8 @@ class Structure:
             context = f"{PREDICTOR}context."
             node = f"{_HEAD}.MOTIFS"
             layers = re.escape(context) + r"{}_ctx_rnn\.\w+_l(\d\d?)$"
-            yield f"{node}.OBJECT_LAYERS", self._count_indices(layers.format("obj"))
-            yield f"{node}.EDGE_LAYERS", self._count_indices(layers.format("edge")) or None
+            yield f"{node}.OBJECT_LAYERS", self.count_indices(layers.format("obj"))
+            yield f"{node}.EDGE_LAYERS", self.count_indices(layers.format("edge")) or None
             yield f"{node}.DIM", self.size(f"{PREDICTOR}post_lstm_fc.weight", 1)
             yield f"{node}.EMBED_DIM", self.size(f"{context}obj_embed.weight", 1)
             yield f"{node}.POSITION_DIM", self.size(f"{context}pos_embed.1.weight")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...utils.errors import InputError
 from .keys import BOX_EXTRACTOR, ReferenceKeys
+from .tang_keys import IDLE_KEYS
 
 _NORM_EPS = 1e-5  # of Detectron2's FrozenBatchNorm2d
 _ATTRIBUTE_EXTRACTOR = "attribute.feature_extractor."
@@ -49,7 +50,7 @@ def convert_reference_tensors(
     reference = normalize_reference_keys(tensors)
     rules = ReferenceKeys(predictor)
     result = Conversion()
-    used = _duplicate_box_head_keys(reference)
+    used = _duplicate_box_head_keys(reference) | set(filter(IDLE_KEYS.match, reference))
     for key, target in wanted.items():
         reference_key, convert = rules.source(key) or (key, torch.clone)
         used.add(reference_key)

@@ -107,7 +107,10 @@ class RelationHead(nn.Module):
             if parts["loss"] is None:
                 raise InputError(f"{node.NAME} learns nothing, so it cannot have USE_BIAS")
             parts["frequency_bias"] = PriorTable(
-                cfg.MODEL.ROI_HEADS.NUM_CLASSES, node.NUM_PREDICATES, log=True, overlapping=method.counts_overlapping_prior
+                cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+                node.NUM_PREDICATES,
+                log=True,
+                overlapping=method.counts_overlapping_prior,
             )
         predictor = method(cfg, parts.pop("pooled_shape", None))
         supported = {

@@ -29,8 +29,8 @@ class Loss(Protocol):
             output: the predictor's output, with any frequency bias added. Its (P, K + 1) `logits`
                 are the pairs of all `samples`, concatenated in order, with "no relation" last. Its
                 `object_logits`, if any, are the samples' boxes in the same way. Both may be in
-                reduced precision, so call `.float()` on them. To support LOSS_REWEIGHTING, weigh each
-                target by its entry in `predicate_weights`, unless that is None.
+                reduced precision, so call `.float()` on them. To support LOSS_REWEIGHTING, weigh
+                each target by its entry in `predicate_weights`, unless that is None.
             samples: the `Sample` that the predictor's `Sampler` returned for each image.
         """
 

@@ -38,7 +38,9 @@ class PairNMS:
         """
         boxes = objects.get_fields().get("original_boxes", objects.pred_boxes).tensor
         same_class = objects.pred_classes[:, None] == objects.pred_classes
-        coincide = (same_class & (iou_matrix(boxes, boxes, legacy=True) >= _RIVAL_IOU)).cpu().numpy()
+        coincide = (
+            (same_class & (iou_matrix(boxes, boxes, legacy=True) >= _RIVAL_IOU)).cpu().numpy()
+        )
         subjects, targets = pairs.cpu().numpy().T
 
         def rivals(pair: int, predicate: int) -> np.ndarray:

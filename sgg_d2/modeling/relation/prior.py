@@ -22,7 +22,9 @@ def log_prior(prior: Tensor) -> Tensor:
 class PriorTable(nn.Module):
     """A trained (C, C, K + 1) table by subject class, object class and predicate."""
 
-    def __init__(self, num_classes: int, num_predicates: int, *, log: bool = False, overlapping: bool = False) -> None:
+    def __init__(
+        self, num_classes: int, num_predicates: int, *, log: bool = False, overlapping: bool = False
+    ) -> None:
         """
         Args:
             log: Start from log(prior + 0.001), and not from the prior itself.

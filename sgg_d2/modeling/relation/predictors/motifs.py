@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
@@ -51,7 +50,9 @@ class Motifs(ContextPredictor):
         super().__init__(**kwargs)
         self.legacy = legacy
         self.probs_embedding = ClassEmbedding(num_classes, embed_dim)
-        self.position_embedding = nn.Sequential(BatchNorm(4, momentum=0.001), nn.Linear(4, position_dim), nn.ReLU())
+        self.position_embedding = nn.Sequential(
+            BatchNorm(4, momentum=0.001), nn.Linear(4, position_dim), nn.ReLU()
+        )
         input_dim = self.feature_dim + embed_dim + position_dim
         self.object_context = (
             LSTMContext(input_dim, dim, num_classes, embed_dim, object_layers, legacy)

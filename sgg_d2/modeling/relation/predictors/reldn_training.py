@@ -189,7 +189,9 @@ class ContrastiveLoss:
         per_image = [self._image_losses(*image, weights) for image in zip(logits, samples)]
         return {name: torch.stack([x[name] for x in per_image]).mean() for name in per_image[0]}
 
-    def _image_losses(self, logits: Tensor, sample: ContrastiveSample, predicate_weights: Tensor | None) -> dict[str, Tensor]:
+    def _image_losses(
+        self, logits: Tensor, sample: ContrastiveSample, predicate_weights: Tensor | None
+    ) -> dict[str, Tensor]:
         rows = sample.classified
         classification = mean_cross_entropy(logits[rows], sample.targets[rows], predicate_weights)
         losses = {"loss_pred_classifier": classification}

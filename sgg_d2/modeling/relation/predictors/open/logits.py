@@ -55,8 +55,12 @@ class SplitLogits:
         return blind_loss + photo_loss
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, counted: Tensor, weights: Tensor | None) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, targets, counted.float(), reduction="sum", pos_weight=weights)
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, counted: Tensor, weights: Tensor | None
+) -> Tensor:
+    return F.binary_cross_entropy_with_logits(
+        logits, targets, counted.float(), reduction="sum", pos_weight=weights
+    )
 
 
 class Calibration(nn.Module):

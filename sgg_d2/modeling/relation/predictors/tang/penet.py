@@ -79,7 +79,7 @@ class PENet(TangPredictor):
     Args:
         dim: The width of the layer that labels the objects, if it `labels_objects`.
         embed_dim: The length of a class's or a predicate's embedding.
-        prototype_dim: The width of the entities' and the pairs' vectors. A prototype has twice that.
+        prototype_dim: The width of the entities' and the pairs' vectors; half a prototype's.
     """
 
     @configurable

@@ -22,12 +22,14 @@ DROPOUT = 0.1
 
 
 class EncoderLayer(nn.Module):
-    """A post-norm transformer layer. Unlike torch's, its keys and values have widths of their own."""
+    """A post-norm transformer layer. Unlike torch's, it has any width of keys and of values."""
 
     def __init__(self, dim: int, heads: int, key_dim: int, value_dim: int, inner_dim: int) -> None:
         super().__init__()
         if key_dim % heads or value_dim % heads:
-            raise InputError(f"TRANSFORMER.KEY_DIM and VALUE_DIM must be multiples of {heads} HEADS")
+            raise InputError(
+                f"TRANSFORMER.KEY_DIM and VALUE_DIM must be multiples of {heads} HEADS"
+            )
         self.heads = heads
         self.queries = nn.Linear(dim, key_dim)
         self.keys = nn.Linear(dim, key_dim)
@@ -42,7 +44,9 @@ class EncoderLayer(nn.Module):
     def forward(self, x: Tensor, same_image: Tensor) -> Tensor:
         """Update (N, dim) vectors. Each attends to the boxes that the (N, N) mask allows."""
         layers = self.queries, self.keys, self.values
-        queries, keys, values = (f(x).unflatten(1, (self.heads, -1)).transpose(0, 1) for f in layers)
+        queries, keys, values = (
+            f(x).unflatten(1, (self.heads, -1)).transpose(0, 1) for f in layers
+        )
         dropout = self.dropout.p if self.training else 0.0
         attended = F.scaled_dot_product_attention(queries, keys, values, same_image, dropout)
         x = self.attention_norm(x + self.dropout(self.merge(attended.transpose(0, 1).flatten(1))))
@@ -94,7 +98,9 @@ class Transformer(TangPredictor):
         self.edge_input = nn.Linear(self.feature_dim + dim + embed_dim, dim)
         self.edge_encoder = nn.ModuleList(EncoderLayer(*sizes) for _ in range(edge_layers))
         self.to_ends = nn.Linear(dim, 2 * dim)
-        self.widen_union = nn.Linear(self.feature_dim, product_dim) if product_dim else nn.Identity()
+        self.widen_union = (
+            nn.Linear(self.feature_dim, product_dim) if product_dim else nn.Identity()
+        )
         self.to_gate = nn.Linear(2 * dim, product_dim or self.feature_dim)
         self.pair_classifier = nn.Linear(product_dim or self.feature_dim, num_predicates + 1)
         self.context_classifier = nn.Linear(2 * dim, num_predicates + 1)

@@ -92,7 +92,9 @@ class TreeScores(nn.Module):
         self, batch: PairBatch, vectors: Tensor, classes: Tensor, geometry: Tensor, legacy: bool
     ) -> list[Tensor]:
         """Return each image's (n, n) logits, from the boxes' vectors and class embeddings."""
-        overlaps = torch.cat([overlap_statistics(x.pred_boxes.tensor, legacy) for x in batch.objects])
+        overlaps = torch.cat(
+            [overlap_statistics(x.pred_boxes.tensor, legacy) for x in batch.objects]
+        )
         parts = [
             self.of_vector(vectors.detach()),
             self.of_class(classes.detach()),
@@ -138,7 +140,9 @@ class _Labeller(nn.Module):
             if self.training and self.draws_labels:  # the best under Gumbel noise is such a draw
                 logits = logits - torch.rand_like(logits).log().neg().log()
             is_root = parents == len(x)
-            return self.previous_embedding(logits.argmax(dim=1).masked_fill(is_root, logits.shape[1]))
+            return self.previous_embedding(
+                logits.argmax(dim=1).masked_fill(is_root, logits.shape[1])
+            )
 
         masks = self.dropout(batch.boxes.new_ones(len(batch.objects), self.classifier.in_features))
         return self.classifier(self.cell(x, forest, parents_labels, masks[batch.image_index]))
@@ -175,7 +179,9 @@ class VCTree(TangPredictor):
             self.labeller = _Labeller(num_classes, input_dim + dim, embed_dim, dim)
         self.edge_context = TreeLayer(embed_dim + self.feature_dim + dim, dim)
         self.to_ends = nn.Linear(dim, 2 * dim)
-        self.widen_union = nn.Linear(self.feature_dim, product_dim) if product_dim else nn.Identity()
+        self.widen_union = (
+            nn.Linear(self.feature_dim, product_dim) if product_dim else nn.Identity()
+        )
         self.to_gate = nn.Linear(2 * dim, product_dim or self.feature_dim)
         self.pair_classifier = nn.Linear(product_dim or self.feature_dim, num_predicates + 1)
 

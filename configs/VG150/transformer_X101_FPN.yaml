@@ -1,0 +1,10 @@
+_BASE_: Base-X101-FPN.yaml
+MODEL:
+  ROI_RELATION_HEAD:
+    NAME: Transformer
+SOLVER:
+  IMS_PER_BATCH: 16
+  BASE_LR: 0.016
+  STEPS: (10000,)
+  MAX_ITER: 16000
+OUTPUT_DIR: output/vg150/transformer_X101_FPN
