@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.structures import Boxes, pairwise_intersection
+from detectron2.structures.boxes import Boxes, pairwise_intersection
 from torch import Tensor, nn
 
 from .....catalog import TrainingStatistics
