@@ -26,7 +26,7 @@ def generate_tensor(key, entry):
     x = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(entry["shape"])
     x = np.abs(x) if key.endswith("running_var") else x
     scale, offset = np.float32(entry["scale"]), np.float32(entry["offset"])
-    return torch.from_numpy(x.astype(np.float32) * scale + offset)
+    return torch.as_tensor(x.astype(np.float32) * scale + offset)
 
 
 def generate_tensors(entries):

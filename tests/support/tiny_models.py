@@ -7,6 +7,7 @@ from sgg_d2.analysis.prior import SparsePrior
 from sgg_d2.config.loading import config_path
 from sgg_d2.datasets.synthetic import VOCABULARY
 from sgg_d2.engine import SceneGraphTrainer, load_config
+from sgg_d2.modeling.relation.predictors.tang.vctree import TreeScores
 from sgg_d2.modeling.relation.prior import PriorTable, SparsePriorTable
 from sgg_d2.structures import Relations
 
@@ -143,6 +144,8 @@ def tiny_model(*settings):
             module.fill(torch.rand_like(module.bias).softmax(dim=2))
         elif isinstance(module, SparsePriorTable):
             module.fill(SparsePrior.from_dense(torch.rand(module.shape).softmax(dim=2).numpy()))
+        elif isinstance(module, TreeScores):
+            module.class_affinity.data.normal_()
     return model
 
 
