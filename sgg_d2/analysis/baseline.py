@@ -8,7 +8,7 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, iterate_with_progress
 from ..graph import SceneGraph, triplet_scores
-from .misses import pairwise_iou
+from ..metrics.matching import pairwise_iou
 from .prior import SparsePrior
 
 _TRIPLETS_PER_IMAGE = 100  # As many as a test keeps by default.

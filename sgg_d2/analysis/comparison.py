@@ -89,10 +89,11 @@ def _agreement(metric_set: MetricSet, runs: Sequence[Run]) -> list[ResultTable]:
     correct = []
     triplets = []
     for run in runs:
-        diagnosis = diagnose_run(metric_set.truth, run, metric_set.k)
+        diagnosis = diagnose_run(metric_set, run)
         correct.append(diagnosis.pred_predicates == diagnosis.gt_predicates)
+        predicates = diagnosis.names.predicates
         predicted = zip(diagnosis.pair_ids.tolist(), diagnosis.pred_predicates.tolist())
-        triplets.append({(pair, predicate) for pair, predicate in predicted if predicate >= 0})
+        triplets.append({(pair, predicates[index]) for pair, index in predicted if index >= 0})
 
     names = [run.name for run in runs]
     accuracy = [

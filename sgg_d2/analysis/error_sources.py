@@ -10,13 +10,18 @@ import numpy as np
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, missing_prediction_notes
 from ..metrics.comparison import MetricSet
+from ..metrics.matching import NEVER
 from ..metrics.statistics import unit_weights
 from ..transforms.adjustment import count_predicates
 from ..utils.errors import InputError
 from .baseline import freq_overlap
 from .misses import (
     CAUSES,
+    EXPLANATIONS,
     HIT,
+    NOT_COUNTED,
+    TOO_LOW,
+    cutoff,
     NOT_FOUND,
     NOT_IN_FILE,
     WRONG_CLASS,
@@ -37,6 +42,7 @@ _LOSS_HEADINGS = ("Lost to detection", "Lost to pairs", "Lost to predicates")
 _GROUP_NAMES = ("head", "body", "tail")
 _GROUP_ENDS = (0.5, 0.9)  # The shares of all triplets at which the head and the body end.
 _MAX_CONFUSIONS = 10
+_MAX_MATRIX_PREDICATES = 30
 
 
 def analyze(
@@ -51,16 +57,17 @@ def analyze(
             frequencies. Without them, the frequencies are those of the ground truth.
     """
     truth = metric_set.truth
-    diagnoses = [diagnose_run(truth, run, metric_set.k) for run in runs]
-    frequencies = count_predicates(train or [truth.distinct()], runs[0].names)
+    diagnoses = [diagnose_run(metric_set, run) for run in runs]
+    frequencies = count_predicates(train or [truth.distinct()], diagnoses[0].names)
     if not frequencies[: len(truth.vocabulary.predicates)].any():
         raise InputError(f"{train[0].path} has none of the predicates of {truth.path}")
-    tables = [_sources(metric_set, runs, train), _causes(diagnoses, metric_set.k)]
+    where = "above the threshold" if cutoff(metric_set) == NEVER else f"in the top {metric_set.k}"
+    tables = [_sources(metric_set, runs, train), _causes(diagnoses, where)]
     for table in tables:
         table.notes += missing_prediction_notes(truth, runs)
     if with_predicted_objects := [x for x in diagnoses if x.run.mode in ("sgdet", "sgcls")]:
         tables.append(_box_pairs(with_predicted_objects))
-    tables += _by_predicate(diagnoses, frequencies, metric_set.k, "training" if train else "test")
+    tables += _by_predicate(diagnoses, frequencies, where, "training" if train else "test")
     return [*tables, _confusions(diagnoses[0])]
 
 
@@ -113,12 +120,12 @@ def _baseline_scores(
     }
 
 
-def _causes(diagnoses: Sequence[RunDiagnosis], k: int) -> ResultTable:
+def _causes(diagnoses: Sequence[RunDiagnosis], where: str) -> ResultTable:
     # The counts have a row for each cause, and a column for each run.
     counts = np.array([np.bincount(x.causes, minlength=len(CAUSES)) for x in diagnoses]).T
-    end = len(CAUSES) if counts[NOT_IN_FILE].any() else NOT_IN_FILE
-    rows = [[cause, *row] for cause, row in zip(CAUSES[1:end], counts[1:].tolist())]
-    rows += [["all misses", *counts[1:].sum(axis=0).tolist()], ["hits", *counts[HIT].tolist()]]
+    shown = [x for x in range(HIT + 1, NOT_COUNTED) if x <= TOO_LOW or counts[x].any()]
+    rows = [[CAUSES[cause], *counts[cause].tolist()] for cause in shown]
+    rows += [["all misses", *counts[shown].sum(axis=0).tolist()], ["hits", *counts[HIT].tolist()]]
     notes = []
     for diagnosis, num_unexplained in zip(diagnoses, counts[NOT_IN_FILE]):
         run = diagnosis.run
@@ -129,7 +136,7 @@ def _causes(diagnoses: Sequence[RunDiagnosis], k: int) -> ResultTable:
             notes.append(
                 f"the {run.mode} file {cut}, so for {num_unexplained} misses it cannot tell a pair "
                 "that was not proposed from a wrong predicate or a low rank; test with "
-                "TEST.TRIPLETS_PER_IMAGE 0"
+                "TEST.TRIPLETS_PER_IMAGE 0, or predict with --top-k 0 --threshold 0"
             )
         also_true = diagnosis.predicts_a_true_predicate & (diagnosis.causes == WRONG_PREDICATE)
         if also_true.any():
@@ -137,17 +144,26 @@ def _causes(diagnoses: Sequence[RunDiagnosis], k: int) -> ResultTable:
                 f"in {run.mode}, {also_true.sum()} of the wrong predicates are another true "
                 "predicate of the same pair"
             )
-    title = f"Why true triplets are missing from the top {k}"
+        if num_left_out := (~diagnosis.is_counted).sum():
+            notes.append(f"in {run.mode}, the protocol leaves out {num_left_out:,} true triplets")
+    explained = [CAUSES[x] for x in shown if counts[x].any() and x != NOT_IN_FILE]
+    notes += [f"{cause}: {EXPLANATIONS[cause]}" for cause in explained]
+    title = f"Why true triplets are not {where}"
     return ResultTable("causes", title, ["Cause", *(x.run.mode for x in diagnoses)], rows, notes)
 
 
 def _box_pairs(diagnoses: Sequence[RunDiagnosis]) -> ResultTable:
-    rows = [
-        [x.run.mode, 1 - np.isin(x.causes, (NOT_FOUND, WRONG_CLASS)).mean(), x.has_phrase.mean()]
-        for x in diagnoses
-    ]
+    rows = []
+    for x in diagnoses:
+        masks = ~np.isin(x.causes, (NOT_FOUND, WRONG_CLASS)), x.has_phrase
+        shares = [_share(mask[x.is_counted].sum(), x.is_counted.sum()) for mask in masks]
+        rows.append([x.run.mode, *shares])
     title = "Box-pair recall: the share of true triplets whose boxes were detected"
     return ResultTable("box_pairs", title, ["Mode", "Triplets", "Phrases"], rows)
+
+
+def _share(part: Any, whole: Any) -> float | None:
+    return float(part / whole) if whole else None
 
 
 def frequency_groups(counts: np.ndarray) -> np.ndarray:
@@ -162,17 +178,19 @@ def frequency_groups(counts: np.ndarray) -> np.ndarray:
 
 
 def _by_predicate(
-    diagnoses: Sequence[RunDiagnosis], frequencies: np.ndarray, k: int, split: str
+    diagnoses: Sequence[RunDiagnosis], frequencies: np.ndarray, where: str, split: str
 ) -> list[ResultTable]:
     """Return recall by frequency group and by predicate. `split` is where `frequencies` is from."""
-    names = diagnoses[0].run.names.predicates
+    names = diagnoses[0].names.predicates
     groups = frequency_groups(frequencies)
-    totals = np.bincount(diagnoses[0].gt_predicates, minlength=len(names))
+    # A protocol may leave out other triplets in each mode.
+    counted = np.array([np.bincount(x.gt_predicates, x.is_counted, len(names)) for x in diagnoses]).T
+    totals = counted.max(axis=1)
     hits = np.array(
         [np.bincount(x.gt_predicates, x.causes == HIT, len(names)) for x in diagnoses]
     ).T
     predicate_rows = [
-        [names[i], _GROUP_NAMES[groups[i]], int(totals[i]), *(hits[i] / totals[i]).tolist()]
+        [names[i], _GROUP_NAMES[groups[i]], int(totals[i]), *map(_share, hits[i], counted[i])]
         for i in np.argsort(-frequencies, kind="stable")
         if totals[i]
     ]
@@ -180,9 +198,10 @@ def _by_predicate(
     for group, name in enumerate(_GROUP_NAMES):
         members = (groups == group) & (totals > 0)
         if total := int(totals[members].sum()):
-            group_rows.append([name, int(members.sum()), total, *hits[members].sum(axis=0) / total])
+            shares = map(_share, hits[members].sum(axis=0), counted[members].sum(axis=0))
+            group_rows.append([name, int(members.sum()), total, *shares])
 
-    title = f"Share of true triplets in the top {k}, by"
+    title = f"Share of true triplets {where}, by"
     columns = ["True triplets", *(x.run.mode for x in diagnoses)]
     note = (
         f"the head is the most frequent predicates, which make up half of the {split} triplets; "
@@ -199,10 +218,10 @@ def _by_predicate(
 
 
 def _confusions(diagnosis: RunDiagnosis) -> ResultTable:
-    names = diagnosis.run.names.predicates
-    gt = diagnosis.gt_predicates
-    pred = diagnosis.pred_predicates
-    wrong = (pred >= 0) & ~diagnosis.predicts_a_true_predicate
+    names = diagnosis.names.predicates
+    gt = diagnosis.gt_predicates[diagnosis.is_counted]
+    pred = diagnosis.pred_predicates[diagnosis.is_counted]
+    wrong = (pred >= 0) & ~diagnosis.predicts_a_true_predicate[diagnosis.is_counted]
     counts = Counter(zip(gt[wrong].tolist(), pred[wrong].tolist()))
     rows = [
         [names[gt_id], names[pred_id], count, float(count / (gt == gt_id).sum())]
@@ -211,4 +230,21 @@ def _confusions(diagnosis: RunDiagnosis) -> ResultTable:
     title = f"Most frequent confusions, in {diagnosis.run.mode}"
     columns = ["True predicate", "Predicted", "Triplets", "Share of the true predicate"]
     note = "a pair is left out if the model predicts another of its true predicates"
-    return ResultTable("confusions", title, columns, rows, [note])
+    matrix = _confusion_matrix(names, gt, pred, diagnosis.run.mode)
+    return ResultTable("confusions", title, columns, rows, [note], plot_data=matrix)
+
+
+def _confusion_matrix(
+    names: Sequence[str], gt: np.ndarray, pred: np.ndarray, mode: str
+) -> ResultTable:
+    """Return the share of each frequent true predicate for which each predicate is predicted."""
+    frequent = [index for index, _ in Counter(gt.tolist()).most_common(_MAX_MATRIX_PREDICATES)]
+    rows = []
+    for index in frequent:
+        predicted = pred[gt == index]
+        shares = [float((predicted == other).mean()) for other in frequent]
+        without_pair = float((predicted < 0).mean())
+        rest = max(1 - sum(shares) - without_pair, 0.0)
+        rows.append([f"{names[index]} ({len(predicted):,})", *shares, rest, without_pair])
+    columns = ["", *(names[index] for index in frequent), "(another)", "(no such pair)"]
+    return ResultTable("confusion_matrix", f"Confusion of predicates, in {mode}", columns, rows)

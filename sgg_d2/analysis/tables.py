@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from tabulate import tabulate
@@ -22,6 +23,7 @@ SUFFIXES = {"text": "txt", "markdown": "md", "latex": "tex", "csv": "csv", "json
 _INTERVAL = "95% confidence interval"
 INTERVAL_COLUMNS = (f"{_INTERVAL} (low)", f"{_INTERVAL} (high)")
 
+_WIDEST_LATEX = 7  # columns; a wider table is scaled to the page
 _LATEX_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -35,6 +37,25 @@ _LATEX_ESCAPES = {
 }
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A cell with the mean of one or more runs, and their standard deviation, as fractions."""
+
+    mean: float
+    deviation: float | None = None
+    is_best: bool = False
+
+    @property
+    def rounded(self) -> float:
+        """The mean in per cent, as it is printed."""
+        return round(100 * self.mean, 1)
+
+    def text(self, plus_minus: str = "±", best: str = "*{}") -> str:
+        """Return the cell. `best` is the format of the mean if it is the best."""
+        mean = (best if self.is_best else "{}").format(f"{self.rounded:.1f}")
+        return mean if self.deviation is None else f"{mean} {plus_minus} {100 * self.deviation:.1f}"
+
+
 @dataclass
 class ResultTable:
     """One table of an analysis.
@@ -44,6 +65,8 @@ class ResultTable:
         title, columns: The caption and the column headings.
         rows: The values. A float is a fraction, which is shown in per cent. None is undefined.
         notes: Sentences to show below the table, without a capital or a full stop.
+        column_groups: For each column, a heading above its own, which neighbours may share.
+        plot_data: A table that is drawn in this one's place, and not printed.
     """
 
     key: str
@@ -51,6 +74,8 @@ class ResultTable:
     columns: list[str]
     rows: list[list[Any]]
     notes: list[str] = field(default_factory=list)
+    column_groups: list[str] = field(default_factory=list)
+    plot_data: "ResultTable | None" = None
 
     def cells(self) -> list[list[str]]:
         """Return the rows with each value as text."""
@@ -61,6 +86,27 @@ class ResultTable:
         if not self.rows:
             return [False] * len(self.columns)
         return [not any(isinstance(x, str) for x in column) for column in zip(*self.rows)]
+
+    def with_joined_headings(self) -> "ResultTable":
+        """Return the table with each of its `column_groups` in front of the column's heading."""
+        headings = zip(self.column_groups or [""] * len(self.columns), self.columns)
+        return replace(self, columns=[" ".join(filter(None, x)) for x in headings], column_groups=[])
+
+    def with_plain_numbers(self) -> "ResultTable":
+        """Return the table with a column of Estimates as two: their means and their deviations."""
+        table = self.with_joined_headings()
+        if not any(isinstance(x, Estimate) for row in self.rows for x in row):
+            return table
+        headings = []
+        columns: list[Sequence[Any]] = []
+        for heading, column in zip(table.columns, zip(*table.rows)):
+            if any(isinstance(x, Estimate) for x in column):
+                headings += [heading, f"{heading} (standard deviation)"]
+                columns += [[x and x.mean for x in column], [x and x.deviation for x in column]]
+            else:
+                headings.append(heading)
+                columns.append(column)
+        return replace(table, columns=headings, rows=list(map(list, zip(*columns))))
 
     def with_joined_interval(self) -> "ResultTable":
         """Return the table with its INTERVAL_COLUMNS, if it has them, as one of "[low, high]"."""
@@ -83,21 +129,29 @@ def format_tables(tables: Sequence[ResultTable], form: str) -> str:
     """
     if form == "json":
         parts = ("title", "columns", "rows", "notes")
-        content = {table.key: {part: getattr(table, part) for part in parts} for table in tables}
+        plain = [table.with_plain_numbers() for table in tables]
+        content = {table.key: {part: getattr(table, part) for part in parts} for table in plain}
         return json.dumps(content, indent=2)
     formatter = {"text": _text, "markdown": _markdown, "latex": _latex, "csv": _csv}[form]
     return "\n\n".join(map(formatter, tables))
 
 
 def _format_cell(value: Any) -> str:
+    if isinstance(value, Estimate):
+        return value.text()
     if isinstance(value, float):
         return f"{100 * value:.2f}"
     return "-" if value is None else printable(str(value))
 
 
-def _grid(table: ResultTable, style: str, escape: Callable[[str], str] = str) -> str:
-    table = table.with_joined_interval()
-    rows = [list(map(escape, row)) for row in table.cells()]
+def _grid(table: ResultTable, style: str, escape: Callable[[str], str] = str, **marks: str) -> str:
+    """Lay out a table in a style of `tabulate`. `marks` are the arguments of `Estimate.text`."""
+
+    def cell(value: Any) -> str:
+        return value.text(**marks) if isinstance(value, Estimate) else escape(_format_cell(value))
+
+    table = table.with_joined_interval().with_joined_headings()
+    rows = [list(map(cell, row)) for row in table.rows]
     align = ["right" if numeric else "left" for numeric in table.numeric_columns()]
     headers = [escape(printable(column)) for column in table.columns]
     return tabulate(rows, headers, style, disable_numparse=True, colalign=align if rows else None)
@@ -112,7 +166,8 @@ def _markdown(table: ResultTable) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(text))
 
-    parts = [f"### {escape(table.title)}", _grid(table, "pipe", escape), *map(escape, table.notes)]
+    grid = _grid(table, "pipe", escape, best="**{}**")
+    parts = [f"### {escape(table.title)}", grid, *map(escape, table.notes)]
     return "\n\n".join(parts)
 
 
@@ -122,7 +177,14 @@ def _latex(table: ResultTable) -> str:
 
     sentences = [table.title, *(note[:1].upper() + note[1:] for note in table.notes)]
     caption = escape(". ".join(sentences))
-    grid = _grid(table, "latex_raw", escape)
+    marks = {"plus_minus": r"$\pm$", "best": r"\textbf{{{}}}"}
+    grid = _grid(replace(table, column_groups=[]), "latex_raw", escape, **marks)
+    if table.column_groups:
+        spans = ((name, len(list(columns))) for name, columns in groupby(table.column_groups))
+        groups = " & ".join(rf"\multicolumn{{{n}}}{{c}}{{{escape(name)}}}" for name, n in spans)
+        grid = grid.replace("\\hline\n", f"\\hline\n {groups} \\\\\n", 1)
+    if len(table.columns) > _WIDEST_LATEX:
+        grid = f"% This needs the package graphicx.\n\\resizebox{{\\linewidth}}{{!}}{{%\n{grid}}}"
     return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}.}}\n{grid}\n\\end{{table}}"
 
 
@@ -130,6 +192,7 @@ def _csv(table: ResultTable) -> str:
     def escape(value: Any) -> str:
         return "" if value is None else _format_cell(as_text_cell(value))
 
+    table = table.with_plain_numbers()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows(map(escape, row) for row in [table.columns, *table.rows])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.comparison import compare
+from ..analysis.paper_table import names_without_seeds, paper_table
 from ..datasets.open import open_dataset
 from ..datasets.runs import open_runs
 from .options import seed
@@ -33,9 +34,15 @@ def main(argv: Sequence[str], prog: str) -> None:
     )
     add_model_names_flag(parser)
     add_scoring_flags(parser)
+    add("--train", action="append", metavar="FILE", help="a training set, for zero-shot recall")
+    add("--paper", action="store_true", help="give only the table for a paper")
     add("--seed", type=seed, default=0, help="the seed of the bootstrap; default: 0")
     add_output_flags(parser)
     args = parser.parse_args(argv)
     truth = open_dataset(args.truth)
     models = open_runs(truth, args.models, args.mode, args.names)
-    write_tables(compare(metric_set_from_flags(truth, args), models, args.seed), args)
+    train = [open_dataset(file) for file in args.train or ()]
+    metric_set = metric_set_from_flags(truth, args, train)
+    tables = [] if args.paper else compare(metric_set, models, args.seed)
+    row_names = args.names or names_without_seeds(args.models)
+    write_tables([*tables, paper_table(metric_set, models, row_names)], args)

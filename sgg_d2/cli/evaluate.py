@@ -68,7 +68,7 @@ def _select_predictions(
     source: Path, truth: SceneGraphDataset, mode: str | None
 ) -> SceneGraphDataset:
     """Open a file of predictions or, in a run's folder, the file of the given mode."""
-    files = [open_predictions(file, truth) for file in prediction_files(source)]
+    files = [open_predictions(file, truth) for file in prediction_files(source, truth)]
     files = [file for file in files if file.mode == mode] or files
     if len(files) > 1:
         modes = abbreviate([file.mode for file in files])

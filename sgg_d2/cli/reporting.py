@@ -56,7 +56,8 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
         "--figure",
         action="append",
         metavar="KEY",
-        help="a metric to report, such as mR@50; default: the protocol's headline metrics",
+        help="a metric to report, such as mR@50, or ap:triplet/mAP of another protocol; "
+        "default: the protocol's headline metrics",
     )
 
 
@@ -65,7 +66,7 @@ def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--names", nargs="+", help="a name for each model; default: from its path")
 
 
-def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace) -> MetricSet:
+def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace, train: Sequence[SceneGraphDataset] = ()) -> MetricSet:
     """Return the metrics that the flags of `add_scoring_flags` select."""
     return MetricSet(
         truth,
@@ -74,6 +75,7 @@ def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace) ->
         args.figure,
         threshold=args.threshold,
         labelled_subjects=args.labelled_subjects,
+        train=train,
     )
 
 

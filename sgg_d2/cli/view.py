@@ -8,14 +8,18 @@ import sys
 import threading
 import webbrowser
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import waitress
 
+from ..dataset import SceneGraphDataset
+from ..datasets.outputs import is_output_folder, predictions_by_test
+from ..metrics.protocols import PROTOCOLS
 from ..datasets.open import open_as_stored, open_dataset
 from ..datasets.runs import open_runs
 from ..formats.options import ReadOptions
-from ..utils.errors import InputError
+from ..utils.errors import InputError, printable
 from ..utils.outputs import claim_outputs
 from ..viewer.app import create_app
 from ..viewer.pages import ViewerData
@@ -95,15 +99,36 @@ def main(argv: Sequence[str], prog: str) -> None:
         claim_outputs([args.out], overwrite=args.overwrite)
     elif args.example:
         raise InputError("--example chooses the images of a report; add --out FILE")
-    truth = open_as_stored(args.dataset, ReadOptions(any_names=True))
+    truth = open_as_stored(_in_mode(args.dataset, args.mode), ReadOptions(any_names=True))
+    if args.models and not args.protocol and _has_no_pixels(truth):
+        args.protocol = "sg-benchmark-oi"
     models = open_runs(truth, args.models, args.mode, args.names)
     train = [open_dataset(file) for file in args.train or ()]
     data = ViewerData(args.dataset.name, metric_set_from_flags(truth, args), models, train)
     if args.out:
-        write_report(data, args.out, args.examples, args.example)
-        print(f"Wrote {args.out}. It holds the examples' photos.")
+        problems = write_report(data, args.out, args.examples, args.example)
+        for problem in dict.fromkeys(filter(None, problems)):
+            print(f"{prog}: warning: {printable(problem)}", file=sys.stderr)
+        photos = problems.count("")
+        print(f"Wrote {args.out}. It holds the photos of {photos} of its {len(problems)} examples.")
     else:
         _serve(data, args, prog)
+
+
+def _in_mode(source: Path, mode: str | None) -> Path:
+    """Return `source`; or, for a run with one test set, its predictions in `mode` or the first."""
+    tests = predictions_by_test(source) if source.is_dir() and is_output_folder(source) else {}
+    if len(tests) != 1:
+        return source
+    (files,) = tests.values()
+    return next((file for file in files if file.parent.name == mode), files[0])
+
+
+def _has_no_pixels(truth: SceneGraphDataset) -> bool:
+    """Return whether the default protocol would refuse the boxes, because they are normalised."""
+    with suppress(InputError, IndexError):
+        return PROTOCOLS[truth.default_protocol].needs_pixels and truth[0].normalized
+    return False
 
 
 def _serve(data: ViewerData, args: argparse.Namespace, prog: str) -> None:

@@ -30,6 +30,8 @@ BUILTIN_DATASETS = {
     "gqa_photos_val": _Builtin(("gqa-photos/val.json",)),
     "gqa_photos_test": _Builtin(("gqa-photos/test.json",)),
     "vrd_train": _Builtin(("vrd-annotations/annotations_train.json",)),
+    "vrd_train_without_val": _Builtin(("vrd-annotations/annotations_train.json",), "without_val"),
+    "vrd_val": _Builtin(("vrd-annotations/annotations_train.json",), "val"),
     "vrd_test": _Builtin(("vrd-annotations/annotations_test.json",)),
     "vg150_train": _Builtin(_VG150, "train", 57_723),
     "vg150_val": _Builtin(_VG150, "val", 5_000),

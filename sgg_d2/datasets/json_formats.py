@@ -89,7 +89,7 @@ def open_json(path: Path, options: ReadOptions) -> SceneGraphDataset:
                 return known.read(path, content, options)
     if is_vrd(content):
         with taken_for("Stanford VRD"):
-            return read_vrd(path, content, options.image_root)
+            return read_vrd(path, content, options.image_root, options.split)
     if is_gqa(content):
         with taken_for("GQA"):
             return read_gqa(path, content, options.image_root)

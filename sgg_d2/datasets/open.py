@@ -23,7 +23,7 @@ from ..formats.visual_genome.raw import find_raw_vg_file, read_raw_vg
 from ..formats.yolo.data_yaml import is_data_yaml, read_data_yaml
 from ..formats.yolo.labels import is_yolo, read_yolo_folder
 from ..joining import on_images_of
-from ..utils.errors import InputError, is_collecting_problems, located, taken_for
+from ..utils.errors import InputError, abbreviate, is_collecting_problems, located, taken_for
 from ..utils.files import StrPath, check_not_pickled, plain_suffix, read_start, separate_split
 from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
@@ -31,6 +31,7 @@ from .builtin import BUILTIN_DATASETS, builtin_path, warn_if_nonstandard_size
 from .description import Description
 from .doubts import warn_of_doubts
 from .json_formats import PLAIN, RAW_VISUAL_GENOME, open_json
+from .outputs import is_output_folder, predictions_by_test
 
 # The extensions of files that hold a whole dataset. A .tsv may hold only images or only labels.
 SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json", ".csv", ".h5", ".hdf5")
@@ -133,16 +134,28 @@ def _open_folder(path: Path, options: ReadOptions) -> SceneGraphDataset:
     if file := find_raw_vg_file(path):
         with taken_for(RAW_VISUAL_GENOME):
             return read_raw_vg(file, options)
+    if is_output_folder(path):
+        return _open_predictions_in(path, options)
     if is_yolo(path):
         with taken_for("YOLO's labels"):
             return read_yolo_folder(path, options)
     if image_files(path):
         with taken_for(PLAIN):
             return read_plain_folder(path, options)
+    if predictions_by_test(path):
+        return _open_predictions_in(path, options)
     raise InputError(
         f"{path}: this is a folder, without YOLO's labels or a JSON file for each image; expected "
         f"{_EXPECTED}"
     )
+
+
+def _open_predictions_in(folder: Path, options: ReadOptions) -> SceneGraphDataset:
+    files = [file for files in predictions_by_test(folder).values() for file in files]
+    if len(files) > 1:
+        folders = abbreviate([file.parent for file in files], 8)
+        raise InputError(f"{folder} has several files of predictions; name one of {folders}")
+    return _open_lines(files[0], options)
 
 
 def _open_lines(path: Path, options: ReadOptions) -> SceneGraphDataset:

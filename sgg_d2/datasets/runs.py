@@ -14,10 +14,7 @@ from ..transforms.resizing import at_size
 from ..utils.errors import InputError, abbreviate, located
 from ..vocabulary import Vocabulary
 from .open import SUFFIXES, open_predictions
-
-# The folders that may hold predictions.jsonl, if the user names the folder of a mode, of a test
-# set, of all test sets, or of a training run.
-_PREDICTION_FOLDERS = ("", "*/", "*/*/", "inference/*/*/")
+from .outputs import predictions_by_test, run_folder_of
 
 
 @dataclass
@@ -77,7 +74,7 @@ def open_runs(
     if names and len(names) != len(sources):
         raise InputError(f"there are {len(names)} names for {len(sources)} predictions")
     files_by_source = [
-        [open_predictions(path, ground_truth) for path in prediction_files(source)]
+        [open_predictions(path, ground_truth) for path in prediction_files(source, ground_truth)]
         for source in sources
     ]
     vocabulary = ground_truth.vocabulary
@@ -102,23 +99,32 @@ def _check_shared_images(ground_truth: SceneGraphDataset, predictions: SceneGrap
         raise InputError(f"{predictions.path} and {ground_truth.path} share no image")
 
 
-def prediction_files(source: Path) -> list[Path]:
-    """Return the predictions file of each mode in the folder of a training run or a test set.
+def prediction_files(source: Path, ground_truth: SceneGraphDataset) -> list[Path]:
+    """Return the predictions file of each mode in one of our output folders.
 
-    A file, or a folder of any other kind, is returned as the only entry.
+    Of several test sets, that with the ground truth's images is taken. A file, or a folder of any
+    other kind, is returned as the only entry.
     """
-    if not source.is_dir():
-        return [source]
-    for folder in _PREDICTION_FOLDERS:
-        files = sorted(source.glob(f"{folder}predictions.jsonl"))
-        test_sets = sorted({file.parent.parent for file in files})
-        if len(test_sets) > 1:
-            raise InputError(f"{source} has several test sets; name one of {abbreviate(test_sets)}")
-        if files:
-            return files
-    if any((source / name).exists() for name in ("config.yaml", "inference")):
-        raise InputError(f"{source}: this run has no predictions yet")
-    return [source]
+    tests = predictions_by_test(source) if source.is_dir() else {}
+    if len(tests) < 2:
+        return next(iter(tests.values()), [source])
+    stem = ground_truth.path.name.split(".")[0]
+    # The name decides between sets that have the same images.
+    fits = {x: (_share_of_images(files[0], ground_truth), x.name == stem) for x, files in tests.items()}
+    best = [test for test in tests if fits[test] == max(fits.values())]
+    if len(best) > 1:
+        raise InputError(f"{source} has several test sets; name one of {abbreviate(best)}")
+    return tests[best[0]]
+
+
+def _share_of_images(file: Path, ground_truth: SceneGraphDataset) -> float:
+    """Return the images that both have, as a share of those that either has."""
+    try:
+        predicted = open_predictions(file, ground_truth).positions.keys()
+    except InputError:  # such as for the names of another dataset
+        return 0.0
+    true = ground_truth.positions.keys()
+    return len(predicted & true) / max(len(predicted | true), 1)
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
@@ -131,9 +137,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     for path in map(Path, map(os.path.abspath, paths)):
         while path.suffix.lower() in (*SUFFIXES, ".tsv", ".gz"):
             path = path.with_suffix("")
-        # A training run keeps its predictions in RUN/inference/TEST_SET/MODE/.
-        run_folders = [x.parent for x in (path, *path.parents)[:4] if x.name == "inference"]
-        all_parts.append((run_folders[0] if run_folders else path).parts[1:])
+        all_parts.append(run_folder_of(path).parts[1:])
     for depth in range(1, 4):
         names = ["/".join(parts[-depth:]) for parts in all_parts]
         if len(set(names)) == len(names):

@@ -10,12 +10,14 @@ import numpy as np
 
 from ..graph import SceneGraph
 from ..utils.arrays import indices
-from ..utils.errors import InputError, located, skippable
+from ..utils.errors import InputError, check_choice, located, skippable
 from ..utils.files import read_json
 from ..vocabulary import Vocabulary
 from .builder import PackedDataset, find_image_folder
 from .keys import score_in
 from .text.json import all_or_none, as_dict, as_list, get_box_column, get_column
+
+_VAL_STEP = 8
 
 
 def is_vrd(content: Any) -> bool:
@@ -26,10 +28,11 @@ def is_vrd(content: Any) -> bool:
     return bool(content) and (first is None or (isinstance(first, dict) and "subject" in first))
 
 
-def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDataset:
+def read_vrd(path: Path, content: dict, image_root: Path | None, part: str | None = None) -> PackedDataset:
     """Return the dataset in `content`, the parsed JSON of the VRD annotation file `path`.
 
-    Without `image_root`, the images are looked for near the file.
+    Without `image_root`, the images are looked for near the file. VRD has no validation set, so
+    `part` may be "val", which is every eighth image by name, or "without_val".
     """
     folder = path.absolute().parent
     name_lists = [read_json(folder / f"{kind}.json") for kind in ("objects", "predicates")]
@@ -40,6 +43,11 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
     official = f"sg_dataset/sg_{split}_images"
     candidates = [folder / "images", folder / official, folder.parent / official]
     image_root = image_root or find_image_folder(candidates, content)
+
+    if part:
+        check_choice(f"{path}: the split", part, ("val", "without_val"))
+        held_out = set(sorted(content)[::_VAL_STEP])
+        content = {name: x for name, x in content.items() if (name in held_out) == (part == "val")}
 
     graphs = []
     for name, triplets in content.items():
@@ -56,7 +64,9 @@ def read_vrd(path: Path, content: dict, image_root: Path | None) -> PackedDatase
                     **_parse_triplets(as_list("its triplets", triplets), vocabulary),
                 )
             )
-    return PackedDataset(path, vocabulary, graphs)
+    dataset = PackedDataset(path, vocabulary, graphs)
+    dataset.has_splits = bool(part)
+    return dataset
 
 
 def _read_sizes(folder: Path, split: str) -> dict[str, dict]:

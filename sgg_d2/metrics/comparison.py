@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,9 @@ class MetricSet:
         truth: The ground truth.
         protocol: One of docs/protocols.md. By default the ground truth's format picks it.
         k: The recall cut-off.
-        keys: The metrics' keys. The default is the protocol's headline metrics at `k`.
+        keys: The metrics' keys. The default is the protocol's headline metrics at `k`. A key such
+            as "ap:triplet/mAP" is that of another protocol.
+        train: The training sets, for zero-shot recall under the protocol tang.
         threshold, labelled_subjects: As in `evaluate`.
 
     Attributes:
@@ -41,13 +44,35 @@ class MetricSet:
         *,
         threshold: float | None = None,
         labelled_subjects: bool = False,
+        train: Sequence[SceneGraphDataset] = (),
     ) -> None:
         self.truth = truth
         self.protocol = protocol or truth.default_protocol
-        self._options = protocol_options(self.protocol, threshold, labelled_subjects)
-        self.description = describe_protocol(self.protocol, self._options)
         self.k = k
-        self.keys = list(keys or (key.format(k=k) for key in PROTOCOLS[self.protocol].headline))
+        self.train = train
+        self.has_chosen_keys = bool(keys)
+        headline = [*PROTOCOLS[self.protocol].headline, *["zR@{k}"] * bool(train)]
+        self.keys = list(keys or (key.format(k=k) for key in headline))
+        protocols = {self.protocol, *(self._split(key)[0] for key in self.keys)}
+        if train and "tang" not in protocols:
+            raise InputError(f"{self.protocol} has no zero-shot recall; use the protocol tang")
+        with_options = "ap" if "ap" in protocols else self.protocol
+        self._options = {with_options: protocol_options(with_options, threshold, labelled_subjects)}
+        self.description = describe_protocol(self.protocol, self._options.get(self.protocol, {}))
+
+    def _split(self, key: str) -> tuple[str, str]:
+        """Return a key's protocol, and the key within that."""
+        protocol, _, own_key = key.partition(":")
+        return (protocol, own_key) if protocol in PROTOCOLS else (self.protocol, key)
+
+    def at_every_k(self) -> "MetricSet":
+        """Return the headline metrics at each of the protocol's cut-offs, unless keys were chosen."""
+        other = copy(self)
+        if not self.has_chosen_keys:
+            cutoffs = sorted({self.k, *PROTOCOLS[self.protocol].cutoffs})
+            columns = zip(*(self.at_k(k).keys for k in cutoffs))
+            other.keys = list(dict.fromkeys(chain(*columns)))
+        return other
 
     def at_k(self, k: int) -> "MetricSet":
         """Return the same choice of metrics at another cut-off."""
@@ -56,12 +81,18 @@ class MetricSet:
         other.keys = [re.sub(rf"@{self.k}\b", f"@{k}", key) for key in self.keys]
         return other
 
-    def scorer(self, vocabulary: Vocabulary, mode: str, limit: int | None = None) -> Scorer:
+    def scorer(
+        self, vocabulary: Vocabulary, mode: str, limit: int | None = None, protocol: str = ""
+    ) -> Scorer:
         """Return a scorer for predictions in `vocabulary`, cut to `limit` triplets per image."""
-        default_cutoffs = PROTOCOLS[self.protocol].cutoffs
-        cutoffs = [self.k, *default_cutoffs] if default_cutoffs else None
-        options = {"k": cutoffs, "triplets_per_image": limit, **self._options}
-        return Scorer(self.truth, vocabulary, self.protocol, mode, **options)
+        protocol = protocol or self.protocol
+        options: dict[str, Any] = {"triplets_per_image": limit, **self._options.get(protocol, {})}
+        if default_cutoffs := PROTOCOLS[protocol].cutoffs:
+            named = re.findall(r"@([1-9]\d*)", " ".join(self.keys))
+            options["k"] = [self.k, *default_cutoffs, *map(int, named)]
+        if self.train and protocol == "tang":
+            options["train"] = chain(*self.train)
+        return Scorer(self.truth, vocabulary, protocol, mode, **options)
 
     def metrics(self, predictions: Iterable[SceneGraph], mode: str) -> dict[str, Metric]:
         """Score the predictions, and return each chosen metric as a function of image weights."""
@@ -77,15 +108,22 @@ class MetricSet:
         else:
             limit = None
             vocabulary, predictions = unify_vocabulary(predictions, None, self.truth.vocabulary)
-        scorer = self.scorer(vocabulary, mode, limit)
-        add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
-        metrics, warnings = scorer.metrics()
+        chosen = {key: self._split(key) for key in self.keys}
+        metrics = {}
+        warnings = []
+        for protocol in dict.fromkeys(protocol for protocol, _ in chosen.values()):
+            scorer = self.scorer(vocabulary, mode, limit, protocol)
+            add_predictions(scorer, self.truth, predictions, workers=1, progress=True)
+            metrics[protocol], own_warnings = scorer.metrics()
+            warnings += own_warnings
         if isinstance(predictions, SceneGraphDataset):
-            warnings += [note for note in predictions.notes if note not in warnings]
-        if unknown := [key for key in self.keys if key not in metrics]:
-            known = abbreviate([key for key in metrics if key.count("/") < 2], 12)
-            raise InputError(f"{self.protocol} has no metric {unknown[0]!r}; choose from {known}")
-        return {key: metrics[key] for key in self.keys}, warnings
+            warnings += predictions.notes
+        for protocol, key in chosen.values():
+            if key not in metrics[protocol]:
+                known = abbreviate([x for x in metrics[protocol] if x.count("/") < 2], 12)
+                raise InputError(f"{protocol} has no metric {key!r}; choose from {known}")
+        found = {key: metrics[protocol][own_key] for key, (protocol, own_key) in chosen.items()}
+        return found, list(dict.fromkeys(warnings))
 
     def value(self, predictions: Iterable[SceneGraph], mode: str) -> float | None:
         """Score the predictions, and return the value of the first chosen metric."""

@@ -97,6 +97,11 @@ def iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
     return np.divide(inside, union, out=np.zeros_like(inside), where=inside > 0)
 
 
+def pairwise_iou(a: np.ndarray, b: np.ndarray, extra: int) -> np.ndarray:
+    """Return (len(a), len(b)) the IoU of every two boxes. A box is x2 - x1 + `extra` wide."""
+    return iou(a.repeat(len(b), axis=0), np.tile(b, (len(a), 1)), extra).reshape(len(a), len(b))
+
+
 def iou_by_index(gt_boxes: np.ndarray, pred_boxes: np.ndarray, extra: int) -> BoxOverlaps:
     """Return a function that gives the `iou` of the boxes at the given indices."""
     return lambda gt, pred: iou(gt_boxes[gt], pred_boxes[pred], extra)

@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from PIL import Image
 
-from ..analysis.misses import pairwise_iou
+from ..metrics.matching import pairwise_iou
 from ..catalog import load_dataset
 from ..dataset import SceneGraphDataset
 from ..datasets.doubts import lacks_unrelated_boxes

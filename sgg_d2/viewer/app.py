@@ -4,6 +4,7 @@ import ipaddress
 import math
 import threading
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 from urllib.parse import urlencode, urlsplit
 
@@ -11,16 +12,19 @@ import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
+from ..analysis.misses import cutoff
 from ..graph import SceneGraph
+from ..metrics.matching import NEVER
 from ..utils.errors import InputError
-from .index import SEARCH_FIELDS, DatasetIndex, hit_ranks
-from .layout import canvas_size
+from .canvas import Canvas, encode_jpeg
+from .index import SEARCH_FIELDS, DatasetIndex
 from .pages import ViewerData, render_template
 from .palette import colour_of
-from .panels import encode_jpeg, make_panels, scale_to_panel
+from .panels import MAX_LISTED, view_image
 
 _CARDS_PER_PAGE = 24
-_MAX_K = 100
+_MAX_K = 10**7
+_USUAL_K = 100  # the slider reaches at least this far
 _MAX_CARD_BOXES = 30
 _MAX_SUGGESTIONS = 2000
 _QUERY_KEYS = (*SEARCH_FIELDS, "id")
@@ -101,6 +105,11 @@ def _link(path: str, **changes: Any) -> str:
     return f"{path}?{query}" if query else path
 
 
+def _new_search(**query: str) -> str:
+    """Return the URL of a search that keeps nothing of the request's search."""
+    return _link("/", **dict.fromkeys(_QUERY_KEYS) | query)
+
+
 class _Viewer:
     """The pages, and the state that they share. A row is an image's position in the dataset."""
 
@@ -108,9 +117,10 @@ class _Viewer:
         self._data = data
         self._truth = data.truth
         self._runs = data.runs
-        self._index = _BackgroundTask(lambda report: DatasetIndex(self._truth, self._runs, report))
-        self._analyses = _BackgroundTask(lambda report: data.analyses())
-        self._max_k = max(_MAX_K, data.metric_set.k)
+        self._index = _BackgroundTask(lambda report: DatasetIndex(data.truth, data.matchers, report))
+        self._analyses_at = lru_cache(maxsize=8)(
+            lambda k: _BackgroundTask(lambda report: data.at_k(k).analyses())
+        )
         self._sort_orders = {
             f"{end}{index + 1}": _SortOrder(f"{end} recall: {run.name}", index, end == "worst")
             for end in ("worst", "best")
@@ -120,10 +130,14 @@ class _Viewer:
     def page(self, template: str, status: int = 200, **values: Any) -> Response:
         """Render a template with `values`, and with what every page needs."""
         values.update(link=_link, name=self._data.name, runs=self._runs, path=request.path)
+        values.update(k=self._k(), has_k=self._cutoff() != NEVER)
         return Response(render_template(template, **values), status, mimetype="text/html")
 
     def _k(self) -> int:
-        return int(_number_from_url("k", self._data.metric_set.k, 1, self._max_k))
+        return int(_number_from_url("k", self._data.metric_set.k, 1, _MAX_K))
+
+    def _cutoff(self) -> int:
+        return cutoff(self._data.metric_set.at_k(self._k()))
 
     def _matching_rows(self) -> np.ndarray:
         """Return the rows that the request's search finds, in the order that it asks for."""
@@ -132,7 +146,8 @@ class _Viewer:
         if any(query.values()):
             rows = self._index.get().search(query)
         if order := self._sort_orders.get(request.args.get("sort", "")):
-            return self._index.get().by_recall(rows, order.run_index, self._k(), order.worst_first)
+            index = self._index.get()
+            return index.by_recall(rows, order.run_index, self._cutoff(), order.worst_first)
         return rows
 
     def _graph(self, row: int) -> SceneGraph:
@@ -141,12 +156,14 @@ class _Viewer:
     def _card(self, row: int) -> dict[str, Any]:
         try:
             graph = self._truth[row]
-            hits = [int((ranks < self._k()).sum()) for ranks in hit_ranks(graph, self._runs)]
+            diagnoses = [x.diagnose([x.prepare(graph)]) for x in self._data.matchers]
+            canvas = Canvas(graph, boxes_are_upright=self._truth.boxes_are_upright)
         except InputError as error:
             return {"row": row, "problem": str(error)}
-        boxes, size = scale_to_panel(graph, canvas_size(graph))
-        coloured = [(box, colour_of(index)) for index, box in enumerate(boxes[:_MAX_CARD_BOXES])]
-        return {"row": row, "graph": graph, "size": size, "boxes": coloured, "hits": hits}
+        hits = [((x.ranks < self._cutoff()).sum(), x.is_counted.sum()) for x in diagnoses]
+        boxes = canvas.boxes(graph)[:_MAX_CARD_BOXES]
+        coloured = [(box, colour_of(index)) for index, box in enumerate(boxes)]
+        return {"row": row, "graph": graph, "canvas": canvas, "boxes": coloured, "hits": hits}
 
     def grid(self) -> Response:
         """Serve a page of thumbnails."""
@@ -164,7 +181,6 @@ class _Viewer:
             count=len(rows),
             page=page,
             pages=pages,
-            k=self._k(),
             query=request.args,
             orders=self._sort_orders,
             fields=suggestions,
@@ -178,14 +194,16 @@ class _Viewer:
         if row not in rows:
             rows = np.arange(len(self._truth))
         position = int(np.flatnonzero(rows == row)[0])
+        limit = None if request.args.get("all") else MAX_LISTED
+        view = view_image(self._data.at_k(self._k()), graph, min_score, limit)
         return self.page(
             "image.html",
             image_id=graph.image_id,
-            panels=make_panels(graph, self._runs, self._k(), min_score),
-            picture=f"/picture/{row}" if graph.has_picture else None,
+            view=view,
+            show_all=_link(request.path, all=1),
+            picture=f"/picture/{row}" if not view.canvas.problem else None,
             scored=bool(self._runs) or graph.scores is not None,
-            k=self._k(),
-            max_k=self._max_k,
+            max_k=max(_USUAL_K, self._k(), view.most_predictions),
             score=min_score,
             position=f"{position + 1:,} of {len(rows):,}",
             previous=_link(f"/image/{rows[position - 1]}") if position > 0 else None,
@@ -200,11 +218,12 @@ class _Viewer:
 
     def statistics(self) -> Response:
         """Serve the dataset's counts."""
-        return self.page("statistics.html", statistics=self._index.get().statistics())
+        statistics = self._index.get().statistics()
+        return self.page("statistics.html", statistics=statistics, search=_new_search)
 
     def analysis(self) -> Response:
         """Serve the tables of `compare` and `analyze`."""
-        return self.page("analysis.html", sections=self._analyses.get())
+        return self.page("analysis.html", sections=self._analyses_at(self._k()).get())
 
 
 def create_app(data: ViewerData, host_names: Collection[str] = ()) -> Flask:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..analysis.misses import diagnose_image
+from ..analysis.misses import RunMatcher
 from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
-from ..datasets.runs import Run
 from ..graph import SceneGraph
+from ..metrics.batch import FlatGraphs
+from ..metrics.scorer import PreparedImage, in_batches
 from ..transforms.renaming import plain_name
 from ..utils.errors import InputError
 
@@ -19,13 +20,8 @@ SEARCH_FIELDS = {
     "object": "objects",
     "attribute": "attributes",
 }
-_TRIPLET_FIELDS = ("subject", "predicate", "object")
 _MAX_NAMES_LISTED = 200
-
-
-def hit_ranks(truth: SceneGraph, runs: Sequence[Run]) -> list[np.ndarray]:
-    """Return, for each run, the rank that first hits each of an image's triplets, or NEVER."""
-    return [diagnose_image(truth, run.prediction_for(truth), run.limit).ranks for run in runs]
+_IMAGES_AT_ONCE = 128
 
 
 class DatasetIndex:
@@ -33,14 +29,15 @@ class DatasetIndex:
 
     Args:
         truth: The dataset.
-        runs: The predictions by whose recall the images can be sorted.
+        matchers: The predictions by whose recall the images can be sorted.
         report_progress: Is called with the share of the images that have been read.
 
     Attributes:
         boxes: (N, 2) the image's row, and the class.
-        attributes: (A, 3) the image's row, the box's class, and the attribute.
-        triplets: (T, 4) the image's row, the subject's class, the predicate and the object's class.
-        ranks: For each run, (T,) the rank that first hits each triplet.
+        attributes: (A, 2) the box, as a row of `boxes`, and the attribute.
+        triplets: (T, 3) the subject's box, the object's box and the predicate.
+        ranks: For each matcher, (any, 2) for the triplets that the protocol counts: the image's
+            row, and the rank that first hits the triplet.
         image_ids: The id of each row, or "" if the row could not be read.
         problems: The error message of each row that could not be read.
     """
@@ -48,66 +45,86 @@ class DatasetIndex:
     def __init__(
         self,
         truth: SceneGraphDataset,
-        runs: Sequence[Run],
+        matchers: Sequence[RunMatcher],
         report_progress: Callable[[float], None] = lambda share: None,
     ) -> None:
         self.vocabulary = truth.vocabulary
         self.image_ids = [""] * len(truth)
         self.problems: list[str] = []
         # Each list starts with an empty piece, so that an empty dataset has the right shapes.
-        boxes, attributes, triplets = ([np.zeros((0, width), np.int32)] for width in (2, 3, 4))
-        ranks = [[np.zeros(0, np.int32)] for _ in runs]
-        for row in range(len(truth)):
-            report_progress(row / len(truth))
-            try:
-                graph = truth[row]
-                image_ranks = hit_ranks(graph, runs)
-            except InputError as error:
-                self.problems.append(str(error))
+        boxes, attributes, triplets = ([np.zeros((0, width), np.int32)] for width in (2, 2, 3))
+        ranks = [[np.zeros((0, 2), np.int32)] for _ in matchers]
+        num_boxes = 0
+        for start in range(0, len(truth), _IMAGES_AT_ONCE):
+            report_progress(start / len(truth))
+            wanted = range(start, min(start + _IMAGES_AT_ONCE, len(truth)))
+            images = [image for row in wanted if (image := self._read(truth, row, matchers))]
+            if not images:
                 continue
-            self.image_ids[row] = graph.image_id
-            subjects, objects, predicates = graph.relations.T
-            owners, attribute_ids = graph.attributes.T
-            boxes.append(_table(row, graph.labels))
-            attributes.append(_table(row, graph.labels[owners], attribute_ids))
-            triplets.append(_table(row, graph.labels[subjects], predicates, graph.labels[objects]))
-            for pieces, piece in zip(ranks, image_ranks):
-                pieces.append(piece)
+            rows = np.array([row for row, _, _ in images])
+            flat = FlatGraphs([graph for _, graph, _ in images])
+            owners, attribute_ids, _ = flat.attributes
+            ends = flat.triplets.subjects + num_boxes, flat.triplets.objects + num_boxes
+            boxes.append(_table(rows[flat.box_image], flat.labels))
+            attributes.append(_table(owners + num_boxes, attribute_ids))
+            triplets.append(_table(*ends, flat.triplets.predicates))
+            num_boxes += len(flat.labels)
+            for index, matcher in enumerate(matchers):
+                ranks[index] += _hit_ranks(matcher, rows, [x[index] for _, _, x in images])
         self.boxes = np.concatenate(boxes)
         self.attributes = np.concatenate(attributes)
         self.triplets = np.concatenate(triplets)
         self.ranks = [np.concatenate(pieces) for pieces in ranks]
 
-    def _matches(self, field: str, text: str, ids: np.ndarray) -> np.ndarray:
-        """Return a mask of the `ids` whose name is `text` or, if no name is, contains `text`."""
+    def _read(
+        self, truth: SceneGraphDataset, row: int, matchers: Sequence[RunMatcher]
+    ) -> tuple[int, SceneGraph, list[PreparedImage]] | None:
+        try:
+            graph = truth[row]
+            prepared = [matcher.prepare(graph) for matcher in matchers]
+        except InputError as error:
+            self.problems.append(str(error))
+            return None
+        self.image_ids[row] = graph.image_id
+        return row, graph, prepared
+
+    def _matches(self, field: str, query: Mapping[str, str], ids: np.ndarray) -> np.ndarray:
+        """Return a mask of the `ids` whose name is the field's text or, if none is, contains it."""
         names = list(map(plain_name, getattr(self.vocabulary, SEARCH_FIELDS[field])))
-        text = plain_name(text)
-        if text in names:
+        text = plain_name(query.get(field, ""))
+        if text and text in names:
             return np.array([name == text for name in names], dtype=bool)[ids]
         return np.array([text in name for name in names], dtype=bool)[ids]
-
-    def _rows_with_triplet(self, query: Mapping[str, str]) -> np.ndarray:
-        if not len(self.triplets) and not query.get("predicate"):
-            # In a file without any triplet, a subject or an object is searched among the boxes.
-            name = query.get("subject") or query["object"]
-            return self.boxes[self._matches("object", name, self.boxes[:, 1]), 0]
-        matching = np.ones(len(self.triplets), dtype=bool)
-        for column, field in enumerate(_TRIPLET_FIELDS, start=1):
-            if query.get(field):
-                matching &= self._matches(field, query[field], self.triplets[:, column])
-        return self.triplets[matching, 0]
 
     def search(self, query: Mapping[str, str]) -> np.ndarray:
         """Return the rows that match the query's "id" and its SEARCH_FIELDS.
 
-        Subject, predicate and object must match in one triplet. The attribute may be on any box.
+        Subject, predicate and object must match in one triplet. An object alone matches any box,
+        as does a subject in a set without triplets. The attribute must be the object's or, if none
+        is named, the subject's.
         """
         rows = np.flatnonzero([query.get("id", "") in image_id for image_id in self.image_ids])
-        if any(map(query.get, _TRIPLET_FIELDS)):
-            rows = rows[np.isin(rows, self._rows_with_triplet(query))]
-        if text := query.get("attribute"):
-            matching = self._matches("attribute", text, self.attributes[:, 2])
-            rows = rows[np.isin(rows, self.attributes[matching, 0])]
+        if not any(map(query.get, SEARCH_FIELDS)):
+            return rows
+        images, labels = self.boxes.T
+        is_described = np.ones(len(labels), dtype=bool)
+        if query.get("attribute"):
+            owners = self.attributes[self._matches("attribute", query, self.attributes[:, 1]), 0]
+            is_described = np.bincount(owners, minlength=len(labels)) > 0
+        is_subject, is_object = (self._matches(x, query, labels) for x in ("subject", "object"))
+        if query.get("object"):
+            is_object &= is_described
+        elif query.get("subject"):
+            is_subject &= is_described
+
+        if query.get("predicate") or (query.get("subject") and len(self.triplets)):
+            subjects, objects, predicates = self.triplets.T
+            matching = is_subject[subjects] & is_object[objects]
+            matching &= is_described[subjects] | is_described[objects]
+            matching &= self._matches("predicate", query, predicates)
+            return np.intersect1d(rows, images[subjects[matching]])
+        for is_wanted in (is_subject, is_object, is_described):
+            rows = np.intersect1d(rows, images[is_wanted])
         return rows
 
     def by_recall(self, rows: np.ndarray, run_index: int, k: int, worst_first: bool) -> np.ndarray:
@@ -115,9 +132,9 @@ class DatasetIndex:
 
         At equal recall, images with more triplets come first. Images without any come last.
         """
-        images = self.triplets[:, 0]
+        images, ranks = self.ranks[run_index].T
         totals = np.bincount(images, minlength=len(self.image_ids))[rows]
-        hits = np.bincount(images, self.ranks[run_index] < k, len(self.image_ids))[rows]
+        hits = np.bincount(images, ranks < k, len(self.image_ids))[rows]
         recall = hits / totals.clip(min=1)
         return rows[np.lexsort((-totals, recall if worst_first else -recall, totals == 0))]
 
@@ -127,7 +144,7 @@ class DatasetIndex:
         ids_by_kind = {
             "objects": self.boxes[:, 1],
             "predicates": self.triplets[:, 2],
-            "attributes": self.attributes[:, 2],
+            "attributes": self.attributes[:, 1],
         }
         totals = [
             [heading, len(ids), f"{len(ids) / max(num_images, 1):.1f}", len(np.unique(ids))]
@@ -148,6 +165,18 @@ class DatasetIndex:
         return ResultTable(kind, kind.capitalize(), ["Name", "Count", "Share"], rows, notes)
 
 
-def _table(row: int, *columns: np.ndarray) -> np.ndarray:
-    """Stack one image's columns behind a column that holds its row."""
-    return np.array([np.full(len(columns[0]), row), *columns], np.int32).T
+def _hit_ranks(
+    matcher: RunMatcher, rows: np.ndarray, images: Sequence[PreparedImage]
+) -> list[np.ndarray]:
+    """Return pieces of `DatasetIndex.ranks`, for the images in these rows."""
+    pieces = []
+    for batch in in_batches(images):
+        diagnosis = matcher.diagnose(batch)
+        table = _table(rows[diagnosis.batch.gt.triplets.image], diagnosis.ranks)
+        pieces.append(table[diagnosis.is_counted])
+        rows = rows[len(batch) :]
+    return pieces
+
+
+def _table(*columns: np.ndarray) -> np.ndarray:
+    return np.column_stack(columns).astype(np.int32)

@@ -2,13 +2,15 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from ..analysis.comparison import compare
 from ..analysis.error_sources import analyze
+from ..analysis.misses import RunMatcher
 from ..analysis.tables import ResultTable
 from ..dataset import SceneGraphDataset
 from ..datasets.runs import Run, runs_in_common_mode
@@ -50,6 +52,17 @@ class ViewerData:
     def runs(self) -> list[Run]:
         """One prediction file for each model, all of the same mode if that is possible."""
         return runs_in_common_mode(self.models)
+
+    @cached_property
+    def matchers(self) -> list[RunMatcher]:
+        """The evaluator's matcher for each of `runs`."""
+        return [RunMatcher(self.metric_set, run) for run in self.runs]
+
+    def at_k(self, k: int) -> "ViewerData":
+        """Return the same data, to be judged at another cut-off."""
+        other = replace(self, metric_set=self.metric_set.at_k(k))
+        other.matchers = self.matchers  # ranks do not depend on the cut-off
+        return other
 
     def analyses(self) -> list[Section]:
         """Return the tables of `compare`, and then those of `analyze` for each model."""

@@ -1,37 +1,27 @@
 """Lay out one image's ground truth and predictions for the templates. Lengths are CSS pixels."""
 
-import io
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from ..analysis.misses import CAUSES, HIT, TOO_LOW, diagnose_image
-from ..datasets.runs import Run
+from ..analysis.misses import CAUSES, EXPLANATIONS, HIT, Diagnosis, cutoff
 from ..graph import SceneGraph
 from ..utils.errors import printable
-from .layout import boxes_on_canvas, canvas_size, lay_out_graph, place_tags, unfold
+from .canvas import Canvas
+from .layout import lay_out_graph, place_tags, unfold
+from .pages import ViewerData
 from .palette import colour_of
 from .text import MIN_ATTRIBUTE_SCORE
+from .verdicts import Mark, verdicts
 
-_PHOTO_SIDE = 480
+MAX_LISTED = 300  # boxes and triplets, unless all are asked for
 _FONT_SIZE = 12
-_MAX_BOXES = 300
 _MAX_TAGS = 40
 _MAX_GRAPH_TRIPLETS = 12
-_MAX_LISTED_TRIPLETS = 300
 _MAX_LABEL_CHARACTERS = 28
-
-
-class Mark(NamedTuple):
-    """A tick or a cross beside a triplet. `kind` is "hit" or "miss", and `model` may be empty."""
-
-    kind: str
-    model: str
-    remark: str
 
 
 @dataclass
@@ -71,31 +61,38 @@ class Panel:
     Args:
         title, summary: The heading, and the small text beside it.
         graph: Gives the boxes, their classes and their attributes.
-        image_size: The image's width and height, in pixels.
+        canvas: The photo's area.
         lines: The triplets to list.
         other_objects: The indices of boxes to draw even if they are in no listed triplet.
+        limit: The most boxes and the most triplets to list, or None for all.
 
     Attributes:
         tags, nodes: A box index and a label for each tag on the photo, and each object node.
         links: A line, its predicate's label and its two SVG paths, for each triplet in the graph.
+        explanations: What each cause of a miss in this panel means.
+        hides_unrelated: A box that is in no listed triplet is drawn only while it is pointed at.
     """
 
     colour = staticmethod(colour_of)
+    hides_unrelated = False
 
     def __init__(
         self,
         title: str,
         summary: str,
         graph: SceneGraph,
-        image_size: np.ndarray,
+        canvas: Canvas,
         lines: list[TripletLine],
         other_objects: Sequence[int],
+        limit: int | None,
     ) -> None:
         self.title = title
         self.summary = summary
-        self.lines = lines[:_MAX_LISTED_TRIPLETS]
+        self.lines = lines[:limit]
         self.num_unlisted = len(lines) - len(self.lines)
-        self.boxes, self.size = scale_to_panel(graph, image_size)
+        self.boxes = canvas.boxes(graph)
+        self.size = canvas.size
+        self.explanations: dict[str, str] = {}
         self.names = [f"{graph.names.objects[x]} {i + 1}" for i, x in enumerate(graph.labels)]
         self.attributes = [_attribute_text(graph, rows) for rows in graph.attribute_rows()]
 
@@ -107,11 +104,17 @@ class Panel:
 
         related = _objects_of([*drawn, *self.lines])
         self.related = set(related)
-        self.objects = list(dict.fromkeys([*related, *other_objects]))[:_MAX_BOXES]
+        all_objects = list(dict.fromkeys([*related, *_objects_of(lines), *other_objects]))
+        self.objects = all_objects[: limit and max(limit, len(related))]
+        self.num_unlisted_boxes = len(all_objects) - len(self.objects)
         # Large boxes are drawn first, so that the pointer can reach the small ones on top of them.
         areas = (self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1)
         self.by_area = sorted(self.objects, key=lambda index: -areas[index])
-        self.tags = self._place_tags(self.objects[:_MAX_TAGS])
+
+    @property
+    def tags(self) -> list[tuple[int, Label]]:
+        visible = [x for x in self.objects if x in self.related or not self.hides_unrelated]
+        return self._place_tags(visible[:_MAX_TAGS])
 
     def _place_tags(self, objects: list[int]) -> list[tuple[int, Label]]:
         """Tag boxes with their names if that leaves most of the photo free, or else by number."""
@@ -139,74 +142,80 @@ class Panel:
         )
 
 
-def make_panels(truth: SceneGraph, runs: Sequence[Run], k: int, min_score: float) -> list[Panel]:
-    """Return the ground truth's panel, then each run's with its top `k` that reach `min_score`."""
-    predictions = [run.prediction_for(truth) for run in runs]
-    size = canvas_size(truth, *predictions)
-    gt_lines = [
-        TripletLine(x.subject_index, x.predicate, x.object_index, x.score) for x in truth.triplets()
-    ]
-    model_panels = []
-    for run, prediction in zip(runs, predictions):
-        diagnosis = diagnose_image(truth, prediction, run.limit)
-        rows = diagnosis.rows[np.flatnonzero(diagnosis.rows.scores >= min_score)[:k]]
-        causes = diagnosis.causes(len(rows))
-        for line, cause, rank, predicate in zip(
-            gt_lines, causes, diagnosis.ranks, diagnosis.pred_predicates
-        ):
-            line.marks.append(_outcome(run, cause, rank, predicate))
-        is_hit = diagnosis.hits.any(axis=0)
-        lines = [
-            TripletLine(
-                subject=rows.subjects[i],
-                predicate=run.names.predicates[rows.predicates[i]],
-                object=rows.objects[i],
-                score=rows.scores[i],
-                rank=i + 1,
-                marks=[Mark("hit", "", "hit")] if is_hit[i] else [],
-            )
-            for i in range(len(rows))
-        ]
-        summary = f"{run.mode}: {(causes == HIT).sum()} of {len(gt_lines)} true triplets"
-        if truth.image_id not in run.predictions.positions:
-            summary = f"{run.mode}: the file lacks this image"
-        boxes = [] if len(diagnosis.rows) else _boxes_reaching(prediction, min_score)
-        model_panels.append(Panel(run.name, summary, prediction, size, lines, boxes))
+class ImageView(NamedTuple):
+    """The ground truth's panel and then each model's, and the most predictions that one has."""
 
-    if truth.triplet_scores is not None:  # The dataset is itself a model's output.
-        gt_lines = [line for line in gt_lines if (line.score or 0) >= min_score][:k]
+    canvas: Canvas
+    panels: list[Panel]
+    most_predictions: int
+
+
+def view_image(
+    data: ViewerData, truth: SceneGraph, min_score: float = 0.0, limit: int | None = MAX_LISTED
+) -> ImageView:
+    """Lay out an image at the K of `data`.
+
+    Args:
+        min_score: Predictions with a lower score are hidden. This changes no verdict.
+        limit: As in Panel.
+    """
+    images = [matcher.prepare(truth) for matcher in data.matchers]
+    predictions = [x.prediction for x in images]
+    canvas = Canvas(truth, *predictions, boxes_are_upright=data.truth.boxes_are_upright)
     title = "Ground truth" if truth.scores is None else "Predictions"
+    is_predicted = truth.triplet_scores is not None  # The dataset is itself a model's output.
+    truth = images[0].truth if images else truth  # A protocol may turn attributes into triplets.
+    gt_lines = [
+        TripletLine(x.subject_index, x.predicate, x.object_index, x.score if is_predicted else None)
+        for x in truth.triplets()
+    ]
+    k = cutoff(data.metric_set)
+    model_panels = []
+    causes_seen = set()
+    most_predictions = len(gt_lines) if is_predicted else 0
+    for matcher, image in zip(data.matchers, images):
+        run = matcher.run
+        diagnosis = matcher.diagnose([image])
+        causes = diagnosis.causes(k)
+        causes_seen.update(causes.tolist())
+        for line, mark in zip(gt_lines, verdicts(diagnosis, causes, run.name)):
+            line.marks.append(mark)
+        summary = f"{(causes == HIT).sum()} of {diagnosis.is_counted.sum()} true triplets"
+        if truth.image_id not in run.predictions.positions:
+            summary = "the file lacks this image"
+        prediction = replace(image.prediction, vocabulary=diagnosis.batch.vocabulary)
+        lines = _predicted_lines(diagnosis, k, min_score)
+        boxes = _boxes_reaching(prediction, min_score)
+        panel = Panel(run.name, f"{run.mode}: {summary}", prediction, canvas, lines, boxes, limit)
+        panel.hides_unrelated = bool(lines)
+        model_panels.append(panel)
+        most_predictions = max(most_predictions, len(diagnosis.matches.pred_rows))
+
+    if is_predicted:
+        gt_lines = [line for line in gt_lines if (line.score or 0) >= min_score][:k]
     summary = f"{len(truth.boxes)} boxes, {len(truth.predicates)} triplets"
-    boxes = _boxes_reaching(truth, min_score)
-    return [Panel(title, summary, truth, size, gt_lines, boxes), *model_panels]
+    first = Panel(title, summary, truth, canvas, gt_lines, _boxes_reaching(truth, min_score), limit)
+    first.explanations = {CAUSES[x]: EXPLANATIONS[CAUSES[x]] for x in sorted(causes_seen - {HIT})}
+    return ImageView(canvas, [first, *model_panels], most_predictions)
 
 
-def encode_jpeg(graph: SceneGraph, max_side: int) -> bytes:
-    """Return the photo as a JPEG. It has no EXIF data, so a browser shows the pixels as stored."""
-    image = Image.fromarray(graph.read_image())
-    image.thumbnail((max_side, max_side))
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=85)
-    return content.getvalue()
-
-
-def scale_to_panel(graph: SceneGraph, image_size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the boxes and `image_size`, scaled so that the image's long side fills a panel."""
-    scale = _PHOTO_SIDE / image_size.max()
-    boxes = boxes_on_canvas(graph, image_size) * scale
-    return boxes.round(1), (image_size * scale).clip(min=1).round(1)
-
-
-def _outcome(run: Run, cause: int, rank: int, pred_predicate: int) -> Mark:
-    """Say how a run did on one ground-truth triplet. The arguments are from `ImageDiagnosis`."""
-    if cause == HIT:
-        return Mark("hit", run.name, f"rank {rank + 1}")
-    remark = CAUSES[cause]
-    if cause == TOO_LOW:
-        remark += f": rank {rank + 1}"
-    elif pred_predicate >= 0:
-        remark += f": predicted “{run.names.predicates[pred_predicate]}”"
-    return Mark("miss", run.name, remark)
+def _predicted_lines(diagnosis: Diagnosis, k: int, min_score: float) -> list[TripletLine]:
+    """Return the predictions that count, best first, apart from those below `min_score`."""
+    matches = diagnosis.matches
+    rows = matches.pred_rows
+    is_hit = matches.hits.pred_mask(len(rows))
+    return [
+        TripletLine(
+            subject=rows.subjects[row],
+            predicate=diagnosis.batch.vocabulary.predicates[rows.predicates[row]],
+            object=rows.objects[row],
+            score=rows.scores[row],
+            rank=rank,
+            marks=[Mark("hit", "", "hit")] if is_hit[row] else [],
+        )
+        for rank, row in enumerate(np.argsort(matches.pred_ranks)[:k], start=1)
+        if rows.scores[row] >= max(min_score, matches.min_score)
+    ]
 
 
 def _boxes_reaching(graph: SceneGraph, min_score: float) -> list[int]:

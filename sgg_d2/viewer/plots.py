@@ -105,18 +105,33 @@ def _differences(axes: Axes, table: ResultTable) -> None:
     _label_rows(axes, labels, "percentage points, with 95% confidence interval")
 
 
+def _confusion_matrix(axes: Axes, table: ResultTable) -> None:
+    shares = 100 * np.reshape([row[1:] for row in table.rows], (-1, len(table.columns) - 1))
+    image = axes.imshow(shares if len(shares) else [[0]], "Blues", vmin=0, vmax=100)
+    axes.figure.colorbar(image, ax=axes, shrink=0.6, label="per cent of the row")
+    predicted = [printable(name)[:24] for name in table.columns[1:]]
+    axes.set_xticks(range(len(predicted)), predicted, rotation=90)
+    axes.set_yticks(range(len(shares)), [printable(row[0])[-32:] for row in table.rows])
+    axes.set(xlabel="best predicate of the pair", ylabel="true predicate (triplets)")
+
+
 PLOTS: dict[str, Callable[[Axes, ResultTable], None]] = {
     "causes": _causes,
     "predicates": _predicates,
     "differences": _differences,
+    "confusions": _confusion_matrix,
 }
 
 
 def plot_table(table: ResultTable) -> bytes:
     """Return a PNG plot of a table whose key is in PLOTS."""
+    draw = PLOTS[table.key]
     height = 1.3 + 0.27 * min(len(table.rows), _MAX_ROWS)
+    if table.plot_data is not None:
+        table = table.plot_data
+        height = 5.8
     content = io.BytesIO()
     with _plotting(height, str(table.cells()), "png", content) as axes:
-        PLOTS[table.key](axes, table)
+        draw(axes, table)
         axes.set_title(table.title)
     return content.getvalue()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgg_d2 import InputError, SceneGraph, Vocabulary
-from sgg_d2.analysis.misses import _has_phrase
+from sgg_d2.analysis.phrases import has_phrase
 from sgg_d2.analysis.prior import SparsePrior, count_prior, count_sparse_prior
 from sgg_d2.metrics.matching import iou, union_boxes
 from sgg_d2.modeling.relation.prior import SparsePriorTable
@@ -80,4 +80,4 @@ def test_phrases_are_found_as_by_trying_every_pair(seed):
 
     pairs = list(permutations(range(16), 2))
     wanted = [any(matches(row[:2], pair) for pair in pairs) for row in truth.relations]
-    assert _has_phrase(truth, found).tolist() == wanted
+    assert has_phrase(truth, found).tolist() == wanted

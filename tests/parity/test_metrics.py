@@ -87,6 +87,8 @@ class Case:
         assert (result["protocol"], result["mode"]) == (self.protocol, self.mode)
         # The cases hold each predicate's recall at K = 100 alone.
         metrics = {k: v for k, v in result["metrics"].items() if not re.search("R@[25]0/", k)}
+        # The published evaluator has no F@K.
+        metrics = {k: v for k, v in metrics.items() if not k.startswith("F@")}
         # The published evaluators give 0 for a class that has no true example, and we give None.
         for key in self._keys_without_examples() & metrics.keys():
             assert metrics[key] is None

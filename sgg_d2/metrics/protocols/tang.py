@@ -1,5 +1,7 @@
 """The protocol tang: the recall family of Tang et al.'s Scene-Graph-Benchmark.pytorch."""
 
+from functools import partial
+
 import numpy as np
 
 from ...graph import triplet_scores
@@ -145,6 +147,8 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
             predicate_recalls = per_predicate.mean_of_images(hit)
             family[f"R@{k}"] = mean(overall.mean_of_images(hit))
             family[f"mR@{k}"] = mean(predicate_recalls)
+            if not prefix:
+                family[f"F@{k}"] = partial(_harmonic_mean, family[f"R@{k}"], family[f"mR@{k}"])
             family[f"zR@{k}"] = (
                 mean(zero_shot.mean_of_images(hit[unseen])) if unseen.any() else undefined
             )
@@ -158,6 +162,13 @@ def _metrics(tally: Tally, settings: Settings) -> dict[str, Metric]:
     return metrics
 
 
+def _harmonic_mean(first: Metric, second: Metric, weights: np.ndarray) -> float | None:
+    a, b = first(weights), second(weights)
+    if a is None or b is None:
+        return None
+    return 2 * a * b / (a + b) if a + b else 0.0
+
+
 TANG = Protocol(
-    _count, _metrics, recall="R@{k}", recall_is_pooled=False, headline=("R@{k}", "mR@{k}")
+    _count, _metrics, recall="R@{k}", recall_is_pooled=False, headline=("R@{k}", "mR@{k}", "F@{k}")
 )

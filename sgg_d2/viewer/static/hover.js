@@ -13,5 +13,6 @@ function light(target) {
     x.classList.toggle("lit", matches);
   }
 }
-document.addEventListener("mouseover", (event) => light(event.target));
-document.addEventListener("focusin", (event) => light(event.target));
+for (const type of ["mouseover", "focusin", "pointerdown"]) {
+  document.addEventListener(type, (event) => light(event.target));
+}
