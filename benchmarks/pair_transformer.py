@@ -19,7 +19,8 @@ from runs import Column, figure, predictions, train, value, with_range
 from tabulate import tabulate
 
 from sgg_d2 import SceneGraphDataset, open_dataset, write_jsonl
-from sgg_d2.analysis.misses import diagnose_image
+from sgg_d2.analysis.misses import diagnose_run
+from sgg_d2.datasets.runs import open_runs
 from sgg_d2.metrics.comparison import MetricSet, paired_difference
 from sgg_d2.metrics.statistics import Metric
 from sgg_d2.transforms.adjustment import adjusted_graph, adjustment_factors, count_predicates
@@ -132,19 +133,9 @@ def unseen(out: Path) -> None:
     wanted = np.array([bool({x.subject, x.object} & held_out) for x in triplets])
 
     def right(folder: Path) -> float:
-        found = predictions(folder, "forced")
-        pred_predicates = [
-            diagnose_image(
-                x, found[found.positions[x.image_id]].with_vocabulary(names), 0
-            ).pred_predicates
-            for x in truth
-        ]
-        return (
-            100
-            * (np.concatenate(pred_predicates) == np.concatenate([x.predicates for x in truth]))[
-                wanted
-            ].mean()
-        )
+        ((run,),) = open_runs(truth, [folder], "forced")
+        diagnosis = diagnose_run(MetricSet(truth), run)
+        return 100 * (diagnosis.pred_predicates == diagnosis.gt_predicates)[wanted].mean()
 
     blind = train(CONFIGS["vrd"], out / "vrd/unseen_seed1", 1, "DATASETS.TRAIN", str(file))
     full = train(CONFIGS["vrd"], out / "vrd/pair_transformer_seed1", 1)

@@ -6,7 +6,8 @@ MODEL:
     PAIR_TRANSFORMER:
       UNRELATED: all
 SOLVER:
-  BASE_LR: 0.001
+  # Higher rates undo what the default model knows. Fresh weights get 0.001.
+  BASE_LR: 0.0003
 VALIDATION:
   MODE: predcls
   PROTOCOL: ap

@@ -1,5 +1,5 @@
 # One frozen DINOv2, one set of widths and one schedule for every head, on true boxes and labels.
-# The widths are narrow, so that a run takes about a minute on one CPU core.
+# The widths are narrow, so that a run takes a few minutes at most on one CPU core.
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: SceneGraphRCNN
@@ -44,4 +44,8 @@ TEST:
   RELATION_MODES: ("predcls",)
   # Every pair, because AP ranks them all.
   TRIPLETS_PER_IMAGE: 0
+VALIDATION:
+  DATASET: vcoco_val
+  PROTOCOL: ap
+  PERIOD: 100
 SEED: 1

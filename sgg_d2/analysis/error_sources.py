@@ -20,13 +20,13 @@ from .misses import (
     EXPLANATIONS,
     HIT,
     NOT_COUNTED,
-    TOO_LOW,
-    cutoff,
     NOT_FOUND,
     NOT_IN_FILE,
+    TOO_LOW,
     WRONG_CLASS,
     WRONG_PREDICATE,
     RunDiagnosis,
+    cutoff,
     diagnose_run,
 )
 from .prior import count_sparse_prior
@@ -184,7 +184,9 @@ def _by_predicate(
     names = diagnoses[0].names.predicates
     groups = frequency_groups(frequencies)
     # A protocol may leave out other triplets in each mode.
-    counted = np.array([np.bincount(x.gt_predicates, x.is_counted, len(names)) for x in diagnoses]).T
+    counted = np.array(
+        [np.bincount(x.gt_predicates, x.is_counted, len(names)) for x in diagnoses]
+    ).T
     totals = counted.max(axis=1)
     hits = np.array(
         [np.bincount(x.gt_predicates, x.causes == HIT, len(names)) for x in diagnoses]

@@ -90,7 +90,7 @@ class Diagnosis:
 
     @cached_property
     def _box_matches(self) -> Candidates:
-        """Each true box with each predicted box of any class that overlaps it, the closest first."""
+        """Each true box with each predicted one of any class that overlaps it, closest first."""
         found = join(self.batch.gt.box_image, self.matches.pred.box_image)
         overlaps = self.matches.box_overlaps(*found)
         close = np.flatnonzero(overlaps >= MIN_IOU)

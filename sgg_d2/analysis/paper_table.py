@@ -21,7 +21,9 @@ from .tables import Estimate, ResultTable
 _MODE_ORDER = ("predcls", "sgcls", "sgdet", "forced")
 
 
-def paper_table(metric_set: MetricSet, models: list[list[Run]], names: Sequence[str]) -> ResultTable:
+def paper_table(
+    metric_set: MetricSet, models: list[list[Run]], names: Sequence[str]
+) -> ResultTable:
     """Return each model's mean and standard deviation, with the best of each column marked.
 
     Args:
@@ -44,7 +46,9 @@ def paper_table(metric_set: MetricSet, models: list[list[Run]], names: Sequence[
     row_names = list(dict.fromkeys(names))
     modes = [mode for mode in _MODE_ORDER if any(mode == x for _, x, _ in values)]
     headings = [(mode, key) for mode in modes for key in metric_set.keys]
-    columns = [_with_best([_estimate(values[x, *heading]) for x in row_names]) for heading in headings]
+    columns = [
+        _with_best([_estimate(values[x, *heading]) for x in row_names]) for heading in headings
+    ]
     run_counts = sorted({len(x) for x in values.values() if x})
     notes = ["the best of each column is marked"] if len(row_names) > 1 else []
     if run_counts[-1] > 1:

@@ -90,7 +90,9 @@ class ResultTable:
     def with_joined_headings(self) -> "ResultTable":
         """Return the table with each of its `column_groups` in front of the column's heading."""
         headings = zip(self.column_groups or [""] * len(self.columns), self.columns)
-        return replace(self, columns=[" ".join(filter(None, x)) for x in headings], column_groups=[])
+        return replace(
+            self, columns=[" ".join(filter(None, x)) for x in headings], column_groups=[]
+        )
 
     def with_plain_numbers(self) -> "ResultTable":
         """Return the table with a column of Estimates as two: their means and their deviations."""

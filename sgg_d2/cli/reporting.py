@@ -66,7 +66,9 @@ def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--names", nargs="+", help="a name for each model; default: from its path")
 
 
-def metric_set_from_flags(truth: SceneGraphDataset, args: argparse.Namespace, train: Sequence[SceneGraphDataset] = ()) -> MetricSet:
+def metric_set_from_flags(
+    truth: SceneGraphDataset, args: argparse.Namespace, train: Sequence[SceneGraphDataset] = ()
+) -> MetricSet:
     """Return the metrics that the flags of `add_scoring_flags` select."""
     return MetricSet(
         truth,

@@ -110,7 +110,9 @@ def prediction_files(source: Path, ground_truth: SceneGraphDataset) -> list[Path
         return next(iter(tests.values()), [source])
     stem = ground_truth.path.name.split(".")[0]
     # The name decides between sets that have the same images.
-    fits = {x: (_share_of_images(files[0], ground_truth), x.name == stem) for x, files in tests.items()}
+    fits = {
+        x: (_share_of_images(files[0], ground_truth), x.name == stem) for x, files in tests.items()
+    }
     best = [test for test in tests if fits[test] == max(fits.values())]
     if len(best) > 1:
         raise InputError(f"{source} has several test sets; name one of {abbreviate(best)}")

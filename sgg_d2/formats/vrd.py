@@ -28,7 +28,9 @@ def is_vrd(content: Any) -> bool:
     return bool(content) and (first is None or (isinstance(first, dict) and "subject" in first))
 
 
-def read_vrd(path: Path, content: dict, image_root: Path | None, part: str | None = None) -> PackedDataset:
+def read_vrd(
+    path: Path, content: dict, image_root: Path | None, part: str | None = None
+) -> PackedDataset:
     """Return the dataset in `content`, the parsed JSON of the VRD annotation file `path`.
 
     Without `image_root`, the images are looked for near the file. VRD has no validation set, so

@@ -66,7 +66,7 @@ class MetricSet:
         return (protocol, own_key) if protocol in PROTOCOLS else (self.protocol, key)
 
     def at_every_k(self) -> "MetricSet":
-        """Return the headline metrics at each of the protocol's cut-offs, unless keys were chosen."""
+        """Return the headline metrics at each of the protocol's cut-offs, or the chosen keys."""
         other = copy(self)
         if not self.has_chosen_keys:
             cutoffs = sorted({self.k, *PROTOCOLS[self.protocol].cutoffs})

@@ -76,7 +76,7 @@ class Finisher:
 
         if self.detections is not None:
             outcomes = {x: self._on_detections(model, cfg, truth, x) for x in _BOX_THRESHOLDS}
-            box_threshold = max(outcomes, key=lambda x: outcomes[x].model.smoothed_f1)
+            box_threshold = max(outcomes, key=lambda x: outcomes[x].model.break_even)
             self._set(cfg, "DETECTOR_THRESHOLD", box_threshold)
             self._set(cfg, "BOX_THRESHOLD", box_threshold)
             self._set(cfg, "THRESHOLD", outcomes[box_threshold].model.threshold)

@@ -11,7 +11,6 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from PIL import Image
 
-from ..metrics.matching import pairwise_iou
 from ..catalog import load_dataset
 from ..dataset import SceneGraphDataset
 from ..datasets.doubts import lacks_unrelated_boxes
@@ -23,6 +22,7 @@ from ..graph import SceneGraph
 from ..inference.detectors import Detector, DetectorOptions, load_detector
 from ..jobs.job import ImageJob
 from ..jobs.writers import JsonLinesWriter, holds_another_job
+from ..metrics.matching import pairwise_iou
 from ..saved.model import configured_weights
 from ..transforms.renaming import ClassMapper
 from ..transforms.selection import nms_by_iou_and_containment
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 FOLDER = "prepared"
 _HELD_OUT_SHARE = 0.2
 _MOST_HELD_OUT = 500
-_LOWEST_SCORE = 0.5  # of a detector's box that is added as unrelated
+_LOWEST_SCORE = 0.25  # of a detector's box that is added as unrelated
 _SAME_OBJECT_IOU = 0.5
 
 

@@ -26,6 +26,7 @@ _FITTING_KEYS = (
     *(f"{_HEAD}.RANKING", f"{_HEAD}.PAIR_TRANSFORMER.UNRELATED", f"{_HEAD}.LOSS_REWEIGHTING"),
     VIT_KEYS,
 )
+_FRESH_RATE = 0.001
 _SEVERAL_PREDICATES = 0.05  # with more of such pairs, two predicates are ranked for each
 
 
@@ -67,6 +68,8 @@ def choose_config(
         return config_path(name), {}
 
     settings: dict[str, Any] = {_APPEARANCE: has_photos}
+    if start is None:
+        settings["SOLVER.BASE_LR"] = _FRESH_RATE
     if _share_of_several_predicates(dataset) > _SEVERAL_PREDICATES:
         settings[f"{_HEAD}.RANKING"] = "top2"
     has_attributes = bool(start and start.vocabulary.attributes)

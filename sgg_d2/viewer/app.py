@@ -117,7 +117,9 @@ class _Viewer:
         self._data = data
         self._truth = data.truth
         self._runs = data.runs
-        self._index = _BackgroundTask(lambda report: DatasetIndex(data.truth, data.matchers, report))
+        self._index = _BackgroundTask(
+            lambda report: DatasetIndex(data.truth, data.matchers, report)
+        )
         self._analyses_at = lru_cache(maxsize=8)(
             lambda k: _BackgroundTask(lambda report: data.at_k(k).analyses())
         )

@@ -41,7 +41,9 @@ def _detail(diagnosis: Diagnosis, row: int, cause: int) -> str:
     if cause in (HIT, TOO_LOW) and rank != NEVER:
         return f"rank {rank + 1}"
     if cause == WRONG_PREDICATE:
-        return f"predicted “{diagnosis.batch.vocabulary.predicates[diagnosis.pred_predicates[row]]}”"
+        return (
+            f"predicted “{diagnosis.batch.vocabulary.predicates[diagnosis.pred_predicates[row]]}”"
+        )
     if cause in (NOT_FOUND, WRONG_CLASS):
         return _box_faults(diagnosis, row, cause)
     return ""
