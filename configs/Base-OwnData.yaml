@@ -6,7 +6,7 @@ MODEL:
     PAIR_TRANSFORMER:
       UNRELATED: all
 SOLVER:
-  # Higher rates undo what the default model knows. Fresh weights get 0.001.
+  # Higher rates undo what the default model knows. Fresh weights get 0.003.
   BASE_LR: 0.0003
 VALIDATION:
   MODE: predcls

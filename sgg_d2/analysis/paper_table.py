@@ -47,7 +47,7 @@ def paper_table(
     modes = [mode for mode in _MODE_ORDER if any(mode == x for _, x, _ in values)]
     headings = [(mode, key) for mode in modes for key in metric_set.keys]
     columns = [
-        _with_best([_estimate(values[x, *heading]) for x in row_names]) for heading in headings
+        _with_best([_estimate(values[x, mode, key]) for x in row_names]) for mode, key in headings
     ]
     run_counts = sorted({len(x) for x in values.values() if x})
     notes = ["the best of each column is marked"] if len(row_names) > 1 else []

@@ -26,7 +26,7 @@ _FITTING_KEYS = (
     *(f"{_HEAD}.RANKING", f"{_HEAD}.PAIR_TRANSFORMER.UNRELATED", f"{_HEAD}.LOSS_REWEIGHTING"),
     VIT_KEYS,
 )
-_FRESH_RATE = 0.001
+_FRESH_RATE = 0.003
 _SEVERAL_PREDICATES = 0.05  # with more of such pairs, two predicates are ranked for each
 
 
