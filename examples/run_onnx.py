@@ -1,9 +1,9 @@
-"""Runs a file from `sgg-d2 export --format onnx`, with only onnxruntime and numpy.
+"""Run a file from `sgg-d2 export` without sgg_d2: only onnxruntime, numpy and Pillow are needed.
 
-    python examples/run_onnx.py MODEL.onnx [--image IMAGE.npy] [--detections FILE.json]
+    python examples/run_onnx.py MODEL.onnx PHOTO.jpg [--detections FILE.json]
 
-IMAGE.npy holds (height, width, 3) uint8 RGB. FILE.json is like this, with the size needed only
-where there is no image:
+A file that was exported without --whole needs --detections. The size is needed only where there is
+no photo:
 
     {"width": 640, "height": 480,
      "objects": [{"box": [200, 40, 330, 300], "label": "person", "score": 0.9},
@@ -16,6 +16,15 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+
+
+def read_photo(path: Path) -> np.ndarray:
+    """Return a photo, or the array in a .npy file, as upright (height, width, 3) uint8 RGB."""
+    if path.suffix == ".npy":
+        return np.load(path)
+    from PIL import Image, ImageOps
+
+    return np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
 
 
 def resized(image: np.ndarray, scale: float) -> np.ndarray:
@@ -31,22 +40,27 @@ def resized(image: np.ndarray, scale: float) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Print an image's ten best triplets.")
+    parser = argparse.ArgumentParser(description="Print a photo's ten best triplets.")
     parser.add_argument("model")
-    parser.add_argument("--image", type=Path)
+    parser.add_argument("photo", nargs="?", type=Path)
+    parser.add_argument("--image", type=Path, help="another way to give the photo")
     parser.add_argument("--detections", type=Path, help="unless it was exported with --whole")
     args = parser.parse_args()
-    session = onnxruntime.InferenceSession(args.model)
+    photo = args.photo or args.image
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # it would warn of each optional input
+    session = onnxruntime.InferenceSession(args.model, options)
     about = json.loads(session.get_modelmeta().custom_metadata_map["sgg_d2"])
 
     values, scale = {}, 1.0
-    if args.image:
-        image = np.load(args.image)
-        if about["min_size"]:
+    if photo:
+        image = read_photo(photo)
+        if about.get("min_size"):  # a file without this key resizes the photo itself
             sides = image.shape[:2]
             scale = min(about["min_size"] / min(sides), about["max_size"] / max(sides))
-        values["image"] = resized(image, scale)
-        values["image_size"] = np.array(values["image"].shape[:2], np.int64)
+            image = resized(image, scale)
+        values["image"] = image
+        values["image_size"] = np.array(image.shape[:2], np.int64)
     if args.detections:
         found = json.loads(args.detections.read_text("utf-8"))
         objects = found["objects"]
@@ -55,7 +69,7 @@ def main() -> None:
         values["boxes"] = np.array([x["box"] for x in objects], np.float32).reshape(-1, 4) * scale
         values["labels"] = np.array([about["objects"].index(x["label"]) for x in objects], np.int64)
         values["scores"] = np.array([x.get("score", 1) for x in objects], np.float32)
-        if not args.image:
+        if not photo:
             values["image_size"] = np.array([found["height"], found["width"]], np.int64)
     if missing := [x.name for x in session.get_inputs() if x.name not in values]:
         parser.error(f"this model needs the inputs {', '.join(missing)}")

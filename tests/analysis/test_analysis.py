@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,10 +13,13 @@ from hypothesis import strategies as st
 
 from sgg_d2 import SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.analysis.error_sources import frequency_groups
-from sgg_d2.analysis.misses import CAUSES, HIT, diagnose_image
+from sgg_d2.analysis.misses import CAUSES, HIT, diagnose_run
 from sgg_d2.analysis.tables import INTERVAL_COLUMNS, SUFFIXES, ResultTable, format_tables
 from sgg_d2.cli import main
-from sgg_d2.datasets.runs import short_names
+from sgg_d2.dataset import InMemoryDataset
+from sgg_d2.datasets.runs import Run, short_names
+from sgg_d2.metrics.comparison import MetricSet
+from sgg_d2.metrics.protocols import PROTOCOLS
 
 NAMES = Vocabulary(["man", "horse", "hat"], ["ride", "wear", "near"])
 BOXES = [[20 * i, 0, 20 * i + 15, 15] for i in range(6)]
@@ -42,32 +46,66 @@ def tables(capsys, *command):
     return json.loads(capsys.readouterr().out)
 
 
+def diagnosed(truth, predictions, k, limit=0, **options):
+    metric_set = MetricSet(InMemoryDataset(truth), k=k, **options)
+    file = InMemoryDataset(predictions)
+    file.made_with = {"triplets_per_image": limit}
+    return diagnose_run(metric_set, Run("model", "sgdet", file, NAMES))
+
+
+def causes(*arguments, **options):
+    return [CAUSES[x] for x in diagnosed(*arguments, **options).causes]
+
+
 def test_each_cause():
-    assert [CAUSES[x] for x in diagnose_image(TRUTH, PREDICTION, limit=0).causes(2)] == [
+    assert causes([TRUTH], [PREDICTION], k=2) == [
         *("hit", "ranked too low", "wrong predicate", "pair not proposed"),
         *("wrong class", "subject or object not found"),
     ]
-    assert CAUSES[diagnose_image(TRUTH, PREDICTION, limit=3).causes(2)[3]] == "pair not in the file"
-    nothing = SceneGraph.empty(vocabulary=NAMES)
-    assert {CAUSES[x] for x in diagnose_image(TRUTH, nothing, 0).causes(9)} == {CAUSES[1]}
+    assert set(causes([TRUTH], [SceneGraph.empty(vocabulary=NAMES)], k=9)) == {CAUSES[1]}
+    twice = graph([[0, 1, 0], [0, 1, 0]])
+    assert causes([twice], [PREDICTION], 9, protocol="vrd") == ["hit", "prediction already used"]
 
 
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [(3, "pair not in the file"), (None, "pair not in the file"), (4, "pair not proposed")],
+)
+def test_the_cap_is_blamed_only_for_an_image_that_reaches_it(limit, cause):
+    assert causes([TRUTH], [PREDICTION], 2, limit)[3] == cause
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 @given(st.integers(0, 10_000), st.integers(1, 12))
-def test_hits_are_those_of_the_protocols(seed, k):
+def test_hits_add_up_to_the_figure_of_every_protocol(protocol, seed, k):
     rng = np.random.default_rng(seed)
-    true = graph(np.column_stack([rng.integers(6, size=(5, 2)), rng.integers(2, size=5)]))
-    pairs = np.argwhere(rng.random((6, 6)) < 0.6)
-    found = SceneGraph(
-        image_id="a",
-        vocabulary=NAMES,
-        boxes=BOXES + rng.uniform(-4, 4, (6, 4)),
-        labels=np.where(rng.random(6) < 0.9, LABELS, 0),
-        scores=rng.random(6),
-        pairs=pairs,
-        predicate_probs=rng.dirichlet(np.ones(4), len(pairs)),
-    )
-    wanted = evaluate([true], [found], k=[k], mode="sgdet")["metrics"][f"motifs/R@{k}"]
-    assert (diagnose_image(true, found, 0).causes(k) == HIT).mean() == pytest.approx(wanted)
+    names = Vocabulary(NAMES.objects, ["ride", "to the left of", "near"], ["tall"])
+    truth, predictions = [], []
+    for image_id in "abc":
+        relations = [
+            [0, 1, 0],
+            *np.column_stack([rng.integers(6, size=(5, 2)), rng.integers(3, size=5)]),
+        ]
+        shared = {"image_id": image_id, "vocabulary": names, "attributes": [[rng.integers(2), 0]]}
+        truth.append(graph(relations, **shared))
+        pairs = np.argwhere(rng.random((6, 6)) < (0.7 if image_id != "c" else rng.integers(2)))
+        found = SceneGraph(
+            boxes=BOXES + rng.uniform(-4, 4, (6, 4)),
+            labels=np.where(rng.random(6) < 0.9, LABELS, 0),
+            scores=rng.random(6),
+            pairs=pairs,
+            predicate_probs=rng.dirichlet(np.ones(4), len(pairs)),
+            **shared,
+        )
+        predictions.append(found)
+    options = {"protocol": protocol} | ({"threshold": k / 100} if protocol == "ap" else {})
+    metrics = evaluate(truth, predictions, k=[k], mode="sgdet", **options)["metrics"]
+    diagnosis = diagnosed(truth, predictions, k, **options)
+    is_hit = (diagnosis.causes == HIT)[diagnosis.is_counted]
+    images = diagnosis.images[diagnosis.is_counted]
+    by_image = np.mean([is_hit[images == image].mean() for image in np.unique(images)])
+    recall = is_hit.mean() if PROTOCOLS[protocol].recall_is_pooled else by_image
+    assert recall == pytest.approx(metrics[PROTOCOLS[protocol].recall.format(k=k)])
 
 
 @pytest.fixture
@@ -81,7 +119,7 @@ def run(tmp_path):
         "forced": graph(given_pairs),
     }.items():
         file = tmp_path / "model/inference/test" / mode / "predictions.jsonl"
-        write_jsonl(file, [found], mode=mode, triplets_per_image=100 * (mode == "sgdet"))
+        write_jsonl(file, [found], mode=mode, triplets_per_image=3 * (mode == "sgdet"))
     return tmp_path
 
 
@@ -93,13 +131,14 @@ def test_analyze(run, capsys):
     assert baseline[1:4] == [0, 0, 1]  # no two boxes overlap, and the classes tell the predicate
     *causes, misses, hits = (row[1:] for row in found["causes"]["rows"])
     assert np.sum(causes, axis=0).tolist() == misses == [4, 3, 1] and hits == [2, 3, 5]
-    assert "keeps 100 triplets per image, so for 1 misses" in found["causes"]["notes"][0]
+    assert "keeps 3 triplets per image, so for 1 misses" in found["causes"]["notes"][0]
     # The last true pair's union is still made, by the man and the hat that should be a horse.
     assert found["box_pairs"]["rows"] == [["sgdet", pytest.approx(4 / 6), pytest.approx(5 / 6)]]
     assert found["confusions"]["rows"] == [["ride", "near", 1, pytest.approx(1 / 3)]]
     assert found["predicates"]["rows"][1][:3] == ["wear", "body", 3]
     files = {file.name for file in (run / "out").iterdir()}
-    assert {f"table-sources.{x}" for x in SUFFIXES.values()} | {"table-causes.png"} <= files
+    assert {f"table-sources.{x}" for x in SUFFIXES.values()} <= files
+    assert {"table-causes.png", "table-confusions.png"} <= files
     assert main(["analyze", str(truth), str(run / "model"), "--out", str(run / "out")]) == 1
     assert "add --overwrite" in capsys.readouterr().err
 
@@ -200,3 +239,54 @@ def test_the_baseline_is_the_model_layers_freq_overlap(tmp_path, capsys):
     command = "analyze", folder / "test.json", tmp_path / "a.jsonl", "--k", 20
     found = tables(capsys, *command, "--train", folder / "train.json")
     assert found["sources"]["rows"][1][2] == pytest.approx(0.5089, abs=5e-5)
+
+
+def test_the_table_for_a_paper(tmp_path, capsys):
+    """Two true triplets have one predicate, and the third another that training never saw."""
+    write_jsonl(tmp_path / "truth.jsonl", [graph([[0, 1, 0], [3, 4, 0], [0, 2, 1]])])
+    write_jsonl(tmp_path / "train.jsonl", [graph([[0, 1, 0]])])
+    runs = {"a_seed1": (1, 0.1, [0]), "a_seed2": (2, 0.1, [0, 1]), "b": (1, 0.2, [0, 2])}
+    for name, (seed, rate, hits) in runs.items():
+        found = graph(np.array([[0, 1, 0], [3, 4, 0], [0, 2, 1]])[hits])
+        write_jsonl(
+            tmp_path / name / "inference/t/predcls/predictions.jsonl", [found], mode="predcls"
+        )
+        config = f"SEED: {seed}\nOUTPUT_DIR: {name}\nSOLVER: {{BASE_LR: {rate}}}"
+        (tmp_path / name / "config.yaml").write_text(config)
+    command = ["compare", *(tmp_path / x for x in ("truth.jsonl", *runs)), "--protocol", "tang"]
+    command += ["--paper", "--train", tmp_path / "train.jsonl"]
+    table = tables(capsys, *command)["paper"]
+    a, b = (dict(zip(table["columns"], row)) for row in table["rows"])
+    assert (a["Model"], a["predcls R@20"], a["predcls zR@100"], b["predcls zR@50"]) == (
+        "a",
+        0.5,
+        0,
+        1,
+    )
+    assert a["predcls R@20 (standard deviation)"] == pytest.approx(np.std([1 / 3, 2 / 3], ddof=1))
+    assert b["predcls F@50"] == pytest.approx(2 * (2 / 3) * 0.5 / (2 / 3 + 0.5))
+
+    figures = ["--figure", "R@1", "--figure", "ap:triplet/recall", "--format"]
+    assert main([*map(str, command), *figures, "markdown"]) == 0
+    assert re.search(r"\| a +\| +\*\*33.3\*\* ± 0.0 \| +50.0 ± 23.6 \|", capsys.readouterr().out)
+    assert main([*map(str, command), *figures, "latex"]) == 0
+    latex = capsys.readouterr().out
+    assert r"\multicolumn{2}{c}{predcls}" in latex and r"\textbf{66.7}" in latex
+
+
+def test_a_runs_folder_gives_the_test_set_that_matches(run, capsys):
+    other = run / "model/inference/another/sgdet/predictions.jsonl"
+    write_jsonl(other, [graph([], "a"), graph([], "b")], mode="sgdet")
+    assert (
+        tables(capsys, "analyze", run / "truth.jsonl", run / "model")["causes"]["rows"][-1][1] == 2
+    )
+    assert main(["evaluate", str(run / "truth.jsonl"), str(run / "model"), "--mode", "forced"]) == 0
+    assert len(open_dataset(other.parent)) == 2
+
+
+def test_vrd_has_a_validation_split():
+    real_data("vrd-annotations")
+    whole, rest, val = (
+        open_dataset(f"vrd_{x}").positions.keys() for x in ("train", "train_without_val", "val")
+    )
+    assert len(val) == 500 and rest | val == whole and not rest & val

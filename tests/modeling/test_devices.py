@@ -29,6 +29,7 @@ from sgg_d2 import open_dataset, write_jsonl
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.engine.run import run_quietly
 from sgg_d2.engine.step import TrainingStep
+from sgg_d2.modeling.detections import truth_as_detections
 from sgg_d2.modeling.relation import predictors
 from sgg_d2.saved.checkpoint_file import read_checkpoint
 
@@ -73,6 +74,23 @@ def test_the_mock_is_strict():
         (device_checks.reading, "numpy() is not supported"),
     ):
         assert message in Child(device_checks.on_the_mock, mistake).wait().stderr
+
+
+@pytest.mark.parametrize("model", ["cached", "RelDN"])
+def test_waiting_does_not_grow_with_the_batch(model):
+    child = Child(device_checks.on_the_mock, device_checks.waits_in_a_step, [MODELS[model]]).wait()
+    assert child.status == 0, child.stderr
+
+
+def test_graph_rcnn_proposes_for_a_thin_box_in_float16():
+    proposer = tiny_model(HEADS["GRCNN"]).roi_heads.relation_head.proposer
+    for layers in (proposer.subject_place, proposer.object_place):
+        for layer in layers[::2]:
+            layer.weight.data.abs_()
+    truth = random_input(2, size=(800, 800))["instances"]
+    truth.gt_boxes.tensor[0] = torch.tensor([0, 0, 1, 800])
+    with torch.autocast("cpu", torch.float16):
+        assert proposer.relatedness(truth_as_detections(truth, 3)).isfinite().all()
 
 
 def test_relation_parity(on_device):

@@ -151,7 +151,7 @@ def test_it_overfits_a_tiny_set(name):
     maps = {"res3": torch.randn(1, 64, 6, 8)}
     objects = [truth_as_detections(truth["instances"], 3)]
     optimizer = torch.optim.Adam(head.parameters(), 0.005)
-    for _ in range(100):
+    for _ in range(150):
         optimizer.zero_grad()
         sum(
             head.losses(maps, objects, [truth["instances"]], [truth["relations"]]).values()

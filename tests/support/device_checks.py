@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from detector_cases import import_case
 from detector_cases import overrides as run_overrides
+from detectron2.utils.events import EventStorage
 from parity_cases import assert_close, cases, load_case
 from relation_cases import Case
-from tiny_models import tiny_config
+from tiny_models import random_input, tiny_config, tiny_model
 
 from sgg_d2 import FeatureExtractor, open_dataset
 from sgg_d2.engine.run import run_quietly
@@ -68,3 +69,18 @@ def mixing(device):
 
 def reading(device):
     return torch.ones(2, device=device).numpy()
+
+
+def waits_in_a_step(device, settings):
+    """A training step on 16 images waits for the mock device no more often than one on 2."""
+    import mock_device
+
+    counts = []
+    model = tiny_model(*settings).to(device).train()
+    for size in (2, 2, 16):  # the first fills caches
+        batch = [random_input(5) for _ in range(size)]
+        mock_device.waits.clear()
+        with EventStorage():
+            sum(model(batch).values()).backward()
+        counts.append(mock_device.waits.total())
+    assert 0 < counts[2] <= counts[1] < 25, counts

@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 from helpers import TSV_SAMPLE, write_lines
 from PIL import Image
+from selenium import webdriver
 
 from sgg_d2 import open_dataset
 from sgg_d2.cli import main
@@ -60,10 +62,10 @@ def files(tmp_path):
     )
 
 
-def client_for(truth, *models):
+def client_for(truth, *models, protocol=None):
     truth = open_dataset(truth)
     return create_app(
-        ViewerData("set", MetricSet(truth), open_runs(truth, models)), ["lab"]
+        ViewerData("set", MetricSet(truth, protocol), open_runs(truth, models)), ["lab"]
     ).test_client()
 
 
@@ -92,9 +94,66 @@ def test_pages_search_and_order(files):
 def test_hits_and_causes_follow_k_and_the_score(files):
     client = client_for(*files)
     assert "2 of 2 true triplets" in page(client, "/image/5")
-    for url in ("/image/5?k=1", "/image/5?score=0.5"):
-        assert "1 of 2 true" in page(client, url) and "ranked too low: rank 2" in page(client, url)
+    text = page(client, "/image/5?k=1")
+    assert "1 of 2 true" in text and "ranked too low: rank 2" in text
+    assert "<b>ranked too low</b>: the right prediction is there" in text
     assert "wrong predicate: predicted “wear”" in page(client, "/image/4")
+    text = page(client, "/image/5?score=0.95")  # it hides both predictions
+    assert "2 of 2 true" in text and "too low" not in text and 'class="rank"' not in text
+    assert 'max="500" value="500"' in page(client, "/image/5?k=500")
+    assert "not in the top 1<" in page(client, "/analysis?k=1")
+
+
+def test_a_cause_names_the_box_or_the_class(tmp_path):
+    found = record("0", "cow", ["ride"], scored=True)
+    del found["objects"][2]
+    truth = write_lines(tmp_path / "a.jsonl", record("0", "horse", ["ride", "wear"]))
+    text = page(client_for(truth, write_lines(tmp_path / "b.jsonl", found)), "/image/0")
+    assert "wrong class: horse 2 was predicted as “cow”" in text and "not found: hat 3" in text
+
+
+def test_the_verdicts_are_those_of_the_protocol(tmp_path):
+    """The paper's protocol leaves this predicate out, and allows one predicate for a pair."""
+    true = record("0", "horse", ["ride", "to the left of"])
+    true["triplets"].append({"subject": 0, "predicate": "feed", "object": 1})
+    files = [write_lines(tmp_path / name, true) for name in ("a.jsonl", "b.jsonl")]
+    for protocol, hits, counted in (("sg-benchmark-vg", 1, 2), ("vrd", 3, 3), ("ap", 3, 3)):
+        client = client_for(*files, protocol=protocol)
+        assert f"{hits} of {counted} true triplets" in page(client, "/image/0")
+        assert f"{hits}/{counted} " in page(client, "/?sort=worst1")
+
+
+def test_search_finds_boxes_and_ties_an_attribute_to_its_object(tmp_path):
+    records = [record("7", "horse", ["ride"]), record("8", "cow", [])]
+    client = client_for(write_lines(tmp_path / "a.jsonl", *records))
+    assert shown(client, "/?object=hat") == shown(client, "/?object=man") == [0, 1]
+    assert shown(client, "/?subject=man") == shown(client, "/?object=man&attribute=tall") == [0]
+    assert shown(client, "/?object=horse&attribute=tall") == []
+    assert 'href="/?object=cow&amp;k=7"' in page(client, "/statistics?subject=man&id=8&k=7")
+
+    boxes_only = [x | {"triplets": []} for x in records]
+    client = client_for(write_lines(tmp_path / "b.jsonl", *boxes_only))
+    assert shown(client, "/?subject=man&object=cow") == [1]
+
+
+def test_our_output_folders_open_and_missing_photos_are_named(files, tmp_path, capsys):
+    for folder in ("predicted", "run/inference/test/predcls", "run/inference/test/forced"):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(files[0], tmp_path / folder / "predictions.jsonl")
+    (tmp_path / "run/log.txt").write_text("not YOLO")
+    for name in ("predicted", "run"):
+        report = tmp_path / f"{name}.html"
+        assert main(["view", str(tmp_path / name), "--out", str(report), "--example", "1"]) == 0
+        assert "holds the photos of 0 of its 1 examples" in capsys.readouterr().out
+        assert "gone.jpg is missing" in report.read_text()
+
+
+@pytest.fixture
+def crowded(tmp_path):
+    """An image with a chain of 400 boxes."""
+    objects = [{"box": [i, i, i + 9, i + 9], "label": "container ship"} for i in range(400)]
+    triplets = [{"subject": i, "predicate": "away from", "object": i + 1} for i in range(350)]
+    return write_lines(tmp_path / "a.jsonl", {"id": "a", "objects": objects, "triplets": triplets})
 
 
 def test_names_stay_text(files, tmp_path):
@@ -114,7 +173,9 @@ def test_names_stay_text(files, tmp_path):
 def test_it_serves_the_dataset_alone_and_to_its_own_names(files):
     client = client_for(*files)
     picture = Image.open(io.BytesIO(client.get("/picture/0").data))
-    assert picture.size == (60, 40) and not picture.getexif()
+    assert picture.size == (40, 60) and not picture.getexif()
+    # Upright, the box in the stored photo's upper left corner is in the upper right.
+    assert '<rect x="160.0" y="0.0" width="160.0" height="160.0"' in page(client, "/image/0")
     assert "<image" in page(client, "/image/0") and "<image" not in page(client, "/image/1")
     assert client.get("/picture/2").status_code == 422
     for url in (
@@ -146,49 +207,92 @@ def test_a_bad_port_is_refused(files, port, capsys):
     assert f"{port!r} is not a port number from 0 to 65535" in capsys.readouterr().err
 
 
-def test_in_a_browser(files):
+@pytest.fixture(scope="module")
+def browser():
     driver_path = shutil.which("chromedriver")
     if not driver_path:
         pytest.skip("needs chromedriver on PATH")
-    from selenium import webdriver
-
-    command = [sys.executable, "-m", "sgg_d2", "view", *files, "--port", "0", "--no-browser"]
     options = webdriver.ChromeOptions()
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
     flags += "disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
     for flag in flags.split():
         options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver_path)) as driver:
+        yield driver
 
-    def until(condition):
-        for _ in range(200):
-            if condition():
-                return
-            time.sleep(0.05)
-        raise AssertionError(browser.page_source)
 
-    def keys(text):
-        webdriver.ActionChains(browser).send_keys(text).perform()
-
-    def find(selector):
-        return browser.find_elements("css selector", selector)
-
+@contextmanager
+def served(*files):
+    command = [sys.executable, "-m", "sgg_d2", "view", *files, "--port", "0", "--no-browser"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
-            with webdriver.Chrome(options, webdriver.ChromeService(driver_path)) as browser:
-                browser.get(url)
-                keys("j" + webdriver.Keys.ENTER)
-                until(lambda: browser.current_url == f"{url}image/0" and find(".panel"))
-                webdriver.ActionChains(browser).move_to_element(find(".triplets li")[1]).perform()
-                until(lambda: len(find(".box.lit")) == 2)
-                assert {x.get_attribute("data-objects") for x in find(".box.lit")} == {"0", "2"}
-                assert SCRIPT in find(".triplets li")[0].text and browser.title != "ran"
-                find("input[name=k]")[0].send_keys(webdriver.Keys.HOME)
-                until(lambda: "1 of 2 true" in browser.page_source)
-                keys(webdriver.Keys.ESCAPE + webdriver.Keys.ARROW_RIGHT)
-                until(lambda: browser.current_url == f"{url}image/1?k=1")
-                assert not [
-                    x for x in browser.get_log("browser") if "picture/2" not in x["message"]
-                ]
+            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
         finally:
             server.send_signal(signal.SIGTERM)
+
+
+def until(browser, condition):
+    for _ in range(200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise AssertionError(browser.page_source)
+
+
+def press(browser, keys):
+    webdriver.ActionChains(browser).send_keys(keys).perform()
+
+
+def find(browser, selector):
+    return browser.find_elements("css selector", selector)
+
+
+def lit_boxes(browser):
+    return {x.get_attribute("data-objects") for x in find(browser, ".box.lit")}
+
+
+def test_in_a_browser(files, browser):
+    with served(*files) as url:
+        browser.get(url)
+        press(browser, "j" + webdriver.Keys.ENTER)
+        until(browser, lambda: browser.current_url == f"{url}image/0" and find(browser, ".panel"))
+        triplets = find(browser, ".triplets li")
+        webdriver.ActionChains(browser).move_to_element(triplets[1]).perform()
+        until(browser, lambda: lit_boxes(browser) == {"0", "2"})
+        assert SCRIPT in triplets[0].text and browser.title != "ran"
+        find(browser, "input[name=k]")[0].send_keys(webdriver.Keys.HOME)
+        until(browser, lambda: "1 of 2 true" in browser.page_source)
+        press(browser, webdriver.Keys.ESCAPE + webdriver.Keys.ARROW_RIGHT)
+        until(browser, lambda: browser.current_url == f"{url}image/1?k=1")
+        assert not browser.get_log("browser")
+
+
+def test_a_crowded_image_is_readable_and_all_of_it_can_be_reached(crowded, browser):
+    with served(crowded) as url:
+        browser.get(f"{url}image/0")
+        assert find(browser, ".graph text")[0].rect["height"] > 11
+        assert "50 more triplets" in browser.page_source and "99 more boxes" in browser.page_source
+        browser.find_element("link text", "Show all").click()
+        until(browser, lambda: len(find(browser, ".boxes li")) == 400)
+        assert len(find(browser, ".triplets li")) == 350
+
+        last_but_one = find(browser, ".boxes li")[398]
+        browser.execute_script("arguments[0].scrollIntoView()", last_but_one)
+        finger = webdriver.common.actions.pointer_input.PointerInput("touch", "finger")
+        webdriver.ActionChains(browser, devices=[finger]).click(last_but_one).perform()
+        until(browser, lambda: lit_boxes(browser) == {"398"})
+        press(browser, "j")
+        until(browser, lambda: lit_boxes(browser) == {"399"})
+
+
+def test_a_report_prints_with_nothing_cut_off(crowded, browser, tmp_path):
+    assert main(["view", str(crowded), str(crowded), "--out", str(tmp_path / "a.html")]) == 0
+    browser.get((tmp_path / "a.html").as_uri())
+    count_cut_off = """return [...document.querySelectorAll(".graph, .triplets, .boxes, .scroll")]
+        .filter((x) => x.scrollHeight > x.clientHeight + 1 || x.scrollWidth > x.clientWidth + 1)
+        .length"""
+    assert browser.execute_script(count_cut_off)
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+    cut_off = browser.execute_script(count_cut_off)
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})
+    assert not cut_off
