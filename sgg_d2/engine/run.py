@@ -165,8 +165,16 @@ def _test(trainer_class: TrainerClass, cfg: CfgNode, model: Any) -> None:
 
 
 class _ProgressBar(HookBase):
+    _bar = tqdm(disable=True)  # an earlier hook may fail before this one has begun
+
     def before_train(self) -> None:
-        self._bar = tqdm(total=self.trainer.max_iter, unit=" steps", leave=False, disable=None)
+        self._bar = tqdm(
+            total=self.trainer.max_iter,
+            initial=self.trainer.start_iter,
+            unit=" steps",
+            leave=False,
+            disable=None if comm.is_main_process() else True,
+        )
 
     def after_step(self) -> None:
         self._bar.update()

@@ -69,7 +69,8 @@ def test_tasks_are_upright_and_read_back_from_anywhere(site, tmp_path_factory):
 def test_a_models_output_is_offered_as_predictions_and_is_no_ground_truth(site):
     objects = [{"box": [1, 1, 9, 9], "label": "person", "score": 0.5}]
     write_lines(site, {"id": "a", "image": "photos/phone.jpg", "objects": objects})
-    assert main(["convert", str(site), str(tasks := site.with_name("a.label-studio.json"))]) == 0
+    tasks = site.with_name("a.label-studio.json")
+    assert main(["convert", str(site), str(tasks)]) == 0
     with pytest.raises(InputError, match="no task has been submitted"):
         open_dataset(tasks)
 
@@ -77,7 +78,7 @@ def test_a_models_output_is_offered_as_predictions_and_is_no_ground_truth(site):
 def edited(tmp_path, index, **changes):
     (task,) = json.loads((FILES / "uploaded.json").read_text())
     result = task["annotations"][0]["result"][index]
-    (result["value"] if "value" in result else result).update(changes)
+    result.get("value", result).update(changes)
     (tmp_path / "a.json").write_text(json.dumps([task]))
     return tmp_path / "a.json"
 
@@ -105,6 +106,7 @@ def test_a_csv_keeps_lone_boxes_empty_images_and_formulas_as_text(site):
     lone = {"id": "-1", "objects": [{"box": [1, 2, 3.5, 4], "label": "=1+1"}]}
     records = map(json.loads, site.read_text().splitlines())
     write_lines(site, *records, lone, {"id": "empty", "objects": []})
-    assert main(["convert", str(site), str(table := site.with_name("a.csv"))]) == 0
+    table = site.with_name("a.csv")
+    assert main(["convert", str(site), str(table)]) == 0
     assert ",'=1+1," in table.read_text("utf-8-sig")
     assert_same_labels(table, site)

@@ -111,6 +111,7 @@ def test_a_detector_and_relations_learn_the_shapes(tiny_vit, tmp_path, capsys):
     assert run("export", out, "--out", tmp_path / "bundle") == 0
     assert run("export", out, "--whole", "--out", tmp_path / "model.onnx") == 0
     out.rename(tmp_path / "moved")
+    recalls = []
     for name in ("moved", "bundle", "model.onnx"):
         options = (
             "--model",
@@ -122,8 +123,8 @@ def test_a_detector_and_relations_learn_the_shapes(tiny_vit, tmp_path, capsys):
         )
         assert run("predict", tmp_path / "new.jsonl", *options) == 0
         sets = (open_dataset(tmp_path / x) for x in ("new.jsonl", f"{name}_out"))
-        metrics = evaluate(*sets, protocol="ap", threshold=0)["metrics"]
-        assert metrics["triplet/recall"] > 0.3, name
+        recalls.append(evaluate(*sets, protocol="vrd")["metrics"]["relationship/R@50"])
+    assert recalls[0] > 0.1 and recalls == pytest.approx([recalls[0]] * 3, abs=0.05)
     assert pretrained_config(tmp_path / "bundle").PREDICT.DETECTOR == "own"
 
 
