@@ -29,7 +29,10 @@ NARROW = {
     "MODEL.FPN.OUT_CHANNELS": 4,
     "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
     **{f"MODEL.RPN.POST_NMS_TOPK_{stage}": 12 for stage in ("TRAIN", "TEST")},
-    **{f"{HEAD}.{key}": 16 for key in ("FC_DIM", "IMP.DIM", "MSDN.DIM", "GRCNN.DIM", "MOTIFS.DIM")},
+    **{f"{HEAD}.{name}.DIM": 16 for name in ("IMP", "MSDN", "GRCNN", "MOTIFS", "TANG")},
+    **{f"{HEAD}.TRANSFORMER.{name}_DIM": 16 for name in ("KEY", "VALUE", "INNER")},
+    f"{HEAD}.FC_DIM": 16,
+    f"{HEAD}.PENET.PROTOTYPE_DIM": 16,
     "INPUT.MIN_SIZE_TRAIN": (64,),
     "INPUT.MIN_SIZE_TEST": 64,
     "DATALOADER.NUM_WORKERS": 0,
@@ -63,10 +66,12 @@ def test_no_two_configs_share_an_output_folder():
 
 
 @each_config
-def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tmp_path):
+def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tiny_vit, tmp_path):
     data = on_data(shapes, tmp_path)
     resnet = {} if "R18" in path.name else NARROW_RESNET
-    cfg = load(path, NARROW, resnet, data)
+    cfg = load(path, NARROW, resnet, data, {"MODEL.RELATION_BACKBONE.VIT.NAME": str(tiny_vit)})
+    if cfg.VALIDATION.DATASET:
+        cfg.VALIDATION.DATASET = cfg.DATASETS.TEST[0]
     if cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES == "file" or cfg.DATASETS.DETECTION_FILES_TEST:
         cfg.DATASETS.DETECTION_FILES_TRAIN = data["DATASETS.TRAIN"]
         cfg.DATASETS.DETECTION_FILES_TEST = data["DATASETS.TEST"]
