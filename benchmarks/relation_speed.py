@@ -45,10 +45,10 @@ def detections(count: int, seed: int = BOX_SEED) -> Instances:
     return complete_detections(given, 150)
 
 
-def build(method: str, *overrides: Any) -> tuple[Any, dict[str, Tensor]]:
+def build(method: str, *overrides: Any, detector: str = "R50") -> tuple[Any, dict[str, Tensor]]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    cfg = load_config(config_path(f"VG150/{method}_R50_FPN.yaml"), overrides)
+    cfg = load_config(config_path(f"VG150/{method}_{detector}_FPN.yaml"), overrides)
     maps = {k: torch.randn(1, 256, 608 // x.stride, 800 // x.stride) for k, x in SHAPES.items()}
     return RelationHead(cfg, SHAPES).eval().requires_grad_(False), maps
 

@@ -6,6 +6,7 @@ import logging
 
 import pytest
 import torch
+from sgg_d2.modeling.relation.predictors.tang.winograd import WinogradConvolution
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from tiny_models import (
@@ -322,3 +323,12 @@ def test_bad_word_vectors(content, message, shapes, tmp_path):
     (tmp_path / "a.txt").write_text(content)
     with pytest.raises(InputError, match=message):
         motifs_from(tmp_path / "a.txt", shapes)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 7, 9])
+@pytest.mark.parametrize("count", [0, 3])
+@torch.no_grad()
+def test_winograds_convolution_equals_the_plain_one(size, count):
+    torch.manual_seed(0)
+    layer, maps = torch.nn.Conv2d(6, 5, 3, padding=1), torch.randn(count, 6, size, size)
+    torch.testing.assert_close(WinogradConvolution(layer, size)(maps), layer(maps))

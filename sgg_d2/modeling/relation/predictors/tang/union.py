@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...features import BoxFeatures, PairBatch
 from ...layers import BatchNorm, take
+from .winograd import WinogradConvolution
 
 
 class UnionFeatures(nn.Module):
@@ -25,6 +26,7 @@ class UnionFeatures(nn.Module):
         super().__init__()
         channels = input_shape.channels
         half = max(channels // 2, 1)
+        self.pooled_size = input_shape.height
         self.mask_size = 4 * input_shape.height - 1  # two strides of 2 take it to the pooled size
         self.merge_levels = nn.Conv2d(levels * channels, channels, 3, padding=1) if levels else None
         self.of_masks = nn.Sequential(
@@ -43,7 +45,11 @@ class UnionFeatures(nn.Module):
 
         The pooled map is computed here, once for all pairs that have the same union box.
         """
-        maps, map_rows = batch.map_unions(self._merged, all_levels=self.merge_levels is not None)
+        merge = self._merging_layer(batch)
+        if merge is None:
+            maps, map_rows = batch.pooled_unions
+        else:
+            maps, map_rows = batch.map_unions(lambda x: F.relu(merge(x)), all_levels=True)
         masks = box_masks(batch.boxes, batch.image_sizes, self.mask_size)
 
         def pair_vectors(rows: Tensor) -> Tensor:
@@ -53,8 +59,12 @@ class UnionFeatures(nn.Module):
 
         return pair_vectors
 
-    def _merged(self, pooled: Tensor) -> Tensor:
-        return pooled if self.merge_levels is None else F.relu(self.merge_levels(pooled))
+    def _merging_layer(self, batch: PairBatch) -> Callable[[Tensor], Tensor] | None:
+        """Return `merge_levels`, or its faster equal for inference on a CPU in float32."""
+        is_plain_inference = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if self.merge_levels is not None and is_plain_inference and batch.boxes.is_cpu:
+            return WinogradConvolution(self.merge_levels, self.pooled_size)
+        return self.merge_levels
 
 
 def box_masks(boxes: Tensor, image_sizes: Tensor, size: int) -> Tensor:
