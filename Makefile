@@ -1,11 +1,15 @@
 PYTHON ?= $(shell command -v python3 || command -v python)
 BIN := .conda/bin
+export PHOTO ?= examples/coffee.jpg
 
 # The environment must not see packages from the caller's own Python set-up. Without cached
 # bytecode, each of the tests' processes would compile torch again.
 RUN := env -u PYTHONPATH -u PYTHONHOME -u PYTHONDONTWRITEBYTECODE PYTHONNOUSERSITE=1
 
-.PHONY: demo test test-cuda lint pytest env
+.PHONY: predict demo test test-cuda lint pytest env
+
+predict: env  ## Print and draw the scene graph of PHOTO.
+	$(RUN) $(BIN)/sgg-d2 predict "$$PHOTO"
 
 demo: env  ## Train, score and draw on generated pictures.
 	$(RUN) $(BIN)/sgg-d2 demo

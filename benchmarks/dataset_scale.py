@@ -1,4 +1,4 @@
-"""Rebuilds the table of large datasets in docs/results.md.
+"""Rebuilds the table of large datasets in docs/speed.md.
 
     python benchmarks/dataset_scale.py [--out DIR] [--images 108000 1080000]
 

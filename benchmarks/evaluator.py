@@ -1,4 +1,4 @@
-"""Rebuilds the evaluator's table of speed and memory in docs/results.md.
+"""Rebuilds the evaluator's table of speed and memory in docs/speed.md.
 
     pip install --no-deps sgbench
     python benchmarks/evaluator.py [--out DIR]

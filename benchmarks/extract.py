@@ -1,4 +1,4 @@
-"""Rebuilds the tables of `sgg-d2 extract` in docs/results.md.
+"""Rebuilds the tables of `sgg-d2 extract` in docs/speed.md.
 
     python benchmarks/extract.py PHOTOS [--out DIR]
 

@@ -1,4 +1,4 @@
-"""Rebuilds the table of each head's latency, throughput and memory in docs/results.md.
+"""Rebuilds the table of each head's latency, throughput and memory in docs/speed.md.
 
     python benchmarks/heads.py [--device cuda] [--precision float32 float16] [--batch 4]
 

@@ -1,4 +1,4 @@
-"""Rebuilds the table of large vocabularies and crowded images in docs/results.md.
+"""Rebuilds the table of large vocabularies and crowded images in docs/speed.md.
 
     python benchmarks/large_inputs.py [--out DIR]
 

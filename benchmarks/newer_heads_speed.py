@@ -1,4 +1,4 @@
-"""Rebuilds the table of Transformer's, VCTree's and PE-Net's speed in docs/results.md.
+"""Rebuilds the table of Transformer's, VCTree's and PE-Net's speed in docs/speed.md.
 
     python benchmarks/newer_heads_speed.py [--methods penet ...] [--boxes 80] [--repeats 2]
 

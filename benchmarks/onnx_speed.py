@@ -1,4 +1,4 @@
-"""Rebuilds the ONNX table in docs/results.md.
+"""Rebuilds the ONNX table in docs/speed.md.
 
     python benchmarks/onnx_speed.py [--repeats 5]
 

@@ -1,9 +1,9 @@
-"""Rebuilds the tables of `predict`'s speed in docs/results.md.
+"""Rebuilds the tables of `predict`'s speed in docs/speed.md.
 
     python benchmarks/predict_speed.py PHOTOS [--count 8] [--plain-python VENV/bin/python]
 
-PHOTOS is a folder of JPEG files. `--plain-python` is a Python that has `sgg_d2[runtime]` and no
-torch, for the cold start of the ONNX file. Each ratio is measured within one run.
+PHOTOS is a folder of JPEG files. `--plain-python` is a Python that has sgg_d2 and onnxruntime but
+no torch, for the cold start of the ONNX file. Each ratio is measured within one run.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,6 +24,7 @@ from relation_speed import seconds
 from tabulate import tabulate
 
 from sgg_d2 import SceneGraph, SceneGraphPredictor
+from sgg_d2.viewer.frames import draw_on_frame
 
 DETR = "facebook/detr-resnet-50"
 BASELINE = "DETR alone, eager"
@@ -88,8 +88,10 @@ def time_for_a_photo(photos: list[np.ndarray], onnx: Path) -> None:
         ]
         for name, took in times.items()
     ]
-    drawing = statistics.mean(seconds(partial(draw_frame, *x)) for x in zip(reference, photos))
-    rows.append(["drawing a video frame", 1000 * drawing, drawing / statistics.mean(times[BASELINE])])
+    drawing = statistics.mean(seconds(partial(draw_on_frame, *x)) for x in zip(photos, reference))
+    rows.append(
+        ["drawing a video frame", 1000 * drawing, drawing / statistics.mean(times[BASELINE])]
+    )
     headers = ["For a photo", "Milliseconds", "Share of DETR's", "Same triplets"]
     print(tabulate(rows, headers, "github", floatfmt=("", ".0f", ".2f")), end="\n\n")
 

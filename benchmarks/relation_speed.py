@@ -1,4 +1,4 @@
-"""Rebuilds the tables of the relation stage's cost in docs/results.md and pair-transformer.md.
+"""Rebuilds the tables of the relation stage's cost in docs/speed.md.
 
     python benchmarks/relation_speed.py [--methods imp ...] [--repeats 7]
 

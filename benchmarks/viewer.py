@@ -1,4 +1,4 @@
-"""Rebuilds the viewer's table in docs/results.md.
+"""Rebuilds the viewer's table in docs/speed.md.
 
     python benchmarks/viewer.py [--out DIR] [--images 100000]
 
@@ -70,6 +70,14 @@ def measure(*files: Path) -> list[float]:
             server.terminate()
 
 
+def evaluating(*files: Path) -> float:
+    """Return the seconds that `sgg-d2 evaluate` takes on the same files."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "sgg_d2", "evaluate", *map(str, files)]
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the viewer on a large TSV dataset.")
     parser.add_argument("--out", type=Path, default="output/benchmarks/viewer")
@@ -77,11 +85,13 @@ def main() -> None:
     args = parser.parse_args()
     generate(args.out, args.images)
     truth = args.out / "set.yaml"
+    predictions = args.out / "label.tsv"
     rows = [
         ["the dataset", *measure(truth)],
-        ["with predictions", *measure(truth, args.out / "label.tsv")],
+        ["with predictions", *measure(truth, predictions), evaluating(truth, predictions)],
     ]
-    print(tabulate(rows, ["Seconds", "First page", "First search"], "github", floatfmt=".2f"))
+    headers = ["Seconds", "First page", "First search", "sgg-d2 evaluate"]
+    print(tabulate(rows, headers, "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

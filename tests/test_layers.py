@@ -8,7 +8,7 @@ import sys
 from helpers import ROOT, TSV_SAMPLE
 
 PACKAGE = ROOT / "sgg_d2"
-# Each imports only from those before it. docs/architecture.md has the same order.
+# Each imports only from those before it. docs/code-layout.md has the same order.
 CORE = [
     *("utils", "vocabulary", "graph", "dataset", "joining", "transforms", "formats", "datasets"),
     *("metrics", "analysis", "viewer", "jobs"),

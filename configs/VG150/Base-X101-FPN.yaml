@@ -1,5 +1,5 @@
 # A head of Tang's codebase on its frozen detector. Each mode is a run of its own, and this is
-# sgdet. docs/relations.md has the settings of the other two, and says how to start from GloVe.
+# sgdet. docs/relation-heads.md has the settings of the other two, and says how to start from GloVe.
 _BASE_: detector_X101_FPN.yaml
 MODEL:
   WEIGHTS: output/vg150/detector_X101_FPN

@@ -1,4 +1,4 @@
-"""Model bundles: folders that hold all that a model needs. docs/bundles.md gives the format."""
+"""Model bundles: folders that hold all that a model needs. docs/export.md gives the format."""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence

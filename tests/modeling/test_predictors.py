@@ -6,7 +6,6 @@ import logging
 
 import pytest
 import torch
-from sgg_d2.modeling.relation.predictors.tang.winograd import WinogradConvolution
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from tiny_models import (
@@ -29,6 +28,7 @@ from sgg_d2.checkpoint.initialize import initialize
 from sgg_d2.engine import SceneGraphTrainer
 from sgg_d2.modeling import RELATION_PREDICTOR_REGISTRY, PairBatch
 from sgg_d2.modeling.detections import truth_as_detections
+from sgg_d2.modeling.relation.predictors.tang.winograd import WinogradConvolution
 
 
 def method(name, **keys):

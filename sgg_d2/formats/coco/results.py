@@ -100,5 +100,5 @@ def _category_name(result: _Result, categories: Mapping[str, str], options: Read
     cause = "is not a category of the ground truth" if categories else "has no name"
     raise InputError(
         f'"category_id" {category_id} {cause}; give the detector\'s categories as "names" in a '
-        "dataset description (see docs/detections.md)"
+        "dataset description (see docs/outside-boxes.md)"
     )
