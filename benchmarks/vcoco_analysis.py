@@ -1,39 +1,45 @@
-"""Rebuilds the tables of docs/analysis.md.
+"""Rebuilds the table in docs/results.md of where each head loses its score. It needs V-COCO.
 
-    python benchmarks/vcoco_analysis.py [--out DIR]
+    python benchmarks/vcoco_analysis.py OUT
 
-Needs V-COCO under $DETECTRON2_DATASETS. It takes the runs and detections that vcoco_methods.py,
-pair_transformer.py and vcoco_detr.py left in DIR, and makes those that are missing.
+It takes the runs with seed 1 that vcoco_heads.py left in OUT, and makes those that are missing.
+The table has a row of each `analyze`, and Freq's row of the similarity in `compare`.
 """
 
 import argparse
 from pathlib import Path
 
-import vcoco_methods
 from runs import train
 from vcoco_detr import detections
+from vcoco_heads import HEADS
 
 from sgg_d2.checkpoint.load import pretrained_config
 from sgg_d2.cli import main as command
 from sgg_d2.engine.run import run_quietly
 
 
+def test_in_other_modes(run: Path, settings: list[object]) -> str:
+    """Test a run on DETR's boxes and on the true pairs, and return the folder of the results."""
+    cfg = pretrained_config(run, [*settings, "TEST.RELATION_MODES", ("sgdet", "forced")])
+    cfg.DATASETS.TEST = ("vcoco_test",)
+    cfg.OUTPUT_DIR = f"{run}_other_modes"
+    run_quietly(cfg, eval_only=True)
+    return cfg.OUTPUT_DIR
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="The paper's Tables 4, 7 and 8, on V-COCO.")
-    parser.add_argument("--out", type=Path, default="output/benchmarks/vcoco")
+    parser.add_argument("out", type=Path)
     out = parser.parse_args().out
-    methods = {x: y for x, y in vcoco_methods.METHODS.items() if x != "Freq+Overlap"}
-    runs = {name: vcoco_methods.run(config, out, 1) for name, config in methods.items()}
-    runs["PairTransformer"] = train("VCOCO/pair_transformer_R18", out / "pair_transformer_seed1", 1)
+    runs = {"freq": train("VCOCO/freq", out / "freq", 1)}
+    runs |= {x: train(f"VCOCO/{x}_DINOv2", out / f"{x}_seed1", 1) for x in HEADS}
     on_detr = [*detections("test", out), "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.7]
+    tests = {name: test_in_other_modes(run, on_detr) for name, run in runs.items()}
     common = "--k", "20", "--format", "markdown"
-    for name in list(runs)[1:]:
-        cfg = pretrained_config(runs[name], [*on_detr, "TEST.RELATION_MODES", "sgdet"])
-        cfg.DATASETS.TEST, cfg.OUTPUT_DIR = ("vcoco_test",), str(runs[name] / "detr")
-        run_quietly(cfg, eval_only=True)
-        files = str(runs[name]), cfg.OUTPUT_DIR
-        command(["analyze", "vcoco_test", *files, "--train", "vcoco_train", *common])
-    command(["compare", "vcoco_test", *map(str, runs.values()), *common, "--names", *runs])
+    for name in HEADS:
+        folders = str(runs[name]), tests[name]
+        command(["analyze", "vcoco_test", *folders, "--train", "vcoco_train", *common])
+    command(["compare", "vcoco_test", *tests.values(), *common, "--names", *tests])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ MODEL:
   WEIGHTS: output/vg150/detector_X101_FPN
   RELATION_ON: True
   ROI_RELATION_HEAD:
+    NAME: Transformer
     NUM_PREDICATES: 50
     FC_DIM: 4096
     REFINE_LABELS: True

@@ -1,7 +1,7 @@
 """Recognise a finished job by its request, so that it can be answered without loading a model.
 
 A job's fingerprint needs the model. So a finished job leaves a small hidden file beside its output,
-with a digest of the request, and the sizes and times of the files that it read and wrote.
+with digests of the request and the output, and the sizes and times of the files that it read.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.errors import InputError
-from ..utils.files import read_json
+from ..utils.files import file_digest, read_json
 from ..utils.outputs import write_json
 
 
@@ -37,7 +37,8 @@ class Receipt:
         return stored == self._content(request, stamps)
 
     def _content(self, request: str, stamps: dict[str, Any]) -> dict[str, Any]:
-        return {"request": request, "output": _file_stamp(self._output), "sources": stamps}
+        output = file_digest(self._output) if self._output.exists() else None
+        return {"request": request, "output": output, "sources": stamps}
 
 
 def _stamp(path: Path, output: Path) -> Any:

@@ -70,8 +70,9 @@ def test_a_narrowed_copy_trains_and_is_tested(path, shapes, tiny_vit, tmp_path):
     data = on_data(shapes, tmp_path)
     resnet = {} if "R18" in path.name else NARROW_RESNET
     cfg = load(path, NARROW, resnet, data, {"MODEL.RELATION_BACKBONE.VIT.NAME": str(tiny_vit)})
-    if cfg.VALIDATION.DATASET:
-        cfg.VALIDATION.DATASET = cfg.DATASETS.TEST[0]
+    cfg.VALIDATION.DATASET = ""  # after three steps, the starting weights may still be the best
+    if cfg.MODEL.FPN.NORM == "GN":
+        cfg.MODEL.FPN.OUT_CHANNELS = 32  # a channel for each group
     if cfg.MODEL.ROI_RELATION_HEAD.TRAIN_BOXES == "file" or cfg.DATASETS.DETECTION_FILES_TEST:
         cfg.DATASETS.DETECTION_FILES_TRAIN = data["DATASETS.TRAIN"]
         cfg.DATASETS.DETECTION_FILES_TEST = data["DATASETS.TEST"]

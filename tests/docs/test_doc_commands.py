@@ -8,12 +8,14 @@ import shutil
 import pytest
 from helpers import ROOT, save_example_files
 from processes import command, script
+from tiny_detectors import save_zero_shot_detector
 from tiny_models import BLIND, on_data, tiny_config
 
 from sgg_d2 import open_dataset, write_jsonl, write_tsv
 from sgg_d2.datasets.builtin import BUILTIN_DATASETS
 from sgg_d2.datasets.convert import convert
 from sgg_d2.engine.run import run_quietly
+from sgg_d2.utils.video import write_video
 
 # These need published weights, other machines or minutes. Other tests run what they do.
 ONLY_PARSED = re.compile("configs/VG150|import-checkpoint|train-default|torchrun")
@@ -27,11 +29,18 @@ STAND_INS = {
 # What keeps a command short, or ends it.
 ADDED = {
     "train": [
-        *("SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 2),
-        *("INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64),
+        *("SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 2, "PREDICT.DETECTOR", "detr"),
+        *("INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64, "DATALOADER.NUM_WORKERS", 0),
     ],
     "predict": ["--detector", "detr"],
     "view": ["--out", "report.html", "--overwrite"],
+}
+# What a command gets in place of that, if it has one of these texts.
+ADDED_INSTEAD = {
+    "--classes": ["--detector", "owl", "--box-threshold", 0.5],
+    "--model my-model": [],
+    "--model model.onnx": [],
+    "export default": ["--set", "PREDICT.DETECTOR", "detr"],
 }
 
 
@@ -64,6 +73,10 @@ def files(shapes, tiny_detr, tmp_path_factory):
     for name in ("vcoco_train", "vcoco_val", "vcoco_test", "vrd_train", "vrd_test"):
         source = folder / ("train.jsonl" if name.endswith("train") else "val.jsonl")
         convert(open_dataset(source), folder / "datasets" / BUILTIN_DATASETS[name].files[0])
+    convert(open_dataset(folder / "train.jsonl"), folder / "labels.label-studio.json")
+    (folder / "labels.label-studio.json").rename(folder / "labels.json")
+    write_video(folder / "clip.mp4", enumerate(graph.read_image() for graph in graphs[:6]))
+    save_zero_shot_detector("owlv2", folder / "owl")
     write_tsv(folder / "test.yaml", graphs[:3])
     data = {**on_data(folder, folder / "output/run"), "DATASETS.TEST": str(folder / "val.json")}
     run_quietly(tiny_config(BLIND, data))
@@ -73,6 +86,8 @@ def files(shapes, tiny_detr, tmp_path_factory):
     shutil.copy(graphs[0].image_path, folder / "photo.jpg")
     for name, source in {
         "photos": shapes / "test",
+        "new-photos": shapes / "test",
+        "examples": ROOT / "examples",
         "detr": tiny_detr,
         "vinvl": ROOT / "tests/stored/bundle_v1",
         "output/demo/reldn": ROOT / "tests/stored/bundle_v1",
@@ -97,7 +112,8 @@ def test_commands(page, files, tmp_path, monkeypatch):
             assert all(f"{flag} " in usage for flag in re.findall(r"--[\w-]+", text)), line
             assert all((ROOT / x).is_file() for x in words if x.startswith("configs/")), line
         else:
-            words += ADDED.get(name, ())
+            instead = (added for text, added in ADDED_INSTEAD.items() if text in line)
+            words += next(instead, ADDED.get(name, ()))
             is_script = line.startswith("python")
             run = script(ROOT / "train_net.py", *words) if is_script else command(name, *words)
             assert run.status == 0, f"{line}\n{run.stderr}"

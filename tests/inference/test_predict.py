@@ -1,6 +1,7 @@
 """sgg-d2 predict, SceneGraphPredictor, sgg-d2 export and the model zoo."""
 
 import filecmp
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_graph, real_data, write_lines
+from helpers import ROOT, assert_same_graph, real_data, save_example_files, write_lines
 from PIL import Image
 from processes import start
 from tiny_models import BLIND, HEAD, on_data, tiny_config
@@ -46,6 +47,15 @@ def trained(shapes, tmp_path_factory):
 @pytest.fixture(scope="module")
 def default():
     return SceneGraphPredictor.from_pretrained("default")
+
+
+def test_the_walk_throughs_python(tmp_path, monkeypatch, capsys):
+    real_data("vcoco-photos/val.json")  # only where that is do the tests download DETR
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    save_example_files("run-on-photos.md", tmp_path)
+    runpy.run_path("graph.py")
+    assert "- cup on dining table" in capsys.readouterr().out and (tmp_path / "graph.png").exists()
 
 
 def test_the_default_model_on_a_real_photo(tmp_path, monkeypatch, capsys):

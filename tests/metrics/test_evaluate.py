@@ -112,6 +112,6 @@ def test_a_runs_folder_stands_for_its_file(tmp_path, capsys):
     for mode in ("sgdet", "predcls"):
         write_jsonl(tmp_path / "inference/test" / mode / "predictions.jsonl", predicted, mode=mode)
     assert main(["evaluate", str(truth.path), str(tmp_path)]) == 1
-    assert "predcls, sgdet; choose one with --mode" in capsys.readouterr().err
+    assert "sgdet, predcls; choose one with --mode" in capsys.readouterr().err
     assert main(["evaluate", str(truth.path), str(tmp_path), "--mode", "sgdet"]) == 0
     assert capsys.readouterr().out.startswith("sg-benchmark-vg, sgdet")

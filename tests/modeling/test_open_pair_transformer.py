@@ -163,8 +163,10 @@ def test_calibration_makes_scores_mean_what_they_say():
         near_80 = (calibration(case).sigmoid()[:, 0] - 0.8).abs() < 0.05
         assert targets[near_80, 0].mean() == pytest.approx(0.8, abs=0.04)
 
+    # A model that is fine-tuned without any attributes keeps the calibration of those that it has.
+    fitted = calibration.coefficients.tolist()
     calibration.fit(logits, torch.full_like(targets, -1))
-    assert calibration.coefficients.tolist() == [[1, 1, 0]] * 2
+    assert calibration.coefficients.tolist() == fitted
 
 
 def test_a_phrase_scores_the_same_among_any_others(trained):

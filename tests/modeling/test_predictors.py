@@ -151,8 +151,9 @@ def test_it_overfits_a_tiny_set(name):
     truth["instances"].gt_classes = torch.tensor([0, 1, 2, 0, 1])
     maps = {"res3": torch.randn(1, 64, 6, 8)}
     objects = [truth_as_detections(truth["instances"], 3)]
-    optimizer = torch.optim.Adam(head.parameters(), 0.005)
-    for _ in range(150):
+    rate = 0.001 if name.startswith("PENet") else 0.005  # its scaled cosines make large steps
+    optimizer = torch.optim.Adam(head.parameters(), rate)
+    for _ in range(100):
         optimizer.zero_grad()
         sum(
             head.losses(maps, objects, [truth["instances"]], [truth["relations"]]).values()

@@ -77,6 +77,7 @@ def waits_in_a_step(device, settings):
 
     counts = []
     model = tiny_model(*settings).to(device).train()
+    model.roi_heads.relation_head.predicate_counts = [1] * len(model.vocabulary.predicates)
     for size in (2, 2, 16):  # the first fills caches
         batch = [random_input(5) for _ in range(size)]
         mock_device.waits.clear()
