@@ -18,8 +18,8 @@ from sgg_d2.viewer.palette import PALETTE
 
 CONFIG = "VRD/pair_transformer"
 SETTINGS = "TEST.TRIPLETS_PER_IMAGE", 0, "TEST.RELATION_MODES", "predcls"
-POWERS = (0.25, 0.5, 0.75, 1.0)
-THRESHOLDS = (0.03, 0.1, 0.3, 1.0)
+POWERS = (0.3, 0.6, 1.0)
+THRESHOLDS = (0.03, 0.2, 1.0)
 KEYS = ("R@50", "mR@50", "F@50")
 
 

@@ -1,6 +1,6 @@
 """Rebuilds the table of Transformer's, VCTree's and PE-Net's speed in docs/speed.md.
 
-    python benchmarks/newer_heads_speed.py [--methods penet ...] [--boxes 80] [--repeats 2]
+    python benchmarks/newer_heads_speed.py [--methods penet ...] [--boxes 80] [--repeats 1]
 
 One thread, the VG150 configs with random weights, and one 800 x 600 image in sgcls. The baseline
 computes the published formulas for each pair, in batched torch with torchvision's ROIAlign. For
@@ -76,9 +76,8 @@ def baseline(method: str, head: Any, maps: list[Tensor], objects: Instances) -> 
         unions = union_vectors(predictor.union_features, maps, batch, chunk)
         chunks.append(FORMULAS[method](predictor, ends[0], labels, chunk, unions))
     logits = torch.cat(chunks)
-    if head.frequency_bias is not None:
-        logits = logits + head.frequency_bias(batch, labels)
-    head.ranking(pairs, logits.softmax(dim=1), objects.scores)
+    bias = 0 if head.frequency_bias is None else head.frequency_bias(batch, labels)
+    head.ranking(pairs, (logits + bias).softmax(dim=1), objects.scores)
     return logits
 
 
@@ -88,18 +87,23 @@ def measure(method: str, boxes: int, repeats: int) -> list[str]:
     if head.frequency_bias is not None:
         head.frequency_bias.fill(torch.rand_like(head.frequency_bias.bias).softmax(dim=2))
     objects = detections(boxes)
-    plain = partial(baseline, method, head, list(maps.values()), objects)
-    ours = partial(head, maps, [objects], mode=MODE)
-    pairs = head.proposer(objects)
-    gap = (plain() - head.predict(maps, [objects], [pairs], MODE).logits).abs().max()
+    logits = {}
+
+    def plain() -> None:
+        logits["plain"] = baseline(method, head, list(maps.values()), objects)
+
+    def ours() -> None:
+        with head.predictor.register_forward_hook(lambda _, __, x: logits.update(ours=x.logits)):
+            head(maps, [objects], mode=MODE)
+
     # In turns, so that a slow spell of the machine falls on both.
     plain_time, our_time = map(min, zip(*((seconds(plain), seconds(ours)) for _ in range(repeats))))
     return [
         type(head.predictor).__name__,
-        f"{len(pairs):,}",
+        f"{len(logits['ours']):,}",
         f"{plain_time:.1f} → {our_time:.1f}",
         f"{plain_time / our_time:.1f}",
-        f"{gap:.0e}",
+        f"{(logits['plain'] - logits['ours']).abs().max():.0e}",
     ]
 
 
@@ -107,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the newer heads against a baseline.")
     parser.add_argument("--methods", nargs="*", choices=FORMULAS, default=list(FORMULAS))
     parser.add_argument("--boxes", type=int, default=80, help="their detector keeps 80")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     rows = [measure(method, args.boxes, args.repeats) for method in args.methods]
     headers = ["Head", "Pairs", "Seconds", "Times faster", "Largest gap in a logit"]

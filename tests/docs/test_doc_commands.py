@@ -23,6 +23,7 @@ STAND_INS = {
     **dict.fromkeys(["GT", "DATASET"], "val.json"),
     **dict.fromkeys(["RUN", "RUN_A", "RUN_B", "PREDICTIONS", "[PREDICTIONS…]"], "output/run"),
     **{"TRAIN": "train.json", "DIR": "vinvl", "DIR/config.yaml": "vinvl/config.yaml"},
+    **{"vrd_train_without_val": "vrd_train", "vrd_val": "vrd_test"},  # these are in COCO JSON here
     "facebook/detr-resnet-50": "detr",
     "0.5": "0.2",  # that one is untrained
 }

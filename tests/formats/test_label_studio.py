@@ -110,3 +110,10 @@ def test_a_csv_keeps_lone_boxes_empty_images_and_formulas_as_text(site):
     assert main(["convert", str(site), str(table)]) == 0
     assert ",'=1+1," in table.read_text("utf-8-sig")
     assert_same_labels(table, site)
+
+
+def test_ground_truth_in_json_lines_becomes_annotations(shapes, tmp_path):
+    truth = open_dataset(shapes / "test.jsonl")
+    assert main(["convert", str(truth.path), str(tmp_path / "a.label-studio.json")]) == 0
+    again = open_dataset(tmp_path / "a.label-studio.json")
+    assert [x.to_text() for x in again] == [x.to_text() for x in truth]

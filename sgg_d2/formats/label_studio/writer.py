@@ -54,7 +54,7 @@ def write_tasks(path: Path, dataset: SceneGraphDataset, photos: Path) -> None:
     tasks = []
     used: dict[str, set[str]] = defaultdict(set)
     for graph in dataset.distinct():
-        is_predicted = bool(dataset.mode or dataset.made_with) or graph.scores is not None
+        is_predicted = dataset.mode is not None or graph.scores is not None
         tasks.append(_task(graph, photos.parent, is_predicted))
         for kind, ids in graph.ids_by_kind().items():
             used[kind].update(getattr(graph.names, kind)[i] for i in ids)
