@@ -9,8 +9,8 @@ from ..checkpoint.load import load_model, saved_config
 from ..config.plugins import without_unused_plugins
 from ..modeling import SceneGraphRCNN
 from ..modeling.vocabulary import with_class_counts
-from ..saved.bundle import write_bundle
-from ..saved.model import OWN_DETECTOR, configured_detector_name, read_model
+from ..saved.bundle import OWN_DETECTOR, write_bundle
+from ..saved.model import configured_detector_name, read_model
 from .card import card_of
 
 

@@ -17,7 +17,7 @@ from ..engine.output_dir import lock_output_dir
 from ..engine.planning import Plan, steps_for
 from ..engine.run import TrainerClass, run
 from ..inference.detectors import DetectorOptions, load_detector
-from ..saved.model import OWN_DETECTOR, OWN_DETECTOR_FOLDER
+from ..saved import bundle
 from ..saved.run_files import SUMMARIES, owned_files
 from ..transforms.renaming import ClassMapper
 from ..utils.errors import InputError, abbreviate, printable_lines
@@ -60,7 +60,7 @@ def train_on_own_data(
     detections = None
     if train_detector:
         detections = _train_detector(cfg, overrides, data, plan_of)
-        cfg.PREDICT.DETECTOR = OWN_DETECTOR
+        cfg.PREDICT.DETECTOR = bundle.OWN_DETECTOR
         _unless_set(cfg, overrides, DETECTOR_SIZE=0)
     cfg.DATASETS.TRAIN = (str(data.train),)
     cfg.DATASETS.TEST = cfg.DATASETS.TEST or (str(data.val),)
@@ -100,7 +100,7 @@ def _train_detector(
             "The detector learns that whatever has no box is background. So label every object "
             "of your classes, related or not."
         )
-    folder = Path(cfg.OUTPUT_DIR, OWN_DETECTOR_FOLDER)
+    folder = Path(cfg.OUTPUT_DIR, bundle.DETECTOR)
     shared = [x for item in overrides.items() if item[0].startswith(_SHARED_KEYS) for x in item]
     own = load_config(config_path("Base-Detector-R18-FPN.yaml"), shared)
     own.OUTPUT_DIR = str(folder)

@@ -9,10 +9,12 @@ from detectron2.config import CfgNode
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..formats.text.json import as_dict
 from ..utils.errors import InputError, check_version, located
 from ..utils.files import read_json
 from ..utils.hub import download
 from ..utils.outputs import atomic_write_many, clear_abandoned_drafts, write_json
+from ..utils.yaml_files import read_yaml
 from ..vocabulary import Vocabulary
 from .later_keys import drop_later_keys
 
@@ -22,6 +24,8 @@ CONFIG = "config.yaml"
 NAMES = "vocabulary.json"
 WEIGHTS = "model.safetensors"
 DETECTOR = "detector"  # a bundle within the bundle
+# A PREDICT.DETECTOR that was trained with the model, and lies in its run's folder or its bundle.
+OWN_DETECTOR = "own"
 CARD = "README.md"
 
 # These name files on the machine that made the bundle, so a bundle has them empty.
@@ -143,4 +147,8 @@ def download_bundle(repo_id: str) -> Path:
     read_bundle_names(folder)
     for name in (CONFIG, WEIGHTS):
         download(repo_id, name, instead, revision=folder.name)
+    predict_settings = as_dict(CONFIG, read_yaml(folder / CONFIG)).get("PREDICT")
+    if isinstance(predict_settings, dict) and predict_settings.get("DETECTOR") == OWN_DETECTOR:
+        for name in (NAMES, CONFIG, WEIGHTS):
+            download(repo_id, f"{DETECTOR}/{name}", instead, revision=folder.name)
     return folder

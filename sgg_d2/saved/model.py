@@ -27,9 +27,6 @@ SHIPPED_MODELS = {
 }
 SHIPPED_FOLDER = Path(__file__).resolve().parents[1] / "model_zoo/bundles"
 
-# A PREDICT.DETECTOR that was trained with the model, and lies in its run's folder or its bundle.
-OWN_DETECTOR = "own"
-OWN_DETECTOR_FOLDER = bundle.DETECTOR
 
 _FILE_SUFFIXES = (".pth", ".pt", ".pkl", ".safetensors", ".yaml")
 
@@ -152,7 +149,7 @@ def configured_weights(cfg: CfgNode) -> SavedModel | None:
 
 def configured_detector_name(cfg: CfgNode) -> str:
     """Return PREDICT.DETECTOR; or, for a model's own detector, the folder that it lies in."""
-    if cfg.PREDICT.DETECTOR != OWN_DETECTOR:
+    if cfg.PREDICT.DETECTOR != bundle.OWN_DETECTOR:
         return cfg.PREDICT.DETECTOR
     weights = Path(cfg.MODEL.WEIGHTS).absolute()
-    return str((weights if weights.is_dir() else weights.parent) / OWN_DETECTOR_FOLDER)
+    return str((weights if weights.is_dir() else weights.parent) / bundle.DETECTOR)

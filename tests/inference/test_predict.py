@@ -20,6 +20,7 @@ from sgg_d2.checkpoint.load import saved_config
 from sgg_d2.cli import main
 from sgg_d2.cli.predict_outputs import picture_name
 from sgg_d2.engine.run import run_quietly
+from sgg_d2.saved.bundle import download_bundle
 from sgg_d2.saved.model import SHIPPED_FOLDER, read_model
 from sgg_d2.utils.orientation import stored_boxes, stored_pixels
 from sgg_d2.viewer import draw as drawing
@@ -328,6 +329,19 @@ def test_a_bundle_by_its_repo_id(default, monkeypatch):
     assert sorted(asked) == ["config.yaml", "model.safetensors", "vocabulary.json"]
     with pytest.raises(InputError, match=r"lab/other: .*huggingface\.co.*or give a folder"):
         SceneGraphPredictor.from_pretrained("lab/other")
+
+
+def test_a_bundles_own_detector_is_downloaded_with_it(tmp_path, monkeypatch):
+    def download(repo_id, name, revision=None):
+        asked.append(name)
+        return str(tmp_path / name)
+
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    shutil.copy(SHIPPED_FOLDER / "default/vocabulary.json", tmp_path)
+    (tmp_path / "config.yaml").write_text("PREDICT: {DETECTOR: own}")
+    download_bundle("lab/relations")
+    assert asked[3:] == [f"detector/{name}" for name in asked[:3]]
 
 
 def test_without_a_network_the_message_names_the_download(shapes, tmp_path, monkeypatch):
