@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import shutil
+import sys
 from contextlib import ExitStack
 
 import numpy as np
@@ -73,6 +74,7 @@ def test_files_that_end_anywhere_go_on_to_the_same_result(whole, tmp_path_factor
     assert contents(folder) == whole
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its pathlib does not call a patched os")
 @pytest.mark.parametrize("renames", range(10))
 def test_a_job_that_stops_while_it_finishes(whole, tmp_path, monkeypatch, renames):
     write(tmp_path, stop_at=3)

@@ -93,7 +93,7 @@ class Case:
         for key in self._keys_without_examples() & metrics.keys():
             assert metrics[key] is None
             metrics[key] = 0
-        assert metrics == pytest.approx(self.expected, abs=1e-9, rel=0)
+        assert metrics == pytest.approx(self.expected, abs=1e-9)
 
 
 @each_case

@@ -82,7 +82,7 @@ def test_an_svg_keeps_names_as_text(tmp_path):
 
 def test_fonts_are_found_or_reported_missing():
     assert families_for("лошадь\n") == (["DejaVu Sans"], "")
-    assert families_for("a\U000323af")[1].endswith("\U000323af")  # too new for fonts
+    assert families_for("a\U0003134a")[1].endswith("\U0003134a")  # too new for fonts
     assert len(families_for("\U0001d504")[0]) == 2  # in another of Matplotlib's own fonts
 
 

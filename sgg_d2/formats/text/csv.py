@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ...utils.errors import InputError, brief, skippable
+from ...utils.errors import InputError, brief, located, skippable
 from ...utils.files import open_binary
 
 # A normalised box may reach a little outside the image. A larger value must be in pixels.
@@ -56,6 +56,11 @@ def read_rows(path: Path, require_utf8: bool = True) -> Iterator[tuple[int, list
         open_binary(path) as raw,
         io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="") as file,
     ):
+        # UTF-16 is always refused, because not even its header would be recognised.
+        if (start := file.read(2)) in _UTF_16_BOMS:
+            with located(f"{path}, line 1"):
+                check_encoding([start])
+        file.seek(0)
         next_row_line = 1
         try:
             # A title above the header may hold delimiters too, but fewer of them.
@@ -69,8 +74,7 @@ def read_rows(path: Path, require_utf8: bool = True) -> Iterator[tuple[int, list
                 cells = [cell.strip() for cell in row]
                 if not any(cells):
                     continue
-                # UTF-16 is always refused, because not even its header would be recognised.
-                if require_utf8 or cells[0].startswith(_UTF_16_BOMS):
+                if require_utf8:
                     check_encoding(cells)
                 yield reader.line_num, cells
         except csv.Error as error:
