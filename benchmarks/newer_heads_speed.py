@@ -84,8 +84,6 @@ def baseline(method: str, head: Any, maps: list[Tensor], objects: Instances) -> 
 @torch.no_grad()
 def measure(method: str, boxes: int, repeats: int) -> list[str]:
     head, maps = build(method, detector="X101")
-    if head.frequency_bias is not None:
-        head.frequency_bias.fill(torch.rand_like(head.frequency_bias.bias).softmax(dim=2))
     objects = detections(boxes)
     logits = {}
 

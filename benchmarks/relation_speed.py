@@ -29,6 +29,7 @@ from sgg_d2.modeling import PairBatch, RelationHead
 from sgg_d2.modeling.boxes import union_boxes
 from sgg_d2.modeling.detections import complete_detections
 from sgg_d2.modeling.pooler import BoxPooler
+from sgg_d2.modeling.relation.prior import PriorTable
 
 METHODS = ("imp", "msdn", "grcnn", "motifs", "reldn")
 SHAPES = {f"p{level}": ShapeSpec(channels=256, stride=2**level) for level in range(2, 6)}
@@ -45,12 +46,21 @@ def detections(count: int, seed: int = BOX_SEED) -> Instances:
     return complete_detections(given, 150)
 
 
+def fill_priors(model: torch.nn.Module) -> None:
+    """Give each table of a frequency prior random values, since an empty one is refused."""
+    for module in model.modules():
+        if isinstance(module, PriorTable):
+            module.fill(torch.rand_like(module.bias).softmax(dim=2))
+
+
 def build(method: str, *overrides: Any, detector: str = "R50") -> tuple[Any, dict[str, Tensor]]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     cfg = load_config(config_path(f"VG150/{method}_{detector}_FPN.yaml"), overrides)
     maps = {k: torch.randn(1, 256, 608 // x.stride, 800 // x.stride) for k, x in SHAPES.items()}
-    return RelationHead(cfg, SHAPES).eval().requires_grad_(False), maps
+    head = RelationHead(cfg, SHAPES).eval().requires_grad_(False)
+    fill_priors(head)
+    return head, maps
 
 
 def baseline(method: str, head: Any, maps: dict[str, Tensor], objects: Instances) -> Tensor:
