@@ -14,7 +14,7 @@ from typing import Any
 import onnxruntime
 import torch
 from detectron2.modeling import build_model
-from relation_speed import detections, fill_priors, seconds
+from relation_speed import detections, fill_tables, seconds
 from tabulate import tabulate
 
 from sgg_d2 import Vocabulary
@@ -51,7 +51,7 @@ def measure(config: str, overrides: list[Any], path: Path, repeats: int) -> list
     for name, part in model.named_modules():  # or a deep random ResNet's activations explode
         if name.endswith("conv3.norm"):
             part.weight.mul_(0.1)
-    fill_priors(model)
+    fill_tables(model)
     export_onnx(model, cfg, path, whole)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

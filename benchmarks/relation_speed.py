@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sgg_d2.config.loading import config_path
 from sgg_d2.engine import load_config
-from sgg_d2.modeling import PairBatch, RelationHead
+from sgg_d2.modeling import NameEmbedding, PairBatch, RelationHead
 from sgg_d2.modeling.boxes import union_boxes
 from sgg_d2.modeling.detections import complete_detections
 from sgg_d2.modeling.pooler import BoxPooler
@@ -46,11 +46,13 @@ def detections(count: int, seed: int = BOX_SEED) -> Instances:
     return complete_detections(given, 150)
 
 
-def fill_priors(model: torch.nn.Module) -> None:
-    """Give each table of a frequency prior random values, since an empty one is refused."""
+def fill_tables(model: torch.nn.Module) -> None:
+    """Give each prior and each embedding of names random values, since an empty one is refused."""
     for module in model.modules():
         if isinstance(module, PriorTable):
             module.fill(torch.rand_like(module.bias).softmax(dim=2))
+        elif isinstance(module, NameEmbedding):
+            module.vectors.normal_()
 
 
 def build(method: str, *overrides: Any, detector: str = "R50") -> tuple[Any, dict[str, Tensor]]:
@@ -59,7 +61,7 @@ def build(method: str, *overrides: Any, detector: str = "R50") -> tuple[Any, dic
     cfg = load_config(config_path(f"VG150/{method}_{detector}_FPN.yaml"), overrides)
     maps = {k: torch.randn(1, 256, 608 // x.stride, 800 // x.stride) for k, x in SHAPES.items()}
     head = RelationHead(cfg, SHAPES).eval().requires_grad_(False)
-    fill_priors(head)
+    fill_tables(head)
     return head, maps
 
 
