@@ -32,7 +32,7 @@ def union_vectors(union: Any, maps: list[Tensor], batch: PairBatch, pairs: Tenso
     rois = F.pad(union_boxes(*batch.boxes[pairs].unbind(1)), (1, 0))
     pooled = torch.cat([POOLER.pool_level(*level, rois) for level in enumerate(maps)], dim=1)
     masks = box_masks(batch.boxes, batch.image_sizes, union.mask_size)[pairs]
-    merged = F.conv2d(pooled, union.merge_levels.weight, union.merge_levels.bias, padding=1)
+    merged = union.merge_levels(pooled)
     return F.relu(union.vectors(F.relu(merged) + union.of_masks(masks)))
 
 

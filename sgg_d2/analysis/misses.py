@@ -13,7 +13,7 @@ from ..datasets.runs import Run, iterate_with_progress
 from ..graph import SceneGraph
 from ..metrics.batch import ScoringBatch
 from ..metrics.comparison import MetricSet
-from ..metrics.matching import NEVER, Candidates, TripletMatches, argmin_per_group, join
+from ..metrics.matching import NEVER, Candidates, TripletMatches, argmin_per_group, join, row_mask
 from ..metrics.protocols import PROTOCOLS
 from ..metrics.protocols.base import MIN_IOU
 from ..metrics.scorer import PreparedImage, in_batches
@@ -57,7 +57,7 @@ class Diagnosis:
     @cached_property
     def is_counted(self) -> np.ndarray:
         """(T,) whether the protocol counts each triplet."""
-        return _mask(self.matches.counted, len(self.batch.gt.triplets))
+        return row_mask(self.matches.counted, len(self.batch.gt.triplets))
 
     @cached_property
     def ranks(self) -> np.ndarray:
@@ -144,18 +144,14 @@ class Diagnosis:
         conditions = {
             NOT_COUNTED: ~self.is_counted,
             HIT: self.ranks < k,
-            TAKEN: _mask(right.gt[competes], len(true)),
-            TOO_LOW: _mask(right.gt, len(true)),
-            WRONG_PREDICATE: _mask(found.gt, len(true)),
+            TAKEN: row_mask(right.gt[competes], len(true)),
+            TOO_LOW: row_mask(right.gt, len(true)),
+            WRONG_PREDICATE: row_mask(found.gt, len(true)),
             NOT_PROPOSED: has_boxes & self._has_every_pair()[true.image],
             NOT_IN_FILE: has_boxes,
             WRONG_CLASS: self._both_found(self._box_matches),
         }
         return np.select(list(conditions.values()), list(conditions), default=NOT_FOUND)
-
-
-def _mask(rows: np.ndarray, count: int) -> np.ndarray:
-    return np.bincount(rows, minlength=count) > 0
 
 
 class RunMatcher:

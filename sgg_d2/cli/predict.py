@@ -108,13 +108,8 @@ def _digest_of_request(
 ) -> str:
     """Return a digest of all that decides the output, apart from the content of other files."""
     model = __version__, args.model, args.overrides, args.plugins
-    return digest(
-        [
-            ascii(
-                [model, options, args.detections, args.pictures, photos.ids, contents, Path.cwd()]
-            ).encode()
-        ]
-    )
+    request = [model, options, args.detections, args.pictures, photos.ids, contents, Path.cwd()]
+    return digest([ascii(request).encode()])
 
 
 def _output_folders(args: argparse.Namespace) -> Iterator[Path]:

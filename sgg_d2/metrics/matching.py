@@ -18,6 +18,13 @@ NEVER = np.iinfo(np.int32).max  # The rank of a ground-truth item that no predic
 BoxOverlaps = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
+def row_mask(rows: np.ndarray, count: int) -> np.ndarray:
+    """Return a (count,) mask that is true at the indices `rows`."""
+    mask = np.zeros(count, dtype=bool)
+    mask[rows] = True
+    return mask
+
+
 class Candidates(NamedTuple):
     """Possible matches: entry i joins ground-truth row `gt[i]` with predicted row `pred[i]`."""
 
@@ -30,9 +37,7 @@ class Candidates(NamedTuple):
 
     def pred_mask(self, num_pred: int) -> np.ndarray:
         """Return (num_pred,) whether each predicted row is in one of the candidates."""
-        mask = np.zeros(num_pred, dtype=bool)
-        mask[self.pred] = True
-        return mask
+        return row_mask(self.pred, num_pred)
 
 
 @dataclass

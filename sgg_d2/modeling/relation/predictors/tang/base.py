@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .....metrics.matching import iou
 from .....utils.errors import InputError
 from ....boxes import box_sizes
+from ....chunks import in_chunks
 from ...features import BoxFeatures, PairBatch
 from ...greedy import greedy_labels
 from ...layers import BatchNorm, linear_terms, take
@@ -120,6 +121,41 @@ class TangPredictor(RelationPredictor):
         boxes = class_boxes[:, label]
         overlaps = iou(boxes, np.broadcast_to(boxes[box], boxes.shape), int(self.legacy))
         return (overlaps >= _RIVAL_IOU) & (images == images[box])
+
+
+class GatedPredictor(TangPredictor):
+    """A head that classifies a pair's union vector, multiplied by a gate from its two boxes.
+
+    Attributes:
+        to_gate: Maps a subject's and an object's vectors, concatenated, to the gate.
+        widen_union: Takes a union vector to the gate's width.
+        pair_classifier: Maps their product to (K + 1,) logits.
+    """
+
+    to_gate: nn.Linear
+    widen_union: nn.Module
+    pair_classifier: nn.Linear
+
+    def classify_pairs(
+        self, batch: PairBatch, ends: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return the (P, K + 1) logits, and the function from rows of pairs to their vectors.
+
+        Args:
+            ends: As in `pair_linear`.
+        """
+        gates = pair_linear(self.to_gate, ends)
+        union_vectors = self.union_features(batch)
+
+        def pair_vectors(rows: Tensor) -> Tensor:
+            return gates(batch.pairs[rows]) * self.widen_union(union_vectors(rows))
+
+        logits = in_chunks(
+            lambda rows: self.pair_classifier(pair_vectors(rows)),
+            batch.pair_rows,
+            size=PAIRS_AT_ONCE,
+        )
+        return logits, pair_vectors
 
 
 def position_embedding() -> nn.Sequential:

@@ -12,11 +12,10 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
 from .....utils.errors import InputError
-from ....chunks import in_chunks
 from ....label_embeddings import ClassEmbedding
 from ...features import PairBatch
 from ...predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
-from .base import GEOMETRY_VALUES, PAIRS_AT_ONCE, POSITION_DIM, TangPredictor, pair_linear
+from .base import GEOMETRY_VALUES, POSITION_DIM, GatedPredictor, pair_linear
 
 DROPOUT = 0.1
 
@@ -54,7 +53,7 @@ class EncoderLayer(nn.Module):
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
-class Transformer(TangPredictor):
+class Transformer(GatedPredictor):
     """Runs one encoder over the boxes to label them, and a second over the labelled boxes.
 
     Args:
@@ -126,17 +125,7 @@ class Transformer(TangPredictor):
         for layer in self.edge_encoder:
             edges = layer(edges, same_image)
         ends = self.to_ends(edges)
-        gates = pair_linear(self.to_gate, ends)
-        union_vectors = self.union_features(batch)
-
-        def pair_vectors(rows: Tensor) -> Tensor:
-            return gates(batch.pairs[rows]) * self.widen_union(union_vectors(rows))
-
-        logits = in_chunks(
-            lambda rows: self.pair_classifier(pair_vectors(rows)),
-            batch.pair_rows,
-            size=PAIRS_AT_ONCE,
-        )
+        logits, pair_vectors = self.classify_pairs(batch, ends)
         return PredictorOutput(
             logits + pair_linear(self.context_classifier, ends)(batch.pairs),
             features=pair_vectors,

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from .....catalog import TrainingStatistics
 from .....vocabulary import Vocabulary
 from ....boxes import iou_matrix, to_exclusive
-from ....chunks import in_chunks
 from ....label_embeddings import ClassEmbedding
 from ...features import PairBatch
 from ...layers import BatchNorm
@@ -25,10 +24,8 @@ from ...predictor import RELATION_PREDICTOR_REGISTRY, PredictorOutput
 from ...prior import log_prior
 from .base import (
     GEOMETRY_VALUES,
-    PAIRS_AT_ONCE,
     POSITION_DIM,
-    TangPredictor,
-    pair_linear,
+    GatedPredictor,
     position_embedding,
 )
 from .training import TangSample, tang_loss
@@ -149,7 +146,7 @@ class _Labeller(nn.Module):
 
 
 @RELATION_PREDICTOR_REGISTRY.register()
-class VCTree(TangPredictor):
+class VCTree(GatedPredictor):
     """Arranges an image's boxes in a tree, and passes context along it with LSTMs.
 
     The arguments are Transformer's.
@@ -212,17 +209,7 @@ class VCTree(TangPredictor):
 
         edge_inputs = torch.cat([self.label_embedding(own_labels), vectors, context], dim=1)
         ends = F.relu(self.to_ends(self.edge_context(edge_inputs, forest)))
-        gates = pair_linear(self.to_gate, ends)
-        union_vectors = self.union_features(batch)
-
-        def pair_vectors(rows: Tensor) -> Tensor:
-            return gates(batch.pairs[rows]) * self.widen_union(union_vectors(rows))
-
-        logits = in_chunks(
-            lambda rows: self.pair_classifier(pair_vectors(rows)),
-            batch.pair_rows,
-            size=PAIRS_AT_ONCE,
-        )
+        logits, pair_vectors = self.classify_pairs(batch, ends)
         return VCTreeOutput(
             logits,
             features=pair_vectors,
