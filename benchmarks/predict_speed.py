@@ -39,11 +39,15 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def sgg_d2(*arguments: object, cores: int = 0) -> float:
-    """Run a command in a new process, on its first `cores` or all, and return its seconds."""
+    """Run a command in a new process, and return its seconds.
+
+    With `cores`, it runs on only that many, and each of its processes has one thread.
+    """
     allowed = sorted(os.sched_getaffinity(0))[: cores or None]
     command = ["taskset", "-c", ",".join(map(str, allowed)), sys.executable, "-m", "sgg_d2"]
     command += map(str, arguments)
-    return seconds(partial(subprocess.run, command, check=True, capture_output=True))
+    env = os.environ | ({"OMP_NUM_THREADS": "1"} if cores else {})
+    return seconds(partial(subprocess.run, command, env=env, check=True, capture_output=True))
 
 
 def load_models(onnx: Path) -> dict[str, SceneGraphPredictor]:
@@ -132,7 +136,6 @@ def start_table(truth: Graphs, onnx: Path) -> list[list]:
     return [
         ["the first graph", min(first(), first())],
         ["the first graph from ONNX", min(first("--model", onnx) for _ in range(2))],
-        ["the first graph on one core", first(cores=1)],
         [f"{len(paths)} images on one core", whole(cores=1)],
         ["the same in two processes", whole("--num-gpus", 2, cores=2)],
     ]
@@ -141,9 +144,9 @@ def start_table(truth: Graphs, onnx: Path) -> list[list]:
 def main() -> None:
     tables = {
         "image": (image_table, "gqa_photos_val", 12, ["ms", "Share of DETR's"]),
-        "agreement": (agreement_table, "vcoco_val", 48, ["Same triplets", "%", "Box AP"]),
+        "agreement": (agreement_table, "vcoco_val", None, ["Same triplets", "%", "Box AP"]),
         "stages": (stages_table, "gqa_photos_val", 12, ["ms"]),
-        "start": (start_table, "gqa_photos_train", 128, ["Seconds"]),
+        "start": (start_table, "gqa_photos_train", 512, ["Seconds"]),
     }
     parser = argparse.ArgumentParser(description="Time the default model on a CPU.")
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
