@@ -176,7 +176,7 @@ def stream(folder: Path, images: int, pair_count: int, protocol: str) -> None:
 
 def streams(folder: Path) -> Iterator[list[str]]:
     runs = [(n, PAIRS, p) for p in ("tang", "sg-benchmark-vg") for n in (IMAGES, 10 * IMAGES)]
-    for run in [*runs, (500, len(ALL_PAIRS), "tang"), (1000, len(ALL_PAIRS), "tang")]:
+    for run in [*runs, (1000, len(ALL_PAIRS), "tang")]:
         command = [
             sys.executable,
             __file__,
