@@ -165,7 +165,7 @@ class ObjectSchema:
         return np.roll(values, 1, axis=1)
 
     def parse(
-        self, objects: Sequence[Any], vocabulary: Vocabulary, with_attributes: bool = True
+        self, objects: Sequence[Any], vocabulary: Vocabulary, file: object, with_attributes: bool
     ) -> dict[str, Any]:
         """Return the SceneGraph fields that describe `objects`.
 
@@ -173,6 +173,7 @@ class ObjectSchema:
             objects: Records of `record_type` or of `detection_type`. If only some of them have a
                 score, the others get 1.
             vocabulary: Gives the ids of class and attribute names.
+            file: The file that has the objects, for warnings.
             with_attributes: If False, any attributes are ignored.
         """
         count = len(objects)
@@ -184,7 +185,7 @@ class ObjectSchema:
         scores = columns[self.score]
         unscored = scores.count(None)
         if 0 < unscored < count:
-            warn_once("Some boxes have no score though others of their image do, and count as 1.")
+            warn_once(f"{file}: some boxes have no score though others do, and count as 1.")
             scores = [1 if x is None else x for x in scores]
         if unscored < count:
             fields["scores"] = pack_numbers("d", scores)

@@ -269,7 +269,7 @@ class JsonLinesDataset(SceneGraphDataset):
             for key in ("relations", "relationships"):
                 if getattr(line, key) is not None:
                     raise InputError(f'"{key}" is called "triplets" in this format')
-            return _graph(line, self.vocabulary, self._parse_image(line, place))
+            return _graph(line, self.vocabulary, self._parse_image(line, place), self.path)
 
     def _parse_image(self, line: _Line, place: str) -> dict[str, Any]:
         """Return the SceneGraph fields that describe the image. A missing size is read from it."""
@@ -295,13 +295,13 @@ class JsonLinesDataset(SceneGraphDataset):
 def parse_line(text: bytes, vocabulary: Vocabulary) -> SceneGraph:
     """Return the graph of a prediction's `graph_line`, without its image."""
     line = _decode_line(text)
-    return _graph(line, vocabulary, {"image_id": line.id, "time": line.time})
+    return _graph(line, vocabulary, {"image_id": line.id, "time": line.time}, file=line.id)
 
 
-def _graph(line: _Line, vocabulary: Vocabulary, image_fields: dict[str, Any]) -> SceneGraph:
+def _graph(line: _Line, vocabulary: Vocabulary, image_fields: dict, file: object) -> SceneGraph:
     """Return a graph with the size, objects, triplets and pairs of `line`."""
     objects = line.objects or []
-    fields = _SCHEMA.parse(objects, vocabulary)
+    fields = _SCHEMA.parse(objects, vocabulary, file, with_attributes=True)
     fields |= {"vocabulary": vocabulary, "width": line.width, "height": line.height, **image_fields}
     triplets = Columns("triplet", line.triplets or [], _Triplet)
     triplet_objects = triplets.pairs("subject", "object", len(objects))

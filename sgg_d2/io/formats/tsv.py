@@ -243,16 +243,17 @@ def parse_size(text: bytes) -> dict[str, Any]:
     return {side: pixel_count(side, size[side]) for side in ("width", "height")}
 
 
-def parse_label(text: bytes, vocabulary: Vocabulary, boxes_only: bool = False) -> dict[str, Any]:
+def parse_label(text: bytes, vocabulary: Vocabulary, file: Path, boxes_only: bool = False) -> dict:
     """Return the SceneGraph fields in a row's JSON.
 
     Args:
         text: The row's label column.
         vocabulary: Gives the ids of names. If it has no attributes, the row's are ignored.
+        file: The file that has the row, for warnings.
         boxes_only: Read only boxes, classes and scores.
     """
     objects, relations = _decode_label(text, boxes_only)
-    fields = _SCHEMA.parse(objects, vocabulary, bool(vocabulary.attributes))
+    fields = _SCHEMA.parse(objects, vocabulary, file, bool(vocabulary.attributes))
     if relations:
         fields.update(_parse_relations(relations, len(objects), vocabulary))
     return fields
@@ -409,7 +410,7 @@ class TsvRows(SceneGraphDataset):
         text = self.tsv.columns(index)[0]
         fields = {"image_id": self.tsv.key(index), "vocabulary": self.vocabulary}
         with located(self.place(index)):
-            fields.update(parse_label(text, self.vocabulary, self._boxes_only))
+            fields.update(parse_label(text, self.vocabulary, self.tsv.path, self._boxes_only))
             return graph_from_parsed(fields)
 
 
@@ -522,7 +523,7 @@ class TsvDataset(TsvRows):
         label_row = tsv.row_matching(self.tsv, row)
         text = b"[]" if self.labels is None else tsv.columns(label_row)[0]
         with located(tsv.place(label_row)):
-            return graph_from_parsed(fields | parse_label(text, self.vocabulary))
+            return graph_from_parsed(fields | parse_label(text, self.vocabulary, tsv.path))
 
 
 def check_tsv_key(image_id: str) -> None:

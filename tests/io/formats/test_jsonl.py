@@ -160,3 +160,16 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(InputError, match="unknown object class 'cow'"):
         write_jsonl(path, iter([graph, stranger]))
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".tsv"])
+def test_a_box_without_a_score_among_scored_ones_names_its_file(tmp_path, caplog, suffix):
+    path = tmp_path / f"mixed{suffix}"
+    if suffix == ".jsonl":
+        write_lines(path, [{"id": "a", "objects": [BOX | {"score": 0.5}, BOX]}])
+    else:
+        box = {"rect": BOX["box"], "class": "person"}
+        path.write_text(f"a\t{json.dumps([box | {'conf': 0.5}, box])}\n")
+    graph = open_dataset(path, vocabulary=Vocabulary(["person"]))[0]
+    assert graph.scores.tolist() == [0.5, 1]
+    assert str(path) in caplog.text
