@@ -95,10 +95,7 @@ _MODE_HEADINGS = {
 _LOSS_HEADINGS = ("Lost to detection", "Lost to pairs", "Lost to predicates")
 _GROUP_NAMES = ("head", "body", "tail")
 _GROUP_ENDS = (0.5, 0.9)  # The shares of all triplets at which the head and the body end.
-_RARE_CAUSES = (
-    "pair not in the file",
-    "prediction already used",
-)  # They get a row only if they occur.
+_RARE_CAUSES = ("pair not in the file", "prediction already used")  # listed only if they occur
 _MAX_CONFUSIONS = 10
 _MAX_MATRIX_PREDICATES = 30
 

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from tqdm import tqdm
 
+from ..graph.boxes import is_inverted
 from ..graph.dataset import SceneGraphDataset
 from ..graph.scene_graph import SceneGraph
 from ..graph.vocabulary import Vocabulary
@@ -80,7 +81,7 @@ def checked_graphs(
                 f"{place}: its boxes are normalised, and the overlap filter of "
                 "MODEL.LEGACY_BOX_ARITHMETIC needs pixels; add the images, or turn that off"
             )
-        if (graph.boxes[:, 2:] < graph.boxes[:, :2]).any():
+        if is_inverted(graph.boxes).any():
             inverted.append(place)
         needs_image = graph.image_path or graph.image_loader or not layout.optional_pixels
         if has_images and layout.reads_pixels and needs_image:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..graph.boxes import is_inverted
 from ..graph.dataset import SceneGraphDataset, unify_vocabulary
 from ..graph.renaming import attributes_to_triplets, vocabulary_with_is
 from ..graph.scene_graph import MODES, SceneGraph, at_size
@@ -293,7 +294,7 @@ def protocol_options(
 
 
 def _check_not_inverted(graph: SceneGraph) -> None:
-    for index in np.flatnonzero((graph.boxes[:, 2:] < graph.boxes[:, :2]).any(axis=1)):
+    for index in np.flatnonzero(is_inverted(graph.boxes)):
         raise InputError(f"box {index}, {graph.boxes[index].tolist()}, ends before it starts")
 
 

@@ -127,9 +127,8 @@ class RelationStage(NamedModel):
                 for name, x in self.backbone.output_shape().items()
             }
         # The backbone runs even if there is no image, since distributed training needs that.
-        maps = self.backbone(
-            self.normalizer(images or [torch.zeros(3, 32, 32)], self.backbone).tensor
-        )
+        batch = self.normalizer(images or [torch.zeros(3, 32, 32)], self.backbone)
+        maps = self.backbone(batch.tensor)
         rows = [row for row, x in enumerate(batched_inputs) if "image" in x]
         return {name: _spread(x, rows, len(batched_inputs)) for name, x in maps.items()}
 

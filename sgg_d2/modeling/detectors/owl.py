@@ -163,9 +163,8 @@ class OwlDetector(Detector):
         biases = _BIAS_STEP * (self.class_biases + self.bias)
         corrections = F.linear(hidden, self.class_weights + self.objectness, biases)
         if self.box_halves is not None:
-            corrections = corrections + self.box_halves(
-                tokens, rows, ~self.class_weights.any(dim=1)
-            )
+            is_untrained = ~self.class_weights.any(dim=1)
+            corrections = corrections + self.box_halves(tokens, rows, is_untrained)
         return (self.log_scale.exp() * similarity + corrections).float()
 
     def forward(self, inputs: Inputs, features: Any) -> list[Instances]:

@@ -73,9 +73,8 @@ class DetectingROIHeads(SceneGraphROIHeadsBase):
                 raise InputError(
                     "MODEL.LEGACY_BOX_ARITHMETIC does not work with masks, keypoints or a cascade"
                 )
-            parts["pooler" if "pooler" in parts else "box_pooler"] = legacy_box_pooler(
-                cfg, input_shape
-            )
+            pooler_key = "pooler" if "pooler" in parts else "box_pooler"
+            parts[pooler_key] = legacy_box_pooler(cfg, input_shape)
             weights = cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS
             predictor.box2box_transform = LegacyBox2BoxTransform(weights)
         feature_dim = predictor.cls_score.in_features
