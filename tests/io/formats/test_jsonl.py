@@ -166,7 +166,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_a_box_without_a_score_among_scored_ones_names_its_file(tmp_path, caplog, suffix):
     path = tmp_path / f"mixed{suffix}"
     if suffix == ".jsonl":
-        write_lines(path, [{"id": "a", "objects": [BOX | {"score": 0.5}, BOX]}])
+        write_lines(path, {"id": "a", "objects": [BOX | {"score": 0.5}, BOX]})
     else:
         box = {"rect": BOX["box"], "class": "person"}
         path.write_text(f"a\t{json.dumps([box | {'conf': 0.5}, box])}\n")
