@@ -348,4 +348,4 @@ def _general_notes(cfg: CfgNode, truth: list[SceneGraph]) -> Iterator[str]:
     if any(overlapping_ids(list(dict.fromkeys(cfg.DATASETS.TRAIN)), [cfg.VALIDATION.DATASET])):
         yield "WARNING: the model was trained on these images, so they say nothing of new ones"
     elif len(truth) < _FEW_IMAGES:
-        yield f"WARNING: too small: with {len(truth)} images, a result can be off by 10 points"
+        yield f"WARNING: too small: with {len(truth)} images, results can be 10 or more points off"
