@@ -25,6 +25,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         vocabulary: The names that the graphs' ids refer to.
         path: The file that was opened.
         mode: For predictions, the evaluation mode that the file states.
+        is_predicted: Whether the file states that `predict` or `detect` wrote it.
         default_protocol: The evaluation protocol to use if the user names none.
         declares_vocabulary: False if the vocabulary is only the names that the file happens to use.
         has_splits: Whether the file divides its images into splits.
@@ -48,6 +49,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     vocabulary: Vocabulary
     path: Path
     mode: str | None = None
+    is_predicted: bool = False
     default_protocol: str = "sg-benchmark-vg"
     declares_vocabulary: bool = True
     has_splits: bool = False

@@ -233,7 +233,8 @@ def view_image(
     images = [matcher.prepare(truth) for matcher in data.matchers]
     predictions = [x.prediction for x in images]
     canvas = Canvas(truth, *predictions, boxes_are_upright=data.truth.boxes_are_upright)
-    is_predicted = truth.triplet_scores is not None  # The dataset is itself a model's output.
+    # The dataset may itself be a model's output.
+    is_predicted = data.truth.is_predicted or truth.triplet_scores is not None
     title = "Predictions" if is_predicted or truth.scores is not None else "Ground truth"
     truth = images[0].truth if images else truth  # A protocol may turn attributes into triplets.
     gt_lines = [

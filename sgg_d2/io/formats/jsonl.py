@@ -199,10 +199,11 @@ class JsonLinesDataset(SceneGraphDataset):
             raise InputError(f"the format is {brief(header['format'])}, not {FORMAT!r}")
         check_version("format", header.get("version"), VERSION)
         self.mode = header.get("mode")
+        self.is_predicted = "job" in header
         settings = ("ranking", "triplets_per_image", "logit_adjustment")
         self.made_with = {key: header.get(key) for key in settings}
         starts = (self._lines.head(row, len(UNREADABLE_PREFIX)) for row in range(len(self._lines)))
-        if "job" in header and UNREADABLE_PREFIX in starts:
+        if self.is_predicted and UNREADABLE_PREFIX in starts:
             self.unread = ("why some images were unreadable",)
         if self.mode is not None:
             check_choice("the mode", self.mode, MODES)

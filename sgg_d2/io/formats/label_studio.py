@@ -301,10 +301,13 @@ def write_tasks(path: Path, dataset: SceneGraphDataset, folder: Path) -> None:
     Args:
         folder: The dataset's `image_folder`.
     """
+    # This is decided for the whole file. An image in which a model found nothing has no scores, and
+    # as an annotation it would count as finished, and be trained on as background.
+    has_scores = (x.scores is not None or x.triplet_scores is not None for x in dataset)
+    is_predicted = dataset.is_predicted or dataset.mode is not None or any(has_scores)
     tasks = []
     used: dict[str, set[str]] = defaultdict(set)
     for graph in dataset.distinct():
-        is_predicted = dataset.mode is not None or graph.scores is not None
         tasks.append(_task(graph, folder.parent, is_predicted))
         for kind, names in graph.names_by_kind().items():
             used[kind].update(names)

@@ -248,3 +248,25 @@ def test_a_second_round_of_labelling(tmp_path):
             for x in dataset
         }
         assert all(np.allclose(x.boxes, [[20, 10, 100, 60]]) for x in dataset)
+
+
+JOB_HEADER = {"format": "sgg_d2.scene_graphs", "version": 1, "job": {}}
+SCORED_TRIPLET = {"subject": 0, "predicate": "climbing", "object": 1, "score": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "key"),
+    [
+        ([], {"objects": [OBJECTS[0] | {"score": 0.9}]}, "predictions"),
+        ([], {"objects": OBJECTS, "triplets": [SCORED_TRIPLET]}, "predictions"),  # on given boxes
+        ([JOB_HEADER], {"objects": []}, "predictions"),
+        ([], {"objects": OBJECTS}, "annotations"),
+    ],
+)
+def test_an_empty_image_is_a_finished_task_only_in_ground_truth(site, header, labels, key):
+    empty = {"id": "a", "image": "photos/phone.jpg", "objects": []}
+    other = {"id": "b", "image": "photos/site 1.jpg", **labels}
+    source = write_lines(site.with_name("source.jsonl"), *header, empty, other)
+    tasks = site.with_name("tasks.label-studio.json")
+    assert main(["convert", str(source), str(tasks)]) == 0
+    assert [set(task) for task in json.loads(tasks.read_text())] == [{"data", key}] * 2
