@@ -17,8 +17,8 @@ from ..graph.scene_graph import Fault
 from ..utils.errors import brief
 from .formats.keys import BOX_KEYS, SCORE_KEYS, first_value
 
-_OBJECT_LISTS = ("objects", "entities", "nodes", "instances", "detections")
-_RELATION_LISTS = ("relationships", "relations", "triplets", "triples", "edges")
+OBJECT_LISTS = ("objects", "entities", "nodes", "instances", "detections")
+RELATION_LISTS = ("relationships", "relations", "triplets", "triples", "edges")
 _NAME_KEYS = ("label", "name", "class", "class_name", "category", "object_name", "type", "object")
 _BOX_KEYS = (*BOX_KEYS, "bbox_2d", "box_2d")
 _CORNER_KEYS = (("x1", "xmin"), ("y1", "ymin"), ("x2", "xmax"), ("y2", "ymax"))
@@ -230,7 +230,7 @@ def _collect(value: Any, role: str, found: dict[str, list], depth: int = 0) -> N
         if own_role := _role(entry, role):
             nested = {key: _lower_keys(x) for key, x in entry.items() if isinstance(x, dict)}
             found.setdefault(own_role, []).append(entry | nested)
-            own = first_value(entry, _RELATION_LISTS)
+            own = first_value(entry, RELATION_LISTS)
             if own_role == "object" and isinstance(own, list):
                 owner = {"subject": first_value(entry, ("id", *_NAME_KEYS))}
                 rows = [owner | x if isinstance(x, dict) else x for x in own]
@@ -242,7 +242,7 @@ def _collect(value: Any, role: str, found: dict[str, list], depth: int = 0) -> N
             _collect(rows, role, found, depth + 1)
         else:
             for key, item in entry.items():
-                listed = "object" * (key in _OBJECT_LISTS) or "relation" * (key in _RELATION_LISTS)
+                listed = "object" * (key in OBJECT_LISTS) or "relation" * (key in RELATION_LISTS)
                 if listed and isinstance(item, (list, dict)):
                     found.setdefault(listed, [])
                 if isinstance(item, dict) or (listed and isinstance(item, list)):

@@ -23,10 +23,10 @@ from ..graph.vocabulary import KINDS, Vocabulary
 from ..utils.arrays import pixel_count
 from ..utils.errors import InputError, abbreviate, brief, check_choice, located
 from ..utils.files import StrPath, parse_json, plain_stem, plain_suffix, read_start, read_text
-from .answer_text import ParsedAnswer, parse_answer
+from .answer_text import OBJECT_LISTS, RELATION_LISTS, ParsedAnswer, parse_answer
 from .formats import detect_format, jsonl
 from .formats.base import to_corners
-from .formats.keys import IMAGE_FILE_KEYS, first_value
+from .formats.keys import GRAPH_KEYS, IMAGE_FILE_KEYS, first_value
 from .formats.plain import json_entries
 from .formats.records import as_dict, as_id
 from .formats.text import MAX_NORMALIZED
@@ -38,7 +38,11 @@ COORDINATES_HELP = (
     "the unit is pixels, fractions, thousandths, resized or a size such as 448x448, and the order "
     "xyxy, yxyx, xywh or cxcywh; default: pixels,xyxy"
 )
-_TEXT_KEYS = ("answer", "response", "output", "completion", "generated_text", "prediction", "text")
+_TEXT_KEYS = (
+    *("answer", "response", "output", "model_output", "completion", "generated_text"),
+    *("prediction", "predict", "text"),
+)
+_GRAPH_PARTS = {*OBJECT_LISTS, *RELATION_LISTS, *GRAPH_KEYS}
 _TEXT_SUFFIXES = (".txt", ".md")
 # The numbers that stand for an image's whole width and height. None is the size in the record.
 _UNITS = {"pixels": None, "thousandths": (1000, 1000), "fractions": (1, 1), "resized": None}
@@ -143,8 +147,8 @@ def open_answers(
     path = Path(path)
     convention = _Coordinates.parse(coordinates or "pixels")
     records = list(_records(path))
-    if not records:
-        raise InputError(f"{path}: there is no answer in it")
+    if all(record.text == "{}" for record in records):
+        raise InputError(f'{path}: no record has an answer; put the text under "answer"')
     matches = match_images(image_names(truth), [record.image for record in records])
     true_ids = {row: image_id for image_id, row in matches.items()}
     names = {kind: _Names(kind, truth.vocabulary, aliases) for kind in KINDS}
@@ -320,16 +324,29 @@ def _records(path: Path) -> Iterator[_Record]:
             if image_id is None:
                 raise InputError('it has neither an "id" nor an "image"')
             image = ImageName(as_id("its id", image_id), file and str(path.parent / file))
-            own = {key: x for key, x in entry.items() if not key.startswith("gt_")}
-            content = first_value(entry, _TEXT_KEYS) if _has_text(entry) else own
+            content = _answer_in(entry)
             if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
                 (content,) = content  # as `batch_decode` returns it
             text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
             yield _Record(place, image, text, _stated_size(entry))
 
 
-def _has_text(entry: dict) -> bool:
-    return "objects" not in entry and not entry.keys().isdisjoint(_TEXT_KEYS)
+def _answer_in(entry: dict) -> Any:
+    """Return the model's part of a record, which may hold the ground truth too."""
+    keys = _text_keys(entry)
+    if len(rivals := keys + ["objects"] * ("objects" in entry)) > 1:
+        raise InputError(f"the answer could be under any of {abbreviate(rivals)}; keep the model's")
+    if keys:
+        return entry[keys[0]]
+    if entry.keys().isdisjoint(("id", "image_id", *IMAGE_FILE_KEYS)):  # The model wrote all of it.
+        return entry
+    return {key: x for key, x in entry.items() if key.lower().replace(" ", "_") in _GRAPH_PARTS}
+
+
+def _text_keys(entry: dict) -> list[str]:
+    keys = [key for key in _TEXT_KEYS if key in entry]
+    # Beside an answer, "text" is the prompt or a caption.
+    return [key for key in keys if key != "text" or (keys == [key] and "objects" not in entry)]
 
 
 def _stated_size(entry: dict) -> tuple[int, int] | None:
@@ -342,7 +359,7 @@ def _stated_size(entry: dict) -> tuple[int, int] | None:
 
 
 def _is_raw_text(path: Path) -> bool:
-    """Return whether the first record of a file or folder holds an answer's text."""
+    """Return whether one of the first records of a file or folder holds an answer's text."""
     if path.is_file():
         # This spares parsing a large file of another format.
         keys = "|".join(_TEXT_KEYS).encode()
@@ -352,10 +369,13 @@ def _is_raw_text(path: Path) -> bool:
     elif not path.is_dir() or is_output_folder(path):
         return False
     with suppress(InputError):
-        for _, entry, _ in islice(_entries(path), 1):
-            if isinstance(entry, dict):
-                return _has_text(entry) and not isinstance(first_value(entry, _TEXT_KEYS), dict)
-            return isinstance(entry, str) and _format_of(path) is None
+        for _, entry, _ in islice(_entries(path), _SAMPLED_IMAGES):  # a request may have failed
+            if not isinstance(entry, dict):
+                return isinstance(entry, str) and _format_of(path) is None
+            if entry.get("format") == jsonl.FORMAT:
+                return False
+            if _text_keys(entry):
+                return True
     return False
 
 

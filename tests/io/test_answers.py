@@ -284,3 +284,37 @@ def test_ground_truth_without_boxes(tmp_path, capsys):
     assert run(capsys, *command)["metrics"]["triplet/F1"] == pytest.approx(2 / 3)
     truth.write_text(json.dumps({"id": "a", "triplets": [["goat", "pulling"]]}))
     assert "line 1" in run(capsys, *command)
+
+
+TRUE_TEXT = "(goat, pulling, hay cart)"
+TRUE_GRAPH = {"triplets": [["goat", "pulling", "hay cart"]]}
+
+
+@pytest.mark.parametrize(
+    "record, error",
+    [
+        ({"answer": TRUE_TEXT, "prediction": "No."}, "prediction"),
+        (json.loads(answer()) | {"response": "No."}, "objects"),
+        ({"said": "No.", "ground_truth": TRUE_GRAPH}, "no record has an answer"),
+        ({"predict": "No.", "label": TRUE_GRAPH}, None),
+        ({"text": TRUE_TEXT, "response": "No."}, None),
+        ({"relations": [], "reference": TRUE_GRAPH}, None),
+    ],
+)
+def test_ground_truth_in_a_record_is_never_taken_for_the_answer(record, error, tmp_path, capsys):
+    write_jsonl(tmp_path / "truth.jsonl", TRUTH)
+    (path := tmp_path / "said.jsonl").write_text(json.dumps({"id": "a", **record}))
+    flags = [] if "response" in record else ["--answers"]
+    result = run(capsys, "evaluate", tmp_path / "truth.jsonl", path, "--protocol", "names", *flags)
+    if error:
+        assert error in result and str(path) in result
+    else:
+        assert result["metrics"]["triplet/recall"] == 0
+
+
+def test_a_failed_first_request_is_a_miss(tmp_path, capsys):
+    write_jsonl(tmp_path / "truth.jsonl", TRUTH)
+    rows = [{"id": "a", "error": "429"}, {"id": "b", "answer": TRUE_GRAPH}]
+    (path := tmp_path / "said.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = run(capsys, "evaluate", tmp_path / "truth.jsonl", path, "--protocol", "names")
+    assert result["metrics"]["triplet/recall"] == result["answers"]["valid"] == 1 / 3
