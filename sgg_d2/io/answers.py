@@ -36,7 +36,7 @@ from .outputs import is_output_folder
 
 COORDINATES_HELP = (
     "the unit is pixels, fractions, thousandths, resized or a size such as 448x448, and the order "
-    "xyxy, yxyx, xywh or cxcywh; default: pixels,xyxy"
+    "xyxy, yxyx, xywh or cxcywh; default: xyxy in pixels, or resized if the records state a size"
 )
 _TEXT_KEYS = (
     *("answer", "response", "output", "model_output", "completion", "generated_text"),
@@ -44,7 +44,7 @@ _TEXT_KEYS = (
 )
 _GRAPH_PARTS = {*OBJECT_LISTS, *RELATION_LISTS, *GRAPH_KEYS}
 _TEXT_SUFFIXES = (".txt", ".md")
-# The numbers that stand for an image's whole width and height. None is the size in the record.
+# The numbers that stand for an image's whole width and height. None depends on the image.
 _UNITS = {"pixels": None, "thousandths": (1000, 1000), "fractions": (1, 1), "resized": None}
 _ORDERS = ("xyxy", "yxyx", "xywh", "cxcywh")
 _SAMPLED_IMAGES = 100
@@ -79,13 +79,17 @@ class _Coordinates(NamedTuple):
         check_choice("the coordinates' order", order or "xyxy", _ORDERS)
         return cls(unit, order or "xyxy")
 
+    @classmethod
+    def default(cls, records: "Sequence[_Record | _Sample]") -> "_Coordinates":
+        return cls("resized" if any(x.size for x in records) else "pixels")
+
     def convert(
         self, boxes: np.ndarray, size: tuple[int, int] | None, truth: SceneGraph
     ) -> tuple[np.ndarray, bool]:
         """Return (N, 4) corners, in the image's pixels if possible, and whether they are 0..1."""
         extent = _UNITS[self.unit] if self.unit in _UNITS else self.unit.split("x")
         corners = np.column_stack(to_corners((*boxes.T,), self.order)).astype(float)
-        if not (scale := extent or size):
+        if not (scale := size if self.unit == "resized" else extent):
             return corners, False
         target = np.tile(truth.size or (1, 1), 2)
         return corners * target / np.array([*scale] * 2, float), not truth.size
@@ -145,8 +149,8 @@ def open_answers(
         A graph for each answer. Its field `answer` has the text and the faults.
     """
     path = Path(path)
-    convention = _Coordinates.parse(coordinates or "pixels")
     records = list(_records(path))
+    convention = _Coordinates.parse(coordinates) if coordinates else _Coordinates.default(records)
     if all(record.text == "{}" for record in records):
         raise InputError(f'{path}: no record has an answer; put the text under "answer"')
     matches = match_images(image_names(truth), [record.image for record in records])
@@ -158,7 +162,7 @@ def open_answers(
 
     graphs, samples, scored = [], [], []
     for record, answer in zip(records, answers):
-        if convention.unit == "resized" and not record.size:
+        if coordinates and convention.unit == "resized" and not record.size:
             raise InputError(f'{record.place}: resized coordinates need a "width" and a "height"')
         unknown = SceneGraph.empty(image_id=record.image.id, image_path=record.image.path)
         gt = truth.get(true_ids[record.image.id]) if record.image.id in true_ids else unknown
@@ -273,7 +277,7 @@ def _misfit(samples: Sequence[_Sample], convention: _Coordinates, is_stated: boo
 
     needed = max(4 * count_fitting(convention), total / 10, 2)
     if needed < total:
-        units = dict.fromkeys([convention.unit, "pixels", "thousandths", "fractions"])
+        units = dict.fromkeys([convention.unit, *_UNITS])
         best = max(starmap(_Coordinates, product(units, _ORDERS)), key=count_fitting)
         if (count := count_fitting(best)) > needed:
             return (
@@ -424,7 +428,7 @@ def open_any_predictions(
         raise type(error)(f"{error}{hint * is_plain}") from None
     with suppress(InputError):  # A bad row is reported when it is scored.
         if samples := list(islice(_samples(predictions, truth), _SAMPLED_IMAGES * is_plain)):
-            predictions.unusable_boxes = _misfit(samples, _Coordinates(), is_stated=True)
+            predictions.unusable_boxes = _misfit(samples, _Coordinates.default(samples), True)
     return predictions
 
 

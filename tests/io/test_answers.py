@@ -159,6 +159,7 @@ X1, Y1, X2, Y2 = BOXES.T
         ("fractions,xyxy", np.transpose([GOAT, CART]) / 1000, {}),
         ("pixels,xywh", [X1, Y1, X2 - X1, Y2 - Y1], {}),
         ("pixels,cxcywh", [(X1 + X2) / 2, (Y1 + Y2) / 2, X2 - X1, Y2 - Y1], {}),
+        ("pixels,xyxy", BOXES.T, {"input_width": 400, "input_height": 300}),
         ("448x224", np.transpose([GOAT, CART]) * [[0.448], [0.224], [0.448], [0.224]], {}),
         ("resized", BOXES.T / 2, {"box_scale": [400, 300]}),
         ("resized", BOXES.T / 2, {"width": 400, "height": 300}),
@@ -318,3 +319,9 @@ def test_a_failed_first_request_is_a_miss(tmp_path, capsys):
     (path := tmp_path / "said.jsonl").write_text("\n".join(map(json.dumps, rows)))
     result = run(capsys, "evaluate", tmp_path / "truth.jsonl", path, "--protocol", "names")
     assert result["metrics"]["triplet/recall"] == result["answers"]["valid"] == 1 / 3
+
+
+def test_true_pixels_beside_another_stated_size_stop_the_scoring(tmp_path):
+    path = written(tmp_path, [answer(BOXES.tolist())] * 3, input_width=1600, input_height=1200)
+    with pytest.raises(InputError, match="--coordinates pixels"):
+        score(path)
