@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -66,8 +67,16 @@ def scoring_parser(
 
 def truth_from_flags(args: argparse.Namespace) -> SceneGraphDataset:
     """Open the ground truth. For the protocol names, it needs no boxes."""
-    box_free = open_box_free_truth(Path(args.truth)) if args.protocol == "names" else None
-    return box_free or open_dataset(args.truth)
+    path = Path(args.truth)
+    if args.protocol == "names":
+        return open_box_free_truth(path) or open_dataset(path)
+    try:
+        return open_dataset(path)
+    except InputError:
+        with suppress(InputError):
+            if open_box_free_truth(path):
+                error = InputError(f"{path}: it has no boxes; score it with --protocol names")
+        raise error from None
 
 
 def runs_from_flags(

@@ -405,7 +405,14 @@ def open_box_free_truth(path: Path) -> SceneGraphDataset | None:
     if may_have_boxes or not _is_plain_json(path):
         return None
     records = list(_records(path))
-    images = [SceneGraph.empty(image_id=x.image.id, vocabulary=Vocabulary()) for x in records]
+    # Its names stay as they are written, but for the number of an id such as "goat.1".
+    parsed = [parse_answer(record.text) for record in records]
+    names = Vocabulary.of_used(
+        objects={re.sub(r"\.\d+$", "", obj.name) for x in parsed for obj in x.objects},
+        predicates={predicate for x in parsed for _, _, predicate, _ in x.relations},
+        attributes={name for x in parsed for obj in x.objects for name in obj.attributes},
+    )
+    images = [SceneGraph.empty(image_id=x.image.id, vocabulary=names) for x in records]
     truth = open_answers(path, InMemoryDataset(images, path, [x.place for x in records]))
     for index, graph in enumerate(truth):
         for fault in graph.answer.faults if graph.answer else ():

@@ -325,3 +325,18 @@ def test_true_pixels_beside_another_stated_size_stop_the_scoring(tmp_path):
     path = written(tmp_path, [answer(BOXES.tolist())] * 3, input_width=1600, input_height=1200)
     with pytest.raises(InputError, match="--coordinates pixels"):
         score(path)
+
+
+def test_ground_truth_without_boxes_keeps_its_names(tmp_path, capsys):
+    truth = tmp_path / "truth.jsonl"
+    triplets = [["player 1", "next_to", "TV"], ["goat.1", "near", "goat.2"]]
+    truth.write_text(json.dumps({"id": "a", "triplets": triplets}))
+    names = Vocabulary(["player 1", "TV", "goat"], ["next_to", "near"])
+    fields = {"boxes": [[0, 0, 9, 9]] * 4, "labels": [0, 1, 2, 2], "vocabulary": names}
+    graph = SceneGraph.from_relations([[0, 1, 0], [2, 3, 1]], image_id="a", **fields)
+    write_jsonl(tmp_path / "same.jsonl", [graph])
+    other = written(tmp_path, ["(player 2, next to, tv) (goat, near, goat)"])
+    for path, f1 in ((tmp_path / "same.jsonl", 1), (other, 0.5)):
+        result = run(capsys, "evaluate", truth, path, "--protocol", "names")
+        assert result["metrics"]["triplet/F1"] == f1
+    assert "--protocol names" in run(capsys, "evaluate", truth, tmp_path / "same.jsonl")
