@@ -87,6 +87,8 @@ class ParsedAnswer:
     def add_relation(self, entry: dict, listed: list[int | None]) -> None:
         """Add a relation. `listed` is the index of each object in the answer's own list."""
         predicate = _text(first_value(entry, _PREDICATE_KEYS))
+        if predicate.lower() in _PREDICATE_KEYS[:3]:  # It repeats the prompt's template.
+            return
         ends = [first_value(entry, keys) for keys in (_SUBJECT_KEYS, _TARGET_KEYS)]
         for i, role in enumerate(("subject", "object")):
             if box := first_value(entry, [f"{role}_{key}" for key in _BOX_KEYS]):
@@ -128,15 +130,21 @@ def parse_answer(text: str) -> ParsedAnswer:
     body = text.rpartition("</think>")[2].partition("<think>")[0].rpartition("<answer>")[2]
     tags = _TAG.findall(body)
     values = [_from_tags(tags)] if tags else list(_json_values(body, answer.faults))
+    if values[1:] and all(isinstance(x, list) and [*map(type, x)] == [str] * 3 for x in values):
+        values = [values]  # a triplet on each line
     found: dict[str, list] = {}
     for value in values:
         entries: dict[str, list] = {}
         _collect(value, "", entries)
         for role, rows in entries.items():
             is_single = isinstance(value, dict) and _role(_lower_keys(value), "")
-            # A later list corrects an earlier one, whereas single entries add up.
-            found[role] = [*found.get(role, ()), *rows] if is_single else rows
-    if not found and (triplets := _TRIPLET_IN_PROSE.findall(body)):
+            earlier = found.get(role, [])
+            # A later graph corrects an earlier one. Single entries add up, and so do lists of
+            # different relations, such as one of actions and one of positions.
+            is_list = role == "relation" and isinstance(value, list)
+            adds_up = is_single or (is_list and not any(row in earlier for row in rows))
+            found[role] = earlier + rows if adds_up else rows
+    if not found.get("relation") and (triplets := _TRIPLET_IN_PROSE.findall(body)):
         _collect([x for x in triplets if not _NUMBER.match(x.strip())], "relation", found)
     listed = list(map(answer.add_object, found.get("object", ())))
     for entry in found.get("relation", ()):
@@ -254,7 +262,7 @@ def _collect(value: Any, role: str, found: dict[str, list], depth: int = 0) -> N
 def _text(value: Any) -> str:
     """Return a name or an id as text, or "" if it is neither."""
     text = str(value) if type(value) in (str, int) else ""
-    return " ".join(text.encode(errors="replace").decode().split()).strip("'\" ")
+    return " ".join(text.encode(errors="replace").decode().split()).strip("'\"*` ")
 
 
 def _box(value: Any) -> tuple[float, ...] | None:

@@ -64,6 +64,10 @@ WITH_BOXES = [
     '"triplets": [["goat_1", "pulling", "hay cart 1"]]}',
     f'{{"nodes": [{{"id": 7, "class": "goat", "box": {GOAT}, "relations": [{{"name": "pulling", '
     f'"object": 3}}]}}, {{"id": 3, "class": "hay cart", "box": {CART}}}]}}',
+    f'[{{"bbox_2d": {GOAT}, "label": "goat"}}, {{"bbox_2d": {CART}, "label": "hay cart"}}]\n'
+    "(goat, pulling, hay cart)",
+    f"<ref>goat</ref><box>[{GOAT}]</box> <ref>hay cart</ref><box>[{CART}]</box>\n"
+    "(goat, pulling, hay cart)",
     f"A <ref>goat</ref><box>[{GOAT}]</box> is <pred>pulling</pred><box>[{GOAT}]</box>"
     f"<box>[{CART}]</box> a <ref>hay cart</ref><box>[{CART}]</box>.",
 ]
@@ -71,6 +75,7 @@ WITHOUT_BOXES = [
     '[{"subject": "goat", "predicate": "pulling", "object": "hay cart"}]',
     '[["goat", "pulling", "hay cart"]]',
     '{"objects": ["goat", "hay cart"], "relations": ["goat -> pulling -> hay cart"]}',
+    "As (subject, predicate, object):\n* (**goat**, pulling, `hay cart`)",
     "1. (goat, pulling, hay cart)\nThat is all (I think).",
 ]
 
@@ -340,3 +345,15 @@ def test_ground_truth_without_boxes_keeps_its_names(tmp_path, capsys):
         result = run(capsys, "evaluate", truth, path, "--protocol", "names")
         assert result["metrics"]["triplet/F1"] == f1
     assert "--protocol names" in run(capsys, "evaluate", truth, tmp_path / "same.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Actions: [["a", "on", "b"]] Positions: [["b", "under", "a"]]',
+        'Draft: [["a", "on", "b"], ["b", "on", "c"]] Then: [["a", "on", "b"], ["b", "under", "a"]]',
+        '["a", "on", "b"]\n["b", "under", "a"]',
+    ],
+)
+def test_several_lists_add_up_unless_one_corrects_another(text):
+    assert [x[2] for x in parse_answer(text).relations] == ["on", "under"]
