@@ -110,7 +110,9 @@ def _read(path: Path, options: ReadOptions) -> SceneGraphDataset:
     # `extract --out X.tsv` need not have written X.tsv itself.
     if not (path.exists() or FORMATS["features"].sniff(path)):
         raise InputError(f"{path}: there is no such file; expected {EXPECTED}")
-    name = name or detect_format(path)
+    # A run's own JSON files are no dataset, and its metrics.json is not even one JSON value.
+    if not is_output_folder(path) or FORMATS["features"].sniff(path):
+        name = name or detect_format(path)
     if path.is_dir() and (name is None or (name != "features" and is_output_folder(path))):
         return _read(_only_dataset_in(path), options)
     # These readers can say what is wrong with a file that no sniffer accepts.
