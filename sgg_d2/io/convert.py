@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..graph.dataset import DatasetView, SceneGraphDataset
 from ..graph.scene_graph import SceneGraph
-from ..utils.errors import InputError
+from ..utils.errors import InputError, abbreviate
 from ..utils.files import is_gzipped, plain_suffix, read_text, read_yaml
 from ..utils.outputs import prepare_outputs
 from .formats import label_studio
@@ -160,10 +160,12 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
         images = False
         omissions.append("the images or their file names, because none of the files is there")
     losses: Counter[str] = Counter()
+    unused = set(source.vocabulary.predicates)
     progress = tqdm(total=len(source), unit=" images", leave=False, disable=None)
 
     def prepare(graph: SceneGraph) -> SceneGraph:
         progress.update()
+        unused.difference_update(graph.names.predicates[i] for i in graph.predicates.tolist())
         for what, (is_present, lossy_formats) in _GRAPH_CONTENT.items():
             if target_format in lossy_formats and is_present(graph):
                 losses[what] += 1
@@ -185,6 +187,9 @@ def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> lis
     else:
         write_tsv(target, view, images=images)
     progress.close()
+    is_truth = not (source.is_predicted or source.mode)
+    if unused and is_truth and target_format in ("csv", "label-studio"):
+        omissions.append(f"the unused predicates {abbreviate(sorted(unused))}, which mR@K counts")
     return omissions + [f"{what} (in {count:,} images)" for what, count in losses.items()]
 
 
