@@ -19,6 +19,7 @@ from ..graph.scene_graph import SceneGraph, triplet_scores
 from ..graph.vocabulary import Vocabulary
 
 MIN_IOU = 0.5
+BOX_TOLERANCE = 2.0  # in pixels; other codebases round given boxes, or scale them there and back
 NEVER = np.iinfo(np.int32).max  # The rank of a ground-truth item that no prediction hits.
 
 
@@ -221,8 +222,7 @@ class ScoringBatch:
         gt, pred = self.gt, self.pred
         gt_mask, pred_mask = self.aligned_boxes()
         image = gt.box_image[gt_mask]
-        # Other codebases store boxes rounded, clipped, or scaled there and back.
-        tolerance = np.array([0.005 if graph.normalized else 2.0 for graph in gt.graphs])
+        tolerance = np.array([0.005 if graph.normalized else BOX_TOLERANCE for graph in gt.graphs])
         boxes = pred.boxes[pred_mask]
         error = np.minimum(abs(boxes - gt.boxes[gt_mask]), abs(boxes - gt.clipped_boxes[gt_mask]))
         relabelled = (pred.labels[pred_mask] != gt.labels[gt_mask]) & labels_given

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 from helpers import ROOT, real_data, write_lines
 
-from sgg_d2 import InputError, open_dataset
+from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.cli import main
 from sgg_d2.io.check import audit
 from sgg_d2.io.joining import ImageName, match_images
@@ -174,3 +174,23 @@ def test_only_a_single_part_stands_in_for_a_built_in_file(tmp_path, monkeypatch,
 def test_stating_corners_loses_no_feature(tmp_path):
     record = IMAGE | {"bbox_format": "xyxy", "objects": [OBJECTS[0] | {"feature": [1, 2]}]}
     assert open_dataset(written(tmp_path / "a.jsonl", record))[0].features.tolist() == [[1, 2]]
+
+
+def test_a_csv_keeps_predcls_scores_though_it_reorders_boxes(tmp_path, capsys):
+    names = Vocabulary(["goat", "cart", "man"], ["near", "on", "unused"])
+    boxes = [[0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9]]
+    fields = {"boxes": boxes, "labels": [0, 1, 2], "vocabulary": names, "image_id": "a"}
+    graph = SceneGraph.from_relations([[2, 0, 0], [1, 2, 1]], **fields)
+    write_jsonl(tmp_path / "a.jsonl", [graph])
+    assert main(["convert", str(tmp_path / "a.jsonl"), str(tmp_path / "a.csv")]) == 0
+    assert "unused" in capsys.readouterr().err.partition("predicates")[2]
+    truth = open_dataset(tmp_path / "a.csv")
+    assert truth[0].boxes.tolist() != boxes
+    metrics = evaluate(truth, [graph], protocol="tang", mode="predcls")["metrics"]
+    assert metrics["R@20"] == metrics["A@20"] == 1
+
+
+def test_a_trained_runs_folder_opens_as_its_predictions(tmp_path):
+    written(tmp_path / "metrics.json", '{"iteration": 19}\n{"iteration": 39}\n')
+    file = written(tmp_path / "inference/test/predcls/predictions.jsonl", IMAGE)
+    assert open_dataset(tmp_path).path == file

@@ -10,6 +10,7 @@ from ...graph.scene_graph import SceneGraph, triplet_scores
 from ...graph.vocabulary import Vocabulary, clean_name
 from ...utils.errors import InputError, brief, located
 from ..matching import (
+    BOX_TOLERANCE,
     NEVER,
     Candidates,
     FlatGraphs,
@@ -18,6 +19,7 @@ from ..matching import (
     TripletMatches,
     TripletRows,
     argmin_per_group,
+    join,
     ranks_in_image,
 )
 from ..statistics import Accumulator, Metric, Recall, by_name, mean, undefined
@@ -60,10 +62,29 @@ def zero_shot_test(
     return unseen.__contains__
 
 
+def _in_gt_order(batch: ScoringBatch) -> np.ndarray:
+    """Return (N,) the index that each predicted box would have in the ground truth's order.
+
+    Only images with all true boxes in another order change. A triplet CSV reorders them.
+    """
+    gt, pred = batch.gt, batch.pred
+    indices = np.arange(len(pred.boxes))
+    is_moved = batch.differs_from_given(labels_given=False) & (gt.box_counts == pred.box_counts)
+    twins = join(gt.box_image, np.where(is_moved[pred.box_image], pred.box_image, -1))
+    distances = abs(gt.boxes[twins.gt] - pred.boxes[twins.pred]).max(axis=1)
+    is_twin = (distances <= BOX_TOLERANCE) & (gt.labels[twins.gt] == pred.labels[twins.pred])
+    twins = twins.select(is_twin).select(argmin_per_group(twins.pred[is_twin], distances[is_twin]))
+    image = pred.box_image[twins.pred]
+    is_whole = (batch.count_per_image(image) == pred.box_counts)[image]
+    indices[twins.pred[is_whole]] = (twins.gt + (pred.box_starts - gt.box_starts)[image])[is_whole]
+    return indices
+
+
 def _with_gt_objects(batch: ScoringBatch) -> ScoringBatch:
     """Give the predictions the ground-truth boxes, labels and score 1, where the counts agree."""
     gt_mask, pred_mask = batch.aligned_boxes()
     pred = FlatGraphs(batch.pred.graphs)
+    pred.pairs = _in_gt_order(batch)[pred.pairs]
     pred.boxes[pred_mask] = batch.gt.clipped_boxes[gt_mask]
     pred.labels[pred_mask] = batch.gt.labels[gt_mask]
     pred.scores[pred_mask] = 1
