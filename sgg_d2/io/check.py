@@ -115,7 +115,8 @@ def _audit_dataset(source: str, decode_images: bool, format: str | None) -> Audi
         result.report("empty dataset", source, "it has no image")
     _check_spellings(result)
     # A row that is read twice raises its error twice, but is listed once.
-    result.problems[:0] = dict.fromkeys(Problem(x.problem, str(x)) for x in read_errors)
+    distinct = {str(x).partition(" (read as ")[0]: x for x in read_errors}
+    result.problems[:0] = [Problem(x.problem, str(x)) for x in distinct.values()]
     return result
 
 

@@ -194,3 +194,9 @@ def test_a_trained_runs_folder_opens_as_its_predictions(tmp_path):
     written(tmp_path / "metrics.json", '{"iteration": 19}\n{"iteration": 39}\n')
     file = written(tmp_path / "inference/test/predcls/predictions.jsonl", IMAGE)
     assert open_dataset(tmp_path).path == file
+
+
+def test_check_lists_a_bad_row_once(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", IMAGE, IMAGE | {"image": "b.png", "triplets": [[0]]})
+    (result,) = audit([str(path)], images=False)
+    assert [problem.kind for problem in result.problems] == ["unreadable row"]
