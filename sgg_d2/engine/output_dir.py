@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import threading
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from logging.handlers import MemoryHandler
@@ -171,13 +172,16 @@ class OutputDir:
         Detectron2's own set-up is not used, because it writes files before the run is checked.
 
         Args:
-            terminal: Also print the main process's messages, from the level INFO up.
+            terminal: Also print the main process's messages, from the level INFO up. Otherwise
+                only this package's warnings are printed, each once.
         """
         handlers: list[logging.Handler] = [self._log]
-        if terminal and comm.is_main_process():
-            console = _LenientHandler(sys.stdout)
+        if comm.is_main_process():
+            console = _LenientHandler(sys.stdout if terminal else sys.stderr)
             console.setFormatter(_TerminalFormat())
-            console.setLevel(logging.INFO)
+            console.setLevel(logging.INFO if terminal else logging.WARNING)
+            if not terminal:
+                console.addFilter(_OwnMessagesOnce())
             # Hide the tracebacks that Detectron2 logs, because the command reports the error.
             console.addFilter(lambda record: not record.exc_info)
             handlers.append(console)
@@ -258,6 +262,16 @@ class _LogFile(_LenientHandler, logging.FileHandler):
     def close(self) -> None:
         with suppress(OSError):
             super().close()
+
+
+class _OwnMessagesOnce(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__("sgg_d2")
+        self._counts: Counter[str] = Counter()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self._counts[record.getMessage()] += 1
+        return bool(super().filter(record)) and self._counts[record.getMessage()] == 1
 
 
 class _TerminalFormat(logging.Formatter):

@@ -52,7 +52,7 @@ class Run:
         eval_only, resume, overwrite: The command-line flags of these names.
         names_weights: The command line has set MODEL.WEIGHTS.
         is_explicit: Whether the user has set a key, there or in the config file itself.
-        quiet: Show a progress bar, and log to OUTPUT_DIR alone.
+        quiet: Show only a progress bar and warnings, and log the rest to OUTPUT_DIR.
     """
 
     trainer_class: TrainerClass = SceneGraphTrainer

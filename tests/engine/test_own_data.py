@@ -8,6 +8,7 @@ import pytest
 import sample_datasets as samples
 import torch
 from helpers import write_lines
+from PIL import Image
 from processes import contents
 
 from sgg_d2 import SceneGraph, SceneGraphPredictor, Vocabulary, evaluate, open_dataset, write_jsonl
@@ -247,3 +248,14 @@ def test_the_threshold_is_where_precision_and_recall_meet():
     found = SceneGraph.from_relations(relations, triplet_scores=[0.9, 0.6, 0.4, 0.1], **fields)
     choice = best_result(score(truth, [found], "predcls", x / 40) for x in range(1, 39))
     assert choice.threshold == pytest.approx(0.5, abs=0.03) and choice.break_even == 1
+
+
+def test_warnings_reach_the_terminal_once(train, shapes, tmp_path, capsys):
+    graphs = list(open_dataset(shapes / "train.jsonl")[:6])
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(graphs[0].image_path).save(tmp_path / "phone.jpg", exif=exif)
+    write_jsonl(tmp_path / "a.jsonl", graphs[1:])
+    write_jsonl(tmp_path / "b.jsonl", [replace(graphs[0], image_path=str(tmp_path / "phone.jpg"))])
+    assert train(tmp_path / "a.jsonl", "--val", tmp_path / "b.jsonl") == 0
+    assert capsys.readouterr().err.count("phone.jpg") == 1
