@@ -32,6 +32,8 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         split: The split that was opened, if any.
         boxes_are_upright: True if the boxes refer to the image after EXIF rotation, and not to
             its stored pixels.
+        is_drawn_upright: True if the file's boxes and sizes are those of the images after EXIF
+            rotation. They are turned back as they are read.
         ids_are_file_names: True if the image ids are the names of the image files, as in YOLO.
         guesses_image_paths: True if an image's path may be only a guess from its id, as in GQA.
         unread: Descriptions of any content of the file that a SceneGraph cannot hold.
@@ -55,6 +57,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
     has_splits: bool = False
     split: str | None = None
     boxes_are_upright: bool = False
+    is_drawn_upright: bool = False
     ids_are_file_names: bool = False
     guesses_image_paths: bool = False
     unread: tuple[str, ...] = ()

@@ -105,7 +105,8 @@ def _audit_dataset(source: str, decode_images: bool, format: str | None) -> Audi
         for place, graph, key, faults in tqdm(run_in_threads(tasks), **bar):
             _add_counts(result, place, graph)
             for kind, cause in faults:
-                result.report(kind, place, cause)
+                if kind != "rotated image" or not dataset.is_drawn_upright:
+                    result.report(kind, place, cause)
             if (first := result.image_places.setdefault(key, place)) != place:
                 result.report("repeated image", place, f"the same image is at {first}")
         if misplaced := misplaced_boxes(dataset):  # one cause says more than a line for each box

@@ -88,13 +88,7 @@ class PackedDataset(SceneGraphDataset):
     They would each copy a list of graphs, because reading an object changes its reference count.
     An unknown size is read from the image file, if that exists. Normalised boxes become pixels
     whenever the size is known.
-
-    Attributes:
-        is_drawn_upright: Whether the given boxes and sizes are those of the images after EXIF
-            rotation. They are then turned back as they are read, unless `boxes_are_upright`.
     """
-
-    is_drawn_upright = False
 
     def __init__(self, path: Path, vocabulary: Vocabulary, graphs: Iterable[SceneGraph]) -> None:
         self.path = path

@@ -270,3 +270,10 @@ def test_an_empty_image_is_a_finished_task_only_in_ground_truth(site, header, la
     tasks = site.with_name("tasks.label-studio.json")
     assert main(["convert", str(source), str(tasks)]) == 0
     assert [set(task) for task in json.loads(tasks.read_text())] == [{"data", key}] * 2
+
+
+def test_check_accepts_a_rotated_photo_that_label_studio_showed_upright(site):
+    tasks = site.with_name("tasks.label-studio.json")
+    assert main(["convert", str(site), str(tasks)]) == 0
+    kinds = [{problem.kind for problem in audit([str(x)])[0].problems} for x in (site, tasks)]
+    assert kinds == [{"rotated image"}, set()]
