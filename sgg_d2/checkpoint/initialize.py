@@ -25,6 +25,7 @@ from .weights import (
     check_shapes,
     copy_tensors,
     has_prefix,
+    ids_among,
     misshaped_keys,
     name_parts,
     needed_tensors,
@@ -183,9 +184,8 @@ def _shared_names(saved: Vocabulary, model: Vocabulary) -> str:
     """Return text such as "12 of your 15 objects, 3 of your 8 predicates"."""
     counts = []
     for kind in KINDS:
-        names = set(getattr(model, kind))
-        if names:
-            counts.append(f"{len(names & set(getattr(saved, kind)))} of your {len(names)} {kind}")
+        if len(ids := ids_among(saved, model, kind)):
+            counts.append(f"{(ids >= 0).sum()} of your {len(ids)} {kind}")
     return ", ".join(counts)
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, ResNet, build_model
 from torch import Tensor, nn
 
 from ..config.loading import with_values
+from ..graph.renaming import ClassMapper
 from ..graph.vocabulary import Vocabulary
 from ..modeling import SceneGraphRCNN
 from ..modeling.registries import meta_architecture
@@ -210,8 +212,7 @@ class NameTransfer:
         read = [torch.arange(size) for size in source.shape]
         write = [torch.arange(size) for size in target.shape]
         for axis in self.axes[key]:
-            positions = self._model_names.positions_in(self._saved_names, axis.kind)
-            saved_ids = torch.from_numpy(positions)
+            saved_ids = torch.from_numpy(ids_among(self._saved_names, self._model_names, axis.kind))
             shared = torch.nonzero(saved_ids >= 0)[:, 0]
             saved_count = len(getattr(self._saved_names, axis.kind))
             read[axis.dim] = _entries(read[axis.dim], saved_ids[shared], saved_count, axis.step)
@@ -220,6 +221,11 @@ class NameTransfer:
             return False
         target[_grid(write)] = source[_grid(read)].to(target)
         return True
+
+
+def ids_among(saved: Vocabulary, model: Vocabulary, kind: str) -> np.ndarray:
+    """Return the saved id of each of the model's names, whatever its case or hyphens, or -1."""
+    return ClassMapper(Vocabulary(getattr(saved, kind))).ids(getattr(model, kind))
 
 
 def _entries(axis: Tensor, ids: Tensor, count: int, step: int) -> Tensor:

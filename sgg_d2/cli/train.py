@@ -21,6 +21,7 @@ from ..data.split import TRAIN_SPLITS, VALIDATION_SPLITS, find_split, overlappin
 from ..engine import SceneGraphTrainer
 from ..engine.launch import launch
 from ..engine.run import Run, TrainerClass
+from ..graph.renaming import ClassMapper
 from ..graph.scene_graph import SceneGraph
 from ..io.warnings import lacks_unrelated_boxes
 from ..modeling.relation.predictor import predictor_class
@@ -210,9 +211,10 @@ def _own_data_settings(args: argparse.Namespace, cfg: CfgNode) -> dict[str, Any]
         settings["SOLVER.BASE_LR"] = _FRESH_RATE
     else:
         # New classes need a high rate, which would undo what the class head knows of others.
-        labels = [x.names.objects[label] for x in dataset[:1000] for label in x.labels]
-        known = set(start.vocabulary.objects)
-        share_of_new = sum(name not in known for name in labels) / max(len(labels), 1)
+        labels = [name for x in dataset[:1000] for name in x.class_names()]
+        share_of_new = int((ClassMapper(start.vocabulary).ids(labels) < 0).sum()) / max(
+            len(labels), 1
+        )
         settings["MODEL.OWL.LR_FACTOR"] = round(1.5 * 7**share_of_new, 1)
         owl = get_value(start.config, "MODEL.OWL", {})
         settings |= {f"MODEL.OWL.{key}": owl[key] for key in _OWL_KEYS if key in owl}

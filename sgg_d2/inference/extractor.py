@@ -199,8 +199,9 @@ class FeatureExtractor(ImageModel):
         self.vocabulary = replace(self.vocabulary, predicates=phrases)
         if head.predicate_counts is not None:
             counts = dict(zip(old_names.predicates, head.predicate_counts))
-            counts = {new: counts.get(old, 0) for new, old in synonyms.items()} | counts
-            head.predicate_counts = [counts.get(name, 0) for name in new_names.predicates]
+            plain = {new: counts.get(old, 0) for new, old in synonyms.items()}
+            plain |= {plain_name(name): count for name, count in counts.items()}
+            head.predicate_counts = [plain.get(plain_name(x), 0) for x in new_names.predicates]
 
     def _set_synonyms(self, kind: str, synonyms: Mapping[str, str]) -> None:
         for module in self.model.modules():

@@ -24,7 +24,7 @@ class NameEmbedding(nn.Module):
     The vectors are saved with the model, so the text model is needed only for new names.
 
     Attributes:
-        synonyms: A new name that is a key here gets the vector of its value, if that is known.
+        synonyms: A new name whose `plain_name` is a key here gets the vector of its value, if that is known.
         new_rows: The rows of the names that had to be embedded after the table was first filled.
     """
 
@@ -54,8 +54,9 @@ class NameEmbedding(nn.Module):
         vectors = self.vectors.cpu()
         rows = zip(self._names or names, vectors, vectors.any(dim=1))
         known = {name: vector for name, vector, is_filled in rows if is_filled}
-        borrowed = {new: known[old] for new, old in self.synonyms.items() if old in known}
-        known = borrowed | known
+        plain = {new: known[old] for new, old in self.synonyms.items() if old in known}
+        plain |= {plain_name(name): vector for name, vector in known.items()}
+        known = {x: plain[plain_name(x)] for x in names if plain_name(x) in plain} | known
         if self._names is not None:
             self._new_names.update(name for name in names if name not in known)
         self.new_rows = [row for row, name in enumerate(names) if name in self._new_names]

@@ -259,3 +259,17 @@ def test_warnings_reach_the_terminal_once(train, shapes, tmp_path, capsys):
     write_jsonl(tmp_path / "b.jsonl", [replace(graphs[0], image_path=str(tmp_path / "phone.jpg"))])
     assert train(tmp_path / "a.jsonl", "--val", tmp_path / "b.jsonl") == 0
     assert capsys.readouterr().err.count("phone.jpg") == 1
+
+
+def test_a_known_class_is_kept_whatever_its_capitals(train, tiny_default, shapes, tmp_path):
+    graphs = open_dataset(shapes / "train.jsonl")[:6]
+    names = graphs[0].names
+    capitalised = replace(names, objects=[name.title() for name in names.objects])
+    write_jsonl(tmp_path / "a.jsonl", [replace(x, vocabulary=capitalised) for x in graphs])
+    settings = "MODEL.WEIGHTS", tiny_default, "SOLVER.BASE_LR", 1e-12
+    assert train(tmp_path / "a.jsonl", settings=settings) == 0
+    start, tuned = read_model(tiny_default), read_model(tmp_path / "run")
+    rows = start.vocabulary.ids("objects", [name.lower() for name in tuned.vocabulary.objects])
+    before = start.tensors["detector.class_weights"][rows]
+    assert before.abs().max() > 1e-4
+    torch.testing.assert_close(tuned.tensors["detector.class_weights"], before, atol=1e-6, rtol=0)

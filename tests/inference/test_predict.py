@@ -498,3 +498,10 @@ def test_the_zoo(tmp_path, monkeypatch):
     listed = (ROOT / "MODEL_ZOO.md").read_text()
     for path in ROOT.glob("configs/*/[!B]*.yaml"):
         assert f"`{path.parent.name}/{path.stem}`" in listed
+
+
+def test_a_names_capitals_do_not_change_its_scores(default):
+    wanted = default(FIELD, RIDER[0], ["person", "horse"]).triplets()[0].score
+    own = SceneGraphPredictor.from_pretrained("default", predicates=["Riding", "Next_To"])
+    found = own(FIELD, RIDER[0], ["Man", "Horse"]).triplets()[0]
+    assert (found.subject, found.predicate, found.score) == ("Man", "Riding", pytest.approx(wanted))
