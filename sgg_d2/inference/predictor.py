@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -130,7 +131,8 @@ class SceneGraphPredictor(ImageModel):
 
         Args:
             image: A file, its bytes, a PIL image or (H, W, 3) uint8 RGB; or a list of those. Boxes
-                refer to its pixels as stored, whatever its EXIF data says.
+                refer to its pixels as stored, whatever its EXIF data says. A file's id is its stem,
+                or its path if that repeats. In a list, any other image's id is its index.
             boxes, labels: (N, 4) x1, y1, x2, y2 and their names, in place of the detector's. They
                 come back unchanged and in order. `boxes` may also be supervision's `Detections` or
                 Detectron2's `Instances`; `labels` then names the class ids, unless the
@@ -162,7 +164,14 @@ class SceneGraphPredictor(ImageModel):
                     raise InputError(f"image {len(graphs)}: {DOES_NOT_FIT}")
                 _keep_image(graph, source, image_input)
                 graphs.append(graph if given is None else replace(graph, boxes=given.boxes))
-        return graphs if is_list else graphs[0]
+        if not is_list:
+            return graphs[0]
+        # Tables and files tell images apart by their ids.
+        counts = Counter(graph.image_id or str(index) for index, graph in enumerate(graphs))
+        for index, graph in enumerate(graphs):
+            if not graph.image_path or counts[graph.image_id] > 1:
+                graph.image_id = graph.image_path or str(index)
+        return graphs
 
     def _read_and_prepare(
         self, source: ImageLike, given: SceneGraph | None

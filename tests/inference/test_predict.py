@@ -505,3 +505,10 @@ def test_a_names_capitals_do_not_change_its_scores(default):
     own = SceneGraphPredictor.from_pretrained("default", predicates=["Riding", "Next_To"])
     found = own(FIELD, RIDER[0], ["Man", "Horse"]).triplets()[0]
     assert (found.subject, found.predicate, found.score) == ("Man", "Riding", pytest.approx(wanted))
+
+
+def test_the_images_of_a_list_have_distinct_ids(trained, shapes):
+    paths = [str(shapes / name) for name in ("test/0000.png", "train/0000.png", "test/0001.png")]
+    pixels = np.array(Image.open(paths[0]))
+    graphs = SceneGraphPredictor.from_pretrained(trained)([*paths, pixels, pixels])
+    assert [graph.image_id for graph in graphs] == [*paths[:2], "0001", "3", "4"]
