@@ -69,7 +69,7 @@ def _extract(args: argparse.Namespace, processes: Processes) -> None:
             f"{args.model} has no vectors for objects; docs/detect-and-extract.md says which have."
         )
     images = InputImages(args.images)
-    keep_labels = args.keep_labels or not extractor.has_detector
+    keep_labels = args.keep_labels or not extractor.labels_boxes
     classes = extractor.vocabulary if keep_labels else None
     boxes = None
     if args.boxes:

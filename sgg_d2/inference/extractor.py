@@ -57,7 +57,8 @@ class FeatureExtractor(ImageModel):
         model: The SceneGraphRCNN that it runs.
         fields: What each graph has besides boxes, labels and scores.
         vocabulary: The names of those things.
-        has_detector: It can run without given boxes and labels.
+        has_detector: It can run without given boxes.
+        labels_boxes: It can label given boxes, as only a Faster R-CNN can.
         takes_any_classes: Given labels may be classes that it was not trained on.
     """
 
@@ -81,6 +82,7 @@ class FeatureExtractor(ImageModel):
         assert self.model.vocabulary is not None
         layout = model_layout(cfg)
         self.has_detector = layout.finds_boxes
+        self.labels_boxes = layout.detector
         self.takes_any_classes = layout.any_classes
         self._set_up(self.model.vocabulary, fields, precision)
         if layout.detector and "attributes" not in self.fields:
@@ -247,7 +249,7 @@ class FeatureExtractor(ImageModel):
         return {"model": weights, "detector": detector, "settings": settings}
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
-        if not self.has_detector and (given is None or given.vocabulary is None):
+        if not (self.has_detector if given is None else self.labels_boxes or given.vocabulary):
             raise InputError("this model has no detector, so it needs boxes and their labels")
         channels = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
         view = AugmentedImage(channels, self._augmentations, self.legacy_boxes)

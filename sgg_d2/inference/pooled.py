@@ -34,7 +34,7 @@ _UNNAMED = "object"
 class PooledExtractor(FeatureExtractor):
     """Gives each box the mean of a backbone's map over it. Labels are only passed on."""
 
-    has_detector = False
+    has_detector = labels_boxes = False
     takes_any_classes = True
     _available_fields = ("features",)
 

@@ -512,3 +512,12 @@ def test_the_images_of_a_list_have_distinct_ids(trained, shapes):
     pixels = np.array(Image.open(paths[0]))
     graphs = SceneGraphPredictor.from_pretrained(trained)([*paths, pixels, pixels])
     assert [graph.image_id for graph in graphs] == [*paths[:2], "0001", "3", "4"]
+
+
+def test_extract_on_given_boxes_with_a_model_like_the_default(tiny_default, shapes, tmp_path):
+    truth = shapes / "test.jsonl"
+    image = open_dataset(truth)[0]
+    flags = "--model", tiny_default, "--boxes", truth, "--out", tmp_path
+    assert run("extract", image.image_path, *flags) == 0
+    found = open_dataset(tmp_path)[0]
+    assert found.class_names() == image.class_names() and len(found.features) == len(image.boxes)
