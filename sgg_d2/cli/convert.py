@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..io.convert import convert, how_to_open, prepare_target
+from ..io.convert import convert, how_to_open, prepare_target, without_unreadable
 from ..io.formats import FORMATS
 from ..io.formats.base import ReadOptions
 from ..io.open import open_as_stored
@@ -34,6 +34,7 @@ def main(argv: Sequence[str], prog: str) -> None:
     source = open_as_stored(
         args.source, ReadOptions(args.format, names=args.labelmap, exhaustive=True)
     )
+    source = without_unreadable(source, args.target)
     prepare_target(source, args.target, not args.no_images, args.overwrite)
     for omission in convert(source, args.target, images=not args.no_images):
         print(f"{prog}: warning: {args.target} does not hold {omission}", file=sys.stderr)

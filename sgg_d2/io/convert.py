@@ -134,6 +134,16 @@ def _names_file(target: Path, path: Path) -> bool:
     return isinstance(entries, dict) and path.name in entries.values()
 
 
+def without_unreadable(source: SceneGraphDataset, target: Path) -> SceneGraphDataset:
+    """Leave out the images that `predict` could not read, if `target` needs every image."""
+    needs_images = _format_of(target) in ("label-studio", "tsv-dataset")
+    if not (needs_images and source.is_predicted and source.unread):
+        return source
+    view = DatasetView(source, rows=[row for row, graph in enumerate(source) if graph.size])
+    view.unread = (f"the {len(source) - len(view):,} images that were unreadable",)
+    return view
+
+
 def convert(source: SceneGraphDataset, target: Path, images: bool = True) -> list[str]:
     """Write `source` to `target`, in the format that the target's extension names.
 

@@ -32,6 +32,7 @@ from sgg_d2.engine.run import run_quietly
 from sgg_d2.saved.bundle import download_bundle
 from sgg_d2.saved.model import SHIPPED_FOLDER, read_model
 from sgg_d2.structures import to_scene_graph
+from sgg_d2.utils.files import read_json
 from sgg_d2.utils.images import stored_boxes, stored_pixels
 from sgg_d2.viewer import draw as drawing
 from sgg_d2.viewer.text import with_scores
@@ -521,3 +522,14 @@ def test_extract_on_given_boxes_with_a_model_like_the_default(tiny_default, shap
     assert run("extract", image.image_path, *flags) == 0
     found = open_dataset(tmp_path)[0]
     assert found.class_names() == image.class_names() and len(found.features) == len(image.boxes)
+
+
+@pytest.mark.parametrize("target", ["tasks.label-studio.json", "set.yaml"])
+def test_an_unreadable_image_does_not_stop_a_conversion(target, trained, shapes, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    shutil.copy(shapes / "test/0000.png", photos)
+    (photos / "broken.jpg").write_text("not an image")
+    assert run("predict", photos, "--model", trained, "--out", tmp_path / "out") == 1
+    assert run("convert", tmp_path / "out", tmp_path / target) == 0
+    is_tasks = target.endswith(".json")
+    assert len((read_json if is_tasks else open_dataset)(tmp_path / target)) == 1

@@ -285,10 +285,10 @@ def image_folder(dataset: SceneGraphDataset) -> Path:
     for index in dataset.positions.values():
         path = dataset.image_path_at(index)
         if not (path and os.path.isfile(path)):
-            raise InputError(
-                f"{dataset.place(index)}: Label Studio needs its image as a file"
-                + (f", and {path} is missing" if path else "; COCO JSON saves embedded ones so")
-            )
+            cause = f", and {path} is missing" if path else ""
+            cause += "; COCO JSON saves embedded ones so" if dataset[index].image_loader else ""
+            place = dataset.place(index)
+            raise InputError(f"{place}: Label Studio needs its image as a file{cause}")
         folders.add(os.path.dirname(os.path.abspath(path)))
     return Path(os.path.commonpath(list(folders)))
 
