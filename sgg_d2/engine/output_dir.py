@@ -25,6 +25,7 @@ from ..catalog import load_dataset
 from ..config.loading import get_value
 from ..distributed import launched_processes, synchronize
 from ..saved.bundle import DETECTOR
+from ..saved.checkpoint_file import last_checkpoint_in
 from ..saved.run_files import (
     BEST,
     CHECKPOINT_NAME,
@@ -212,7 +213,9 @@ def _input_files(cfg: CfgNode) -> Iterator[Path]:
     for key in (*PATH_KEYS, "PREDICT.DETECTOR"):
         value = get_value(cfg, key, ())
         for name in filter(None, [value] if isinstance(value, str) else value):
-            yield separate_split(Path(name).expanduser())[0]
+            path = separate_split(Path(name).expanduser())[0]
+            # As weights, a run's folder stands for its last checkpoint.
+            yield (last_checkpoint_in(path) if path.is_dir() else None) or path
     for name in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST):
         with suppress(InputError):  # a run reports a missing set if it needs it
             dataset = load_dataset(name)

@@ -273,3 +273,11 @@ def test_a_known_class_is_kept_whatever_its_capitals(train, tiny_default, shapes
     before = start.tensors["detector.class_weights"][rows]
     assert before.abs().max() > 1e-4
     torch.testing.assert_close(tuned.tensors["detector.class_weights"], before, atol=1e-6, rtol=0)
+
+
+def test_a_run_cannot_overwrite_the_folder_that_it_starts_from(train, shapes, tmp_path, capsys):
+    assert train(shapes / "test.jsonl") == 0
+    before = contents(tmp_path / "run")
+    settings = "MODEL.WEIGHTS", tmp_path / "run"
+    assert train(shapes / "test.jsonl", "--overwrite", settings=settings) == 1
+    assert "model_final.pth" in capsys.readouterr().err and contents(tmp_path / "run") == before
