@@ -17,6 +17,7 @@ from ..graph.dataset import SceneGraphDataset
 from ..utils.errors import InputError, abbreviate
 from ..utils.files import digest, plain_suffix, separate_split
 from ..utils.images import AS_STORED, IMAGE_SUFFIXES, decode_with_orientation, read_image_bytes
+from ..utils.outputs import EARLIER
 from ..utils.video import VIDEO_SUFFIXES, Video
 from .builtin import BUILTIN_DATASETS
 from .formats.base import ReadOptions
@@ -25,6 +26,8 @@ from .joining import ImageName
 from .open import SUFFIXES, open_as_stored
 
 logger = logging.getLogger(__name__)
+
+PICTURES = "pictures"  # the folder of `predict`'s visualizations
 
 _MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 # In a file name, Python represents each byte that is not valid UTF-8 by a lone surrogate.
@@ -232,6 +235,8 @@ def _walk_images(folder: Path, skipped: frozenset[Path]) -> Iterator[Path]:
     """Yield the images and videos under `folder`, except hidden ones such as macOS's ._ files."""
     # Links are followed, so a link back to an enclosing folder must be skipped.
     skipped |= {folder.resolve()}
+    if (folder / "predictions.jsonl").exists():  # what `predict` has drawn is no input
+        skipped |= {folder.resolve() / name for name in (PICTURES, EARLIER)}
     for name in sorted(os.listdir(folder)):
         path = folder / name
         if name.startswith("."):

@@ -533,3 +533,10 @@ def test_an_unreadable_image_does_not_stop_a_conversion(target, trained, shapes,
     assert run("convert", tmp_path / "out", tmp_path / target) == 0
     is_tasks = target.endswith(".json")
     assert len((read_json if is_tasks else open_dataset)(tmp_path / target)) == 1
+
+
+def test_the_drawings_of_another_job_are_no_input(trained, shapes, tmp_path):
+    shutil.copy(shapes / "test/0000.png", tmp_path)
+    for out in ("first", "second"):
+        assert run("predict", tmp_path, "--model", trained, "--out", tmp_path / out) == 0
+    assert len(open_dataset(tmp_path / "second")) == 1
