@@ -33,7 +33,7 @@ class SceneGraphDataset(Sequence[SceneGraph]):
         boxes_are_upright: True if the boxes refer to the image after EXIF rotation, and not to
             its stored pixels.
         is_drawn_upright: True if the file's boxes and sizes are those of the images after EXIF
-            rotation. They are turned back as they are read.
+            rotation. They are turned back as they are read, unless `boxes_are_upright`.
         ids_are_file_names: True if the image ids are the names of the image files, as in YOLO.
         guesses_image_paths: True if an image's path may be only a guess from its id, as in GQA.
         unread: Descriptions of any content of the file that a SceneGraph cannot hold.

@@ -250,7 +250,8 @@ class FeatureExtractor(ImageModel):
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
         if not (self.has_detector if given is None else self.labels_boxes or given.vocabulary):
-            raise InputError("this model has no detector, so it needs boxes and their labels")
+            lack = "cannot label given boxes" if self.has_detector else "has no detector"
+            raise InputError(f"this model {lack}, so it needs boxes and their labels")
         channels = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
         view = AugmentedImage(channels, self._augmentations, self.legacy_boxes)
         prepared = {"image": view.tensor(), "height": pixels.shape[0], "width": pixels.shape[1]}

@@ -24,7 +24,7 @@ class NameEmbedding(nn.Module):
     The vectors are saved with the model, so the text model is needed only for new names.
 
     Attributes:
-        synonyms: A new name whose `plain_name` is a key here gets the vector of its value, if that is known.
+        synonyms: Maps a new name's `plain_name` to a known name, whose vector it then gets.
         new_rows: The rows of the names that had to be embedded after the table was first filled.
     """
 
