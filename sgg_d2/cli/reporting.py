@@ -73,10 +73,12 @@ def truth_from_flags(args: argparse.Namespace) -> SceneGraphDataset:
     try:
         return open_dataset(path)
     except InputError:
+        box_free = None
         with suppress(InputError):
-            if open_box_free_truth(path):
-                error = InputError(f"{path}: it has no boxes; score it with --protocol names")
-        raise error from None
+            box_free = open_box_free_truth(path)
+        if box_free is None:
+            raise
+    raise InputError(f"{path}: it has no boxes; score it with --protocol names")
 
 
 def runs_from_flags(

@@ -357,3 +357,12 @@ def test_ground_truth_without_boxes_keeps_its_names(tmp_path, capsys):
 )
 def test_several_lists_add_up_unless_one_corrects_another(text):
     assert [x[2] for x in parse_answer(text).relations] == ["on", "under"]
+
+
+@pytest.mark.parametrize("content", [None, '{"id": "a", "objects": [{"box": 1}]}', '{"id": "a", '])
+def test_other_bad_ground_truth_keeps_its_own_error(content, tmp_path, capsys):
+    truth = tmp_path / "truth.jsonl"
+    if content:
+        truth.write_text(content)
+    error = run(capsys, "evaluate", truth, written(tmp_path, [answer()]))
+    assert str(truth) in error and "--protocol" not in error
