@@ -11,6 +11,8 @@ from sgg_d2 import InputError, SceneGraph, Vocabulary, evaluate, open_dataset, w
 from sgg_d2.cli import main
 from sgg_d2.io.check import audit
 from sgg_d2.io.joining import ImageName, match_images
+from sgg_d2.metrics.scorer import Scorer
+from sgg_d2.metrics.statistics import Accumulator
 
 FILES = ROOT / "tests/fixtures/files"
 OBJECTS = [{"box": [4, 4, 20, 30], "label": "goat"}, {"box": [14, 4, 20, 30], "label": "cart"}]
@@ -188,6 +190,10 @@ def test_a_csv_keeps_predcls_scores_though_it_reorders_boxes(tmp_path, capsys):
     assert truth[0].boxes.tolist() != boxes
     metrics = evaluate(truth, [graph], protocol="tang", mode="predcls")["metrics"]
     assert metrics["R@20"] == metrics["A@20"] == 1
+    # The viewer draws the matched rows on the prediction's own boxes.
+    scorer = Scorer(truth, names, "tang", "predcls")
+    rows = scorer.match([scorer.prepare(truth[0], graph)], Accumulator()).matcher.pred_rows
+    assert set(zip(rows.subjects, rows.objects)) == {(2, 0), (1, 2)}
 
 
 def test_a_trained_runs_folder_opens_as_its_predictions(tmp_path):

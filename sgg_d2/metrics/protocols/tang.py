@@ -71,28 +71,32 @@ def _in_gt_order(batch: ScoringBatch) -> np.ndarray:
     indices = np.arange(len(pred.boxes))
     is_moved = batch.differs_from_given(labels_given=False) & (gt.box_counts == pred.box_counts)
     twins = join(gt.box_image, np.where(is_moved[pred.box_image], pred.box_image, -1))
-    distances = abs(gt.boxes[twins.gt] - pred.boxes[twins.pred]).max(axis=1)
-    is_twin = (distances <= BOX_TOLERANCE) & (gt.labels[twins.gt] == pred.labels[twins.pred])
-    twins = twins.select(is_twin).select(argmin_per_group(twins.pred[is_twin], distances[is_twin]))
+    boxes = pred.boxes[twins.pred]
+    errors = np.minimum(abs(boxes - gt.boxes[twins.gt]), abs(boxes - gt.clipped_boxes[twins.gt]))
+    is_twin = (errors <= BOX_TOLERANCE).all(axis=1)
+    costs = errors.max(axis=1) + BOX_TOLERANCE * (gt.labels[twins.gt] != pred.labels[twins.pred])
+    twins = twins.select(is_twin).select(argmin_per_group(twins.pred[is_twin], costs[is_twin]))
     image = pred.box_image[twins.pred]
     is_whole = (batch.count_per_image(image) == pred.box_counts)[image]
     indices[twins.pred[is_whole]] = (twins.gt + (pred.box_starts - gt.box_starts)[image])[is_whole]
     return indices
 
 
-def _with_gt_objects(batch: ScoringBatch) -> ScoringBatch:
+def _with_gt_objects(batch: ScoringBatch, gt_order: np.ndarray) -> ScoringBatch:
     """Give the predictions the ground-truth boxes, labels and score 1, where the counts agree."""
     gt_mask, pred_mask = batch.aligned_boxes()
     pred = FlatGraphs(batch.pred.graphs)
-    pred.pairs = _in_gt_order(batch)[pred.pairs]
     pred.boxes[pred_mask] = batch.gt.clipped_boxes[gt_mask]
     pred.labels[pred_mask] = batch.gt.labels[gt_mask]
     pred.scores[pred_mask] = 1
+    pred.boxes, pred.labels = pred.boxes[gt_order], pred.labels[gt_order]
     return replace(batch, pred=pred)
 
 
 def _count(batch: ScoringBatch, settings: Settings, state: Accumulator) -> TripletMatches:
-    batch = _with_gt_objects(batch) if settings.labels_given else batch
+    gt_order = None if settings.mode == "sgdet" else _in_gt_order(batch)
+    if gt_order is not None and settings.labels_given:
+        batch = _with_gt_objects(batch, gt_order)
     gt, pred = batch.gt, batch.pred
     pred_rows = pred.best_per_pair
     counted = batch.count_per_image(pred_rows.image)[gt.triplets.image] > 0
@@ -113,8 +117,9 @@ def _count(batch: ScoringBatch, settings: Settings, state: Accumulator) -> Tripl
     ngrank = _unconstrained_ranks(pred, gt_rows, matches, max(settings.cutoffs))
     state.add("gt", **matcher.gt_table(hits), zero_shot=zero_shot, ngrank=ngrank)
 
-    if settings.mode != "sgdet":  # For A@K, only the predictions on ground-truth pairs compete.
-        kept = np.unique(batch.same_pairs(gt_rows, pred_rows).pred)
+    if gt_order is not None:  # For A@K, only the predictions on ground-truth pairs compete.
+        ends = {"subjects": gt_order[pred_rows.subjects], "objects": gt_order[pred_rows.objects]}
+        kept = np.unique(batch.same_pairs(gt_rows, replace(pred_rows, **ends)).pred)
         ranks = np.full(len(pred_rows), NEVER)
         ranks[kept] = ranks_in_image(pred_rows.image[kept], pred_rows.scores[kept])
         state.add("given pairs", **matcher.gt_table(hits, ranks))
