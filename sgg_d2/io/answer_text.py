@@ -15,10 +15,9 @@ import json_repair
 
 from ..graph.scene_graph import Fault
 from ..utils.errors import brief
-from .formats.keys import BOX_KEYS, SCORE_KEYS, first_value
+from .formats.keys import BOX_KEYS, RELATION_KEYS, SCORE_KEYS, first_value
 
 OBJECT_LISTS = ("objects", "entities", "nodes", "instances", "detections")
-RELATION_LISTS = ("relationships", "relations", "triplets", "triples", "edges")
 _NAME_KEYS = ("label", "name", "class", "class_name", "category", "object_name", "type", "object")
 _BOX_KEYS = (*BOX_KEYS, "bbox_2d", "box_2d")
 _CORNER_KEYS = (("x1", "xmin"), ("y1", "ymin"), ("x2", "xmax"), ("y2", "ymax"))
@@ -144,7 +143,7 @@ def parse_answer(text: str) -> ParsedAnswer:
             is_list = role == "relation" and isinstance(value, list)
             adds_up = is_single or (is_list and not any(row in earlier for row in rows))
             found[role] = earlier + rows if adds_up else rows
-    if not found.get("relation") and (triplets := _TRIPLET_IN_PROSE.findall(body)):
+    if "relation" not in found and (triplets := _TRIPLET_IN_PROSE.findall(body)):
         _collect([x for x in triplets if not _NUMBER.match(x.strip())], "relation", found)
     listed = list(map(answer.add_object, found.get("object", ())))
     for entry in found.get("relation", ()):
@@ -200,7 +199,7 @@ def _from_tags(tags: list[tuple[str, str]]) -> dict[str, list]:
         pairs = zip(cycle(subjects or [None]), cycle(targets or [None]))
         for subject, target in islice(pairs, max(len(subjects), len(targets), 1)):
             relations.append({"subject": subject, "predicate": name, "object": target})
-    return {"objects": objects, "relations": relations}
+    return {"objects": objects} | ({"relations": relations} if relations else {})
 
 
 def _lower_keys(entry: dict) -> dict:
@@ -238,7 +237,7 @@ def _collect(value: Any, role: str, found: dict[str, list], depth: int = 0) -> N
         if own_role := _role(entry, role):
             nested = {key: _lower_keys(x) for key, x in entry.items() if isinstance(x, dict)}
             found.setdefault(own_role, []).append(entry | nested)
-            own = first_value(entry, RELATION_LISTS)
+            own = first_value(entry, RELATION_KEYS)
             if own_role == "object" and isinstance(own, list):
                 owner = {"subject": first_value(entry, ("id", *_NAME_KEYS))}
                 rows = [owner | x if isinstance(x, dict) else x for x in own]
@@ -250,7 +249,7 @@ def _collect(value: Any, role: str, found: dict[str, list], depth: int = 0) -> N
             _collect(rows, role, found, depth + 1)
         else:
             for key, item in entry.items():
-                listed = "object" * (key in OBJECT_LISTS) or "relation" * (key in RELATION_LISTS)
+                listed = "object" * (key in OBJECT_LISTS) or "relation" * (key in RELATION_KEYS)
                 if listed and isinstance(item, (list, dict)):
                     found.setdefault(listed, [])
                 if isinstance(item, dict) or (listed and isinstance(item, list)):

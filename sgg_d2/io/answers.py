@@ -6,7 +6,7 @@ docs/evaluation.md describes the files. `answer_text.py` reads the text of one a
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, product, starmap
 from pathlib import Path
@@ -23,10 +23,10 @@ from ..graph.vocabulary import KINDS, Vocabulary
 from ..utils.arrays import pixel_count
 from ..utils.errors import InputError, abbreviate, brief, check_choice, located
 from ..utils.files import StrPath, parse_json, plain_stem, plain_suffix, read_start, read_text
-from .answer_text import OBJECT_LISTS, RELATION_LISTS, ParsedAnswer, parse_answer
+from .answer_text import OBJECT_LISTS, ParsedAnswer, parse_answer
 from .formats import detect_format, jsonl
 from .formats.base import to_corners
-from .formats.keys import GRAPH_KEYS, IMAGE_FILE_KEYS, first_value
+from .formats.keys import BOX_KEYS, GRAPH_KEYS, IMAGE_FILE_KEYS, RELATION_KEYS, first_value
 from .formats.plain import json_entries
 from .formats.records import as_dict, as_id
 from .formats.text import MAX_NORMALIZED
@@ -42,7 +42,7 @@ _TEXT_KEYS = (
     *("answer", "response", "output", "model_output", "completion", "generated_text"),
     *("prediction", "predict", "text"),
 )
-_GRAPH_PARTS = {*OBJECT_LISTS, *RELATION_LISTS, *GRAPH_KEYS}
+_GRAPH_PARTS = {*OBJECT_LISTS, *RELATION_KEYS, *GRAPH_KEYS}
 _TEXT_SUFFIXES = (".txt", ".md")
 # The numbers that stand for an image's whole width and height. None depends on the image.
 _UNITS = {"pixels": None, "thousandths": (1000, 1000), "fractions": (1, 1), "resized": None}
@@ -149,7 +149,16 @@ def open_answers(
         A graph for each answer. Its field `answer` has the text and the faults.
     """
     path = Path(path)
-    records = list(_records(path))
+    return _dataset(path, list(_records(path, _answer_in)), truth, coordinates, aliases)
+
+
+def _dataset(
+    path: Path,
+    records: list[_Record],
+    truth: SceneGraphDataset,
+    coordinates: str | None = None,
+    aliases: StrPath | None = None,
+) -> SceneGraphDataset:
     convention = _Coordinates.parse(coordinates) if coordinates else _Coordinates.default(records)
     if all(record.text == "{}" for record in records):
         raise InputError(f'{path}: no record has an answer; put the text under "answer"')
@@ -317,7 +326,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Any, str | None]]:
             yield from ((f"{path}, key {brief(key)}", x, key) for key, x in entry.items())
 
 
-def _records(path: Path) -> Iterator[_Record]:
+def _records(path: Path, content_of: Callable[[dict], Any]) -> Iterator[_Record]:
     for place, entry, default_id in _entries(path):
         with located(place):
             if not isinstance(entry, dict):
@@ -328,7 +337,7 @@ def _records(path: Path) -> Iterator[_Record]:
             if image_id is None:
                 raise InputError('it has neither an "id" nor an "image"')
             image = ImageName(as_id("its id", image_id), file and str(path.parent / file))
-            content = _answer_in(entry)
+            content = content_of(entry)
             if isinstance(content, list) and len(content) == 1 and isinstance(content[0], str):
                 (content,) = content  # as `batch_decode` returns it
             text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
@@ -344,13 +353,19 @@ def _answer_in(entry: dict) -> Any:
         return entry[keys[0]]
     if entry.keys().isdisjoint(("id", "image_id", *IMAGE_FILE_KEYS)):  # The model wrote all of it.
         return entry
+    return _graph_parts(entry)
+
+
+def _graph_parts(entry: dict) -> dict:
     return {key: x for key, x in entry.items() if key.lower().replace(" ", "_") in _GRAPH_PARTS}
 
 
 def _text_keys(entry: dict) -> list[str]:
-    keys = [key for key in _TEXT_KEYS if key in entry]
-    # Beside an answer, "text" is the prompt or a caption.
-    return [key for key in keys if key != "text" or (keys == [key] and "objects" not in entry)]
+    keys = [key for key in _TEXT_KEYS if isinstance(entry.get(key), (str, list, dict))]
+    # Beside an answer, a graph or a box, "text" is a prompt or a caption.
+    if len(keys) > 1 or _graph_parts(entry) or entry.keys() & BOX_KEYS:
+        return [key for key in keys if key != "text"]
+    return keys
 
 
 def _stated_size(entry: dict) -> tuple[int, int] | None:
@@ -404,16 +419,23 @@ def open_box_free_truth(path: Path) -> SceneGraphDataset | None:
     may_have_boxes = not path.is_file() or re.search(rb'box\w*"\s*:', read_start(path))
     if may_have_boxes or not _is_plain_json(path):
         return None
-    records = list(_records(path))
-    # Its names stay as they are written, but for the number of an id such as "goat.1".
+    records = list(_records(path, lambda x: _graph_parts(x) or first_value(x, _TEXT_KEYS) or x))
+    # Its names keep their commonest spelling, but not the number of an id such as "goat.1".
     parsed = [parse_answer(record.text) for record in records]
+    used = {
+        "objects": [re.sub(r"[._#]\d+$", "", obj.name) for x in parsed for obj in x.objects],
+        "predicates": [predicate for x in parsed for _, _, predicate, _ in x.relations],
+        "attributes": [name for x in parsed for obj in x.objects for name in obj.attributes],
+    }
+    rarest_first = {kind: reversed(Counter(x).most_common()) for kind, x in used.items()}
     names = Vocabulary.of_used(
-        objects={re.sub(r"\.\d+$", "", obj.name) for x in parsed for obj in x.objects},
-        predicates={predicate for x in parsed for _, _, predicate, _ in x.relations},
-        attributes={name for x in parsed for obj in x.objects for name in obj.attributes},
+        **{
+            kind: {plain_name(x): x for x, _ in rows}.values()
+            for kind, rows in rarest_first.items()
+        }
     )
     images = [SceneGraph.empty(image_id=x.image.id, vocabulary=names) for x in records]
-    truth = open_answers(path, InMemoryDataset(images, path, [x.place for x in records]))
+    truth = _dataset(path, records, InMemoryDataset(images, path, [x.place for x in records]))
     for index, graph in enumerate(truth):
         for fault in graph.answer.faults if graph.answer else ():
             raise InputError(f"{truth.place(index)}: {fault.kind}: {fault.detail}")

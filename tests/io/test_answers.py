@@ -366,3 +366,25 @@ def test_other_bad_ground_truth_keeps_its_own_error(content, tmp_path, capsys):
         truth.write_text(content)
     error = run(capsys, "evaluate", truth, written(tmp_path, [answer()]))
     assert str(truth) in error and "--protocol" not in error
+
+
+@pytest.mark.parametrize(
+    "truth, said",
+    [
+        ({"rels": TRUE_GRAPH["triplets"]}, {"rels": TRUE_GRAPH["triplets"]}),
+        ({"annotations": TRUE_GRAPH["triplets"]}, {"output": None, "text": TRUE_TEXT}),
+        (TRUE_GRAPH | {"answer": "yes"}, {"answer": None, "response": TRUE_TEXT}),
+        (TRUE_GRAPH | {"text": "A farm."}, {"scene_graph": TRUE_GRAPH, "text": "A farm."}),
+        ({"triplets": [["Goat_1", "pulling", "hay cart"]]}, TRUE_GRAPH | {"prediction": True}),
+    ],
+)
+def test_other_keys_of_a_record_do_not_hide_its_graph(truth, said, tmp_path, capsys):
+    files = tmp_path / "truth.jsonl", tmp_path / "said.jsonl"
+    for path, record in zip(files, (truth, said)):
+        path.write_text(json.dumps({"id": "a", **record}))
+    result = run(capsys, "evaluate", *files, "--protocol", "names", "--answers")
+    assert result["metrics"]["triplet/F1"] == 1
+
+
+def test_prose_adds_nothing_to_an_empty_list_of_relations():
+    assert not parse_answer('I see three (man, horse, hat): {"relations": []}').relations
