@@ -202,7 +202,7 @@ def _own_data_settings(args: argparse.Namespace, cfg: CfgNode) -> dict[str, Any]
     if lacks_unrelated_boxes(dataset):  # its labels would make every score too high
         settings["VALIDATION.CALIBRATE"] = False
     if attributes:
-        settings["PREDICT.MIN_DESCRIBED"] = 0.0
+        settings |= {"PREDICT.MIN_DESCRIBED": 0.0, "MODEL.ROI_ATTRIBUTE_HEAD.COMPLETE_LABELS": True}
     has_attributes = attributes or (triplets and start and start.vocabulary.attributes)
     settings["MODEL.ATTRIBUTE_ON"] = (
         bool(has_attributes) and predictor_class(cfg).predicts_attributes

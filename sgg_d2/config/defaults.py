@@ -226,6 +226,8 @@ def _add_attribute_head(cfg: CfgNode) -> None:
     node.MAX_PER_BOX = 16
     # For OpenPairTransformer: the lowest probability that people would give a box any attribute.
     node.MIN_DESCRIBED = 0.0
+    # For OpenPairTransformer: a true box without attributes is a negative example, not unlabelled.
+    node.COMPLETE_LABELS = False
 
 
 def _add_relation_head(cfg: CfgNode) -> None:

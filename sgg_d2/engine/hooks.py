@@ -96,6 +96,8 @@ class KeepBestWeights(HookBase):
             return
         metrics = results[mode]
         key = cfg.VALIDATION.METRIC or self._first_metric(evaluator.protocol, metrics)
+        if key in PROTOCOLS[evaluator.protocol].optional_headline:
+            metrics = {key: 0.0} | metrics  # a model that finds no box gives no attribute
         check_choice("VALIDATION.METRIC", key, metrics)
         logger.info(
             f"After {steps} steps, {key} on {cfg.VALIDATION.DATASET} is {metrics[key]:.2f}."

@@ -76,12 +76,10 @@ def score(
     mode: str,
     threshold: float,
     kind: str = "triplet",
+    labelled_subjects: bool = False,
 ) -> Result:
-    """Score the predicted triplets or attributes that reach a threshold.
-
-    Attributes count only on boxes that have a true one, as the others may not have been described.
-    """
-    options: dict[str, Any] = {"per_predicate": True, "labelled_subjects": kind == "attributes"}
+    """Score the predicted triplets or attributes that reach a threshold, as `evaluate` does."""
+    options: dict[str, Any] = {"per_predicate": True, "labelled_subjects": labelled_subjects}
     result = evaluate(truth, predictions, protocol="ap", mode=mode, threshold=threshold, **options)
     return Result(threshold, result["metrics"], kind)
 
@@ -166,6 +164,15 @@ def _box_scorer(cfg: CfgNode, truth: list[SceneGraph]) -> Callable[[float], Resu
     return partial(score, list(map(as_triplets, truth)), list(map(as_triplets, found)), "sgdet")
 
 
+def _attribute_scorer(
+    cfg: CfgNode, truth: list[SceneGraph], **settings: float
+) -> Callable[[float], Result]:
+    """Predict the true boxes' attributes, and return the function from a threshold to a result."""
+    found = _predict(cfg, truth, "predcls", **settings)
+    is_sparse = not cfg.MODEL.ROI_ATTRIBUTE_HEAD.COMPLETE_LABELS
+    return partial(score, truth, found, "predcls", kind="attributes", labelled_subjects=is_sparse)
+
+
 def choose_thresholds(cfg: CfgNode) -> dict[str, float]:
     """Return the keys in VALIDATION.THRESHOLDS with the values at which precision meets recall.
 
@@ -187,8 +194,7 @@ def choose_thresholds(cfg: CfgNode) -> dict[str, float]:
         found = _predict(cfg, graphs, mode, **chosen, **{key: _THRESHOLDS[0]})
         chosen[key] = best_result(score(graphs, found, mode, x) for x in _THRESHOLDS).threshold
     if "ATTRIBUTE_THRESHOLD" in wanted and _has_attributes(cfg, truth):
-        found = _predict(cfg, truth, "predcls", ATTRIBUTE_THRESHOLD=0.0)
-        best = best_result(score(truth, found, "predcls", x, "attributes") for x in _THRESHOLDS)
+        best = best_result(map(_attribute_scorer(cfg, truth, ATTRIBUTE_THRESHOLD=0.0), _THRESHOLDS))
         chosen["ATTRIBUTE_THRESHOLD"] = best.threshold
     return _predict_keys(chosen)
 
@@ -223,10 +229,10 @@ def write_summary(cfg: CfgNode) -> None:
     modes = {"sgdet": detects and has_relations, "predcls": has_relations}
     tables += [_relation_table(cfg, truth, mode) for mode, is_on in modes.items() if is_on]
     if _has_attributes(cfg, truth):
-        found = _predict(cfg, truth, "predcls")
-        result = score(truth, found, "predcls", cfg.PREDICT.ATTRIBUTE_THRESHOLD, "attributes")
+        result = _attribute_scorer(cfg, truth)(cfg.PREDICT.ATTRIBUTE_THRESHOLD)
         notes = [f"attributes are predicted from a score of {result.threshold:g}"]
-        heading = "Attributes of the true boxes that have any, in per cent"
+        which = "" if cfg.MODEL.ROI_ATTRIBUTE_HEAD.COMPLETE_LABELS else " that have any"
+        heading = f"Attributes of the true boxes{which}, in per cent"
         tables.append(ResultTable("attributes", heading, list(_METRICS), [result.row()], notes))
     tables[-1].notes += _general_notes(cfg, truth)
     for name, form in zip(SUMMARIES, ("text", "json")):

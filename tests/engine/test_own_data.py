@@ -281,3 +281,20 @@ def test_a_run_cannot_overwrite_the_folder_that_it_starts_from(train, shapes, tm
     settings = "MODEL.WEIGHTS", tmp_path / "run"
     assert train(shapes / "test.jsonl", "--overwrite", settings=settings) == 1
     assert "model_final.pth" in capsys.readouterr().err and contents(tmp_path / "run") == before
+
+
+def test_a_box_without_the_only_attribute_is_a_negative(train, shapes, tmp_path):
+    def ticked(graph):
+        (colour,) = graph.names.ids("attributes", ["red"])
+        kept = graph.attributes[graph.attributes[:, 1] == colour] * [1, 0]
+        names = Vocabulary(graph.names.objects, attributes=["ticked"])
+        return without_relations(graph, attributes=kept, vocabulary=names)
+
+    write_jsonl(tmp_path / "a.jsonl", map(ticked, open_dataset(shapes / "train.jsonl")))
+    settings = "PREDICT.ATTRIBUTE_THRESHOLD", 0.0, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1.0
+    assert train(tmp_path / "a.jsonl", settings=settings) == 0  # though it detects no box
+    assert read_model(tmp_path / "run").config["MODEL"]["ROI_ATTRIBUTE_HEAD"]["COMPLETE_LABELS"]
+    truth = open_dataset(tmp_path / "run/prepared/val.jsonl")
+    share = sum(len(x.attributes) for x in truth) / sum(len(x.boxes) for x in truth)
+    precision, recall, _ = read_json(tmp_path / "run/summary.json")["attributes"]["rows"][0]
+    assert 0 < share < 1 and (precision, recall) == (pytest.approx(share), 1)

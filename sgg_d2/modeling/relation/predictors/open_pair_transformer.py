@@ -33,6 +33,8 @@ from .open_layers import (
 )
 from .pair_transformer import EveryPredicateSampler, PairTransformer
 
+_NO_OTHER = -2
+
 
 @dataclass(kw_only=True)
 class OpenOutput(PredictorOutput):
@@ -47,7 +49,8 @@ class OpenSample(Sample):
     """A sample whose `targets` are (P, K) of 1, 0 or UNLABELLED.
 
     Attributes:
-        attributes: (N, any) each box's true attribute ids, padded with -1.
+        attributes: (N, any) each box's true attribute ids, padded with -1. _NO_OTHER among them
+            says that a box was described, even if it has none.
     """
 
     attributes: Tensor
@@ -59,9 +62,11 @@ class OpenSampler(EveryPredicateSampler):
 
     Attributes:
         keeps_rivals: Add, as unlabelled, the other pairs that have the object of a related pair.
+        complete_attributes: Every true box was described, as with tick boxes in a labelling tool.
     """
 
     keeps_rivals: bool = False
+    complete_attributes: bool = False
 
     def __call__(
         self, objects: Instances, truth: Instances, relations: Relations, proposer: PairProposer
@@ -72,8 +77,9 @@ class OpenSampler(EveryPredicateSampler):
             targets = targets.masked_fill(~relations.labelled_predicates, UNLABELLED)
         attributes = objects.pred_classes.new_zeros(len(objects), 0)
         if truth.has("gt_attributes"):
+            ids = F.pad(truth.gt_attributes, (0, int(self.complete_attributes)), value=_NO_OTHER)
             # The added row is for the boxes that match no true one.
-            padded = F.pad(truth.gt_attributes, (0, 0, 0, 1), value=-1)
+            padded = F.pad(ids, (0, 0, 0, 1), value=-1)
             attributes = padded[self._matches(objects, truth)]
         pairs = sample.pairs
         if self.keeps_rivals:
@@ -92,10 +98,11 @@ def predicate_targets(samples: list[OpenSample]) -> Tensor:
 
 
 def attribute_targets(samples: list[OpenSample], num_attributes: int) -> Tensor:
-    """Return (N, A) targets. A box that has no attribute at all was simply not described."""
+    """Return (N, A) targets. Those of a box that was not described are UNLABELLED."""
     ids = torch.arange(num_attributes, device=samples[0].attributes.device)
     is_true = torch.cat([(x.attributes[:, :, None] == ids).any(dim=1) for x in samples])
-    return is_true.float().masked_fill(~is_true.any(dim=1, keepdim=True), UNLABELLED)
+    is_complete = torch.cat([(x.attributes == _NO_OTHER).any(dim=1) for x in samples])
+    return is_true.float().masked_fill(~(is_true.any(dim=1) | is_complete)[:, None], UNLABELLED)
 
 
 def _described_loss(logits: Tensor, samples: list[OpenSample]) -> Tensor:
@@ -296,8 +303,11 @@ class OpenPairTransformer(PairTransformer):
 
     @classmethod
     def build_sampler(cls, cfg: CfgNode) -> OpenSampler:
-        keeps_rivals = cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.COMPETITION
-        return replace(OpenSampler.from_config(cfg), keeps_rivals=keeps_rivals)
+        return replace(
+            OpenSampler.from_config(cfg),
+            keeps_rivals=cfg.MODEL.ROI_RELATION_HEAD.PAIR_TRANSFORMER.COMPETITION,
+            complete_attributes=cfg.MODEL.ROI_ATTRIBUTE_HEAD.COMPLETE_LABELS,
+        )
 
     @classmethod
     def build_loss(cls, cfg: CfgNode) -> Loss:
