@@ -105,8 +105,9 @@ def hold_out(graphs: Sequence[SceneGraph], share: float) -> set[str]:
     """Return the ids of about `share` of the images, and of at most about 500, to validate on.
 
     Copies of an image stay together. Images with relations and those without are drawn separately,
-    so that both sides have relations. The choice does not depend on the order of the images, and
-    mostly stays the same as a set grows. It is empty if there are too few images.
+    so that both sides have relations; in a set without any, the same goes for attributes. The
+    choice does not depend on the order of the images, and mostly stays the same as a set grows. It
+    is empty if there are too few images.
     """
     members = defaultdict(list)
     for graph, group in zip(graphs, group_copies(graphs)):
@@ -114,8 +115,9 @@ def hold_out(graphs: Sequence[SceneGraph], share: float) -> set[str]:
     groups = sorted(
         members.values(), key=lambda group: min(digest([ascii(x.image_id).encode()]) for x in group)
     )
-    related = [group for group in groups if any(len(x.predicates) for x in group)]
-    unrelated = [group for group in groups if not any(len(x.predicates) for x in group)]
+    field = "predicates" if any(len(x.predicates) for x in graphs) else "attributes"
+    related = [group for group in groups if any(len(getattr(x, field)) for x in group)]
+    unrelated = [group for group in groups if not any(len(getattr(x, field)) for x in group)]
     total = min(int(len(groups) * share), _MOST_HELD_OUT)
     if not total or len(related) == 1:
         return set()

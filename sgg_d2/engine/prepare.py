@@ -25,6 +25,7 @@ from ..graph.vocabulary import KINDS, Vocabulary
 from ..io.builtin import find_file
 from ..io.formats.jsonl import graph_line, header_line
 from ..io.warnings import lacks_unrelated_boxes
+from ..metrics.report import BOX_METRICS
 from ..modeling.layout import model_layout
 from ..saved.model import configured_weights
 from ..saved.run_files import PREPARED
@@ -56,7 +57,7 @@ def merges_names(cfg: CfgNode) -> bool:
 
 def needs_relations(cfg: CfgNode) -> bool:
     """Return whether a run's data must have triplets. It need not if the run is for attributes."""
-    return cfg.MODEL.RELATION_ON and not cfg.VALIDATION.METRIC.startswith("attributes/")
+    return cfg.MODEL.RELATION_ON and not cfg.VALIDATION.METRIC.startswith(BOX_METRICS)
 
 
 def prepare_data(cfg: CfgNode, resuming: bool) -> CfgNode:

@@ -13,6 +13,7 @@ from processes import contents
 
 from sgg_d2 import SceneGraph, SceneGraphPredictor, Vocabulary, evaluate, open_dataset, write_jsonl
 from sgg_d2.cli import main
+from sgg_d2.data.split import hold_out
 from sgg_d2.engine.summary import best_result, score
 from sgg_d2.graph.dataset import InMemoryDataset
 from sgg_d2.io.synthetic import write_shapes
@@ -298,3 +299,13 @@ def test_a_box_without_the_only_attribute_is_a_negative(train, shapes, tmp_path)
     share = sum(len(x.attributes) for x in truth) / sum(len(x.boxes) for x in truth)
     precision, recall, _ = read_json(tmp_path / "run/summary.json")["attributes"]["rows"][0]
     assert 0 < share < 1 and (precision, recall) == (pytest.approx(share), 1)
+
+
+def test_both_sides_of_a_split_get_rare_attributes(shapes):
+    graphs = [without_relations(x) for x in open_dataset(shapes / "train.jsonl")[:10]]
+    for first in range(9):
+        rare = {graph.image_id for graph in graphs[first : first + 2]}
+        kept = [
+            x if x.image_id in rare else replace(x, attributes=x.attributes[:0]) for x in graphs
+        ]
+        assert len(hold_out(kept, 0.2) & rare) == 1
