@@ -169,7 +169,7 @@ def _flag_settings(args: argparse.Namespace, cfg: CfgNode) -> dict[str, Any]:
         if len(files) > 2 or not args.train:
             raise InputError("--detections needs --train, and comes once, or twice with --val")
         settings |= {"DATASETS.DETECTION_FILES_TRAIN": (files[0],), f"{_HEAD}.TRAIN_BOXES": "file"}
-        if val:
+        if val or holds_out:
             settings["DATASETS.DETECTION_FILES_TEST"] = (files[-1],)
             settings["TEST.RELATION_MODES"] = ("sgdet", "predcls")
     return settings

@@ -309,3 +309,12 @@ def test_both_sides_of_a_split_get_rare_attributes(shapes):
             x if x.image_id in rare else replace(x, attributes=x.attributes[:0]) for x in graphs
         ]
         assert len(hold_out(kept, 0.2) & rare) == 1
+
+
+def test_detections_are_tested_on_the_held_out_images(train, shapes, tmp_path):
+    graphs = open_dataset(shapes / "train.jsonl")
+    found = [without_relations(x, scores=np.full(len(x.boxes), 0.75)) for x in graphs]
+    write_jsonl(tmp_path / "found.jsonl", found)
+    assert train(shapes / "train.jsonl", "--detections", tmp_path / "found.jsonl") == 0
+    predictions = open_dataset(tmp_path / "run/inference/val/sgdet/predictions.jsonl")
+    assert {score for graph in predictions for score in graph.scores} == {0.75}
