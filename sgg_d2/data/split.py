@@ -51,7 +51,8 @@ def with_split(name: str, splits: Sequence[str]) -> str:
     chosen = find_split(name, splits)
     if chosen is None:
         raise InputError(f"{name} has splits, but no {splits[0]!r}; name one as {name}#SPLIT")
-    logger.warning(f"{name} has splits, so {chosen} is used.")
+    count, total = len(load_dataset(chosen)), len(load_dataset(name))
+    logger.warning(f"{name} has splits, so {chosen} is used: {count:,} of its {total:,} images.")
     return chosen
 
 

@@ -206,3 +206,9 @@ def test_check_lists_a_bad_row_once(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", IMAGE, IMAGE | {"image": "b.png", "triplets": [[0]]})
     (result,) = audit([str(path)], images=False)
     assert [problem.kind for problem in result.problems] == ["unreadable row"]
+
+
+def test_images_with_a_blank_split_are_named(tmp_path, caplog):
+    row = "goat,0,0,9,9,on,cart,0,0,20,20"
+    path = written(tmp_path / "a.csv", f"{CSV},split\nold.png,{row},train\nnew.png,{row},\n")
+    assert len(open_dataset(f"{path}#train")) == 1 and "new.png" in caplog.text

@@ -21,9 +21,11 @@ from ...utils.errors import (
     DanglingRelation,
     InputError,
     UnknownName,
+    abbreviate,
     brief,
     check_choice,
     skippable,
+    warn_once,
 )
 from ...utils.files import open_binary
 from ...utils.images import AS_STORED, read_header, stored_boxes, stored_size
@@ -304,6 +306,8 @@ def build_dataset(
     splits = dict.fromkeys(image.split for image in images)
     if options.split and any(splits):
         check_choice(f"{path}: the split", options.split.lower(), splits)
+        if blank := [image.image_id for image in images if not image.split]:
+            warn_once(f"{path}: the images {abbreviate(blank)} have no split, and are left out.")
         images = [image for image in images if image.split == options.split.lower()]
 
     def graphs() -> Iterator[SceneGraph]:
