@@ -127,7 +127,7 @@ def _base_config(args: argparse.Namespace) -> tuple[Path, dict[str, Any], dict[s
             settings |= {"MODEL.WEIGHTS": str(last)} if args.eval_only else {}
         return path, read_config(path), settings
 
-    default_folder = f"output/{Path(args.train).name.split('.')[0]}"
+    default_folder = f"output/{Path(args.train).absolute().name.split('.')[0]}"
     folder = Path(overrides.get("OUTPUT_DIR") or args.out or default_folder)
     settings = {"OUTPUT_DIR": str(folder)}
     last = last_whole_checkpoint(folder) if continues else None
@@ -142,6 +142,8 @@ def _base_config(args: argparse.Namespace) -> tuple[Path, dict[str, Any], dict[s
     values = saved.config
     if args.eval_only:
         settings["MODEL.WEIGHTS"] = saved.path
+        if not args.val and (folder / PREPARED).exists():
+            logger.warning("The run's own validation set is tested; for other labels, give --val.")
     elif (folder / PREPARED).exists():
         values["PREPARE"] = recipe["PREPARE"]
         values["VALIDATION"] = recipe["VALIDATION"] | values.get("VALIDATION", {}) | {"DATASET": ""}
@@ -212,9 +214,8 @@ def _own_data_settings(args: argparse.Namespace, cfg: CfgNode) -> dict[str, Any]
     else:
         # New classes need a high rate, which would undo what the class head knows of others.
         labels = [name for x in dataset[:1000] for name in x.class_names()]
-        share_of_new = int((ClassMapper(start.vocabulary).ids(labels) < 0).sum()) / max(
-            len(labels), 1
-        )
+        ids = ClassMapper(start.vocabulary).ids(labels).tolist()
+        share_of_new = ids.count(-1) / max(len(ids), 1)
         settings["MODEL.OWL.LR_FACTOR"] = round(1.5 * 7**share_of_new, 1)
         owl = get_value(start.config, "MODEL.OWL", {})
         settings |= {f"MODEL.OWL.{key}": owl[key] for key in _OWL_KEYS if key in owl}

@@ -144,8 +144,8 @@ def _check_unchanged(part: _Set) -> None:
     part.graphs = [copies.get(graph.image_id, graph) for graph in part.graphs]
     if labels_digest(part.graphs) != labels_digest(stored):
         raise InputError(
-            f"{part.source} is not the data that this run began with; to train on it, use "
-            "--overwrite in place of --resume, or another --out"
+            f"{part.source} is not the data that this run began with; repeat any --val that it "
+            "had, or else use --overwrite in place of --resume, or another --out"
         )
 
 

@@ -256,6 +256,8 @@ def _detection_table(cfg: CfgNode, truth: list[SceneGraph]) -> ResultTable:
     notes = [f"boxes are predicted from a score of {result.threshold:g}"]
     if _lists_only_triplets(cfg):
         notes.append("a right box that is in no triplet counts as wrong, so AP is understated")
+    elif not true:
+        notes.append("WARNING: these images have no box to find; give --val")
     elif (result.metrics["triplet/pooled_AP"] or 0) < _USABLE_AP:
         notes.append("NOT USABLE: the model does not find these objects reliably")
     weak = [x for x in ap if trained[x] < _FEW_LABELS or (true[x] and (ap[x] or 0) < _GOOD_AP)]
