@@ -72,6 +72,9 @@ def test_what_a_dataset_does_not_label_is_neither_true_nor_false():
     sample = OpenSampler(3)(truth_as_detections(truth, 2), truth, relations, PairProposer())
     assert sample.targets.tolist() == [[1, -1, 0], [0, -1, 0]]
     assert attribute_targets([sample], 3).tolist() == [[1, 0, 1], [-1, -1, -1]]
+    sampler = OpenSampler(3, complete_attributes=True)
+    complete = sampler(truth_as_detections(truth, 2), truth, relations, PairProposer())
+    assert attribute_targets([complete], 3).tolist() == [[1, 0, 1], [0, 0, 0]]
 
     blind = torch.zeros(2, 3, requires_grad=True)
     residual = torch.zeros(2, 3, requires_grad=True)
