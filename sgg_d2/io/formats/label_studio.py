@@ -303,14 +303,15 @@ def write_tasks(path: Path, dataset: SceneGraphDataset, folder: Path) -> None:
     """
     # This is decided for the whole file. An image in which a model found nothing has no scores, and
     # as an annotation it would count as finished, and be trained on as background.
-    has_scores = (x.scores is not None or x.triplet_scores is not None for x in dataset)
-    is_predicted = dataset.is_predicted or dataset.mode is not None or any(has_scores)
-    tasks = []
+    is_predicted = dataset.is_predicted or dataset.mode is not None
+    contents = []
     used: dict[str, set[str]] = defaultdict(set)
     for graph in dataset.distinct():
-        tasks.append(_task(graph, folder.parent, is_predicted))
+        is_predicted |= graph.scores is not None or graph.triplet_scores is not None
+        contents.append((_task_data(graph, folder.parent), [*_regions(graph), *_relations(graph)]))
         for kind, names in graph.names_by_kind().items():
             used[kind].update(names)
+    tasks = [_task(data, results, is_predicted) for data, results in contents]
     offered = {}
     for kind in KINDS:
         names = getattr(dataset.vocabulary, kind)
@@ -320,15 +321,17 @@ def write_tasks(path: Path, dataset: SceneGraphDataset, folder: Path) -> None:
         file.write(orjson.dumps(tasks))
 
 
-def _task(graph: SceneGraph, document_root: Path, is_predicted: bool) -> dict[str, Any]:
+def _task_data(graph: SceneGraph, document_root: Path) -> dict[str, str]:
     assert graph.image_path is not None
     relative = Path(os.path.abspath(graph.image_path)).relative_to(document_root)
-    data = {
+    return {
         "image": f"/data/local-files/?d={quote(relative.as_posix())}",
         "image_id": graph.image_id,
         "document_root": str(document_root),  # so that the export's images are found again
     }
-    results = [*_regions(graph), *_relations(graph)]
+
+
+def _task(data: dict[str, str], results: list[dict], is_predicted: bool) -> dict[str, Any]:
     if is_predicted:
         return {"data": data, "predictions": [{"model_version": "sgg_d2", "result": results}]}
     return {"data": data, "annotations": [{"result": results}]}

@@ -82,7 +82,7 @@ def test_a_repeated_triplet_is_reported_as_lost(site, capsys):
     triplets = [{"subject": 0, "predicate": "on", "object": 1}] * 2
     write_lines(site, {"image": "photos/phone.jpg", "objects": OBJECTS, "triplets": triplets})
     assert main(["convert", str(site), str(site.with_name("a.label-studio.json"))]) == 0
-    assert "repeated triplets" in capsys.readouterr().err
+    assert "repeated triplets (in 1 images)" in capsys.readouterr().err
 
 
 def edited(tmp_path, index, **changes):
