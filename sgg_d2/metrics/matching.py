@@ -217,16 +217,23 @@ class ScoringBatch:
 
         return join(keys(self.gt, gt_rows), keys(self.pred, pred_rows))
 
+    def box_errors(self, gt_rows: np.ndarray, pred_rows: np.ndarray) -> np.ndarray:
+        """Return (n,) the largest difference in a coordinate between true and predicted boxes.
+
+        A predicted coordinate may also be that of the true box clipped to its image.
+        """
+        boxes, gt = self.pred.boxes[pred_rows], self.gt
+        errors = np.minimum(abs(boxes - gt.boxes[gt_rows]), abs(boxes - gt.clipped_boxes[gt_rows]))
+        return errors.max(axis=1)
+
     def differs_from_given(self, labels_given: bool) -> np.ndarray:
         """Return a mask of the images whose predicted objects are not the given ones."""
         gt, pred = self.gt, self.pred
         gt_mask, pred_mask = self.aligned_boxes()
         image = gt.box_image[gt_mask]
         tolerance = np.array([0.005 if graph.normalized else BOX_TOLERANCE for graph in gt.graphs])
-        boxes = pred.boxes[pred_mask]
-        error = np.minimum(abs(boxes - gt.boxes[gt_mask]), abs(boxes - gt.clipped_boxes[gt_mask]))
         relabelled = (pred.labels[pred_mask] != gt.labels[gt_mask]) & labels_given
-        changed = (error > tolerance[image, None]).any(axis=1) | relabelled
+        changed = (self.box_errors(gt_mask, pred_mask) > tolerance[image]) | relabelled
         differs = (gt.box_counts != pred.box_counts) | (self.count_per_image(image[changed]) > 0)
         return differs & (pred.box_counts > 0) & (self.image_numbers >= 0)
 

@@ -65,16 +65,16 @@ def zero_shot_test(
 def _in_gt_order(batch: ScoringBatch) -> np.ndarray:
     """Return (N,) the index that each predicted box would have in the ground truth's order.
 
-    Only images with all true boxes in another order change. A triplet CSV reorders them.
+    An index changes only in an image whose predicted boxes are all true ones in another order, as
+    when one of the two files is a triplet CSV.
     """
     gt, pred = batch.gt, batch.pred
     indices = np.arange(len(pred.boxes))
     is_moved = batch.differs_from_given(labels_given=False) & (gt.box_counts == pred.box_counts)
     twins = join(gt.box_image, np.where(is_moved[pred.box_image], pred.box_image, -1))
-    boxes = pred.boxes[twins.pred]
-    errors = np.minimum(abs(boxes - gt.boxes[twins.gt]), abs(boxes - gt.clipped_boxes[twins.gt]))
-    is_twin = (errors <= BOX_TOLERANCE).all(axis=1)
-    costs = errors.max(axis=1) + BOX_TOLERANCE * (gt.labels[twins.gt] != pred.labels[twins.pred])
+    errors = batch.box_errors(*twins)
+    is_twin = errors <= BOX_TOLERANCE
+    costs = errors + BOX_TOLERANCE * (gt.labels[twins.gt] != pred.labels[twins.pred])
     twins = twins.select(is_twin).select(argmin_per_group(twins.pred[is_twin], costs[is_twin]))
     image = pred.box_image[twins.pred]
     is_whole = (batch.count_per_image(image) == pred.box_counts)[image]
