@@ -12,6 +12,7 @@ from .. import __version__
 from ..inference.predictor import PredictOptions, SceneGraphPredictor
 from ..io.detections import GivenBoxes
 from ..io.images import InputImages
+from ..io.outputs import PICTURES
 from ..runtime.runner import Chunks, ImageJob, JobReport, Processes, digest_images
 from ..utils.errors import InputError, printable
 from ..utils.files import digest
@@ -24,7 +25,7 @@ from .options import (
     positive,
     run_in_processes,
 )
-from .predict_outputs import EVENTS, PICTURES, PRINTED_FORMS, PredictWriter
+from .predict_outputs import EVENTS, PRINTED_FORMS, PredictWriter
 
 _DEFAULT_OUT = Path("output/predict")
 _SHIPPED_MODELS = Path(__file__).parents[1] / "model_zoo/bundles"

@@ -17,14 +17,14 @@ from ..graph.scene_graph import SceneGraph
 from ..graph.vocabulary import Vocabulary
 from ..io.formats.base import ReadOptions
 from ..io.formats.jsonl import JsonLinesDataset, graph_line, parse_line
-from ..io.images import PICTURES, InputImages
+from ..io.images import InputImages
+from ..io.outputs import PICTURES, PREDICTIONS
 from ..runtime.tracking import Tracker, write_events
 from ..runtime.writers import JsonLinesWriter, Manifest, Record
 from ..utils.errors import printable
 from ..utils.video import write_video
 from ..viewer.text import heading, with_scores
 
-PREDICTIONS = "predictions.jsonl"
 EVENTS = "events.csv"
 PRINTED_FORMS = ("scores", "text", "json")
 _MOST_PRINTED_AGAIN = 20  # graphs with scores, when a finished job is run again

@@ -24,10 +24,9 @@ from .formats.base import ReadOptions
 from .formats.tsv import TsvFile
 from .joining import ImageName
 from .open import SUFFIXES, open_as_stored
+from .outputs import PICTURES, PREDICTIONS
 
 logger = logging.getLogger(__name__)
-
-PICTURES = "pictures"  # the folder of `predict`'s visualizations
 
 _MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 # In a file name, Python represents each byte that is not valid UTF-8 by a lone surrogate.
@@ -235,7 +234,7 @@ def _walk_images(folder: Path, skipped: frozenset[Path]) -> Iterator[Path]:
     """Yield the images and videos under `folder`, except hidden ones such as macOS's ._ files."""
     # Links are followed, so a link back to an enclosing folder must be skipped.
     skipped |= {folder.resolve()}
-    if (folder / "predictions.jsonl").exists():  # what `predict` has drawn is no input
+    if (folder / PREDICTIONS).exists():  # what `predict` has drawn is no input
         skipped |= {folder.resolve() / name for name in (PICTURES, EARLIER)}
     for name in sorted(os.listdir(folder)):
         path = folder / name

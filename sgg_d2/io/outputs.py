@@ -6,7 +6,8 @@ from pathlib import Path
 from ..graph.scene_graph import MODES
 from ..utils.errors import InputError
 
-_FILE = "predictions.jsonl"
+PICTURES = "pictures"  # the folder of `predict`'s visualizations
+PREDICTIONS = "predictions.jsonl"
 # Where that file is, if the user names the folder of `predict` or of a mode, of a training run, of
 # a test set, or of all test sets.
 _SUBFOLDERS = ("", "inference/*/*/", "*/", "*/*/")
@@ -15,14 +16,14 @@ _SIGNS_OF_A_RUN = (".run-files", "inference", "last_checkpoint")
 
 def is_output_folder(folder: Path) -> bool:
     """Return whether a folder is that of a training run, or has predictions right in it."""
-    return any((folder / name).exists() for name in (_FILE, *_SIGNS_OF_A_RUN))
+    return any((folder / name).exists() for name in (PREDICTIONS, *_SIGNS_OF_A_RUN))
 
 
 def predictions_by_test(folder: Path) -> dict[Path, list[Path]]:
     """Return the folder of each test in `folder`, with its files in the order of MODES."""
     for subfolders in _SUBFOLDERS:
         tests = defaultdict(list)
-        for file in sorted(folder.glob(subfolders + _FILE), key=_test_and_mode):
+        for file in sorted(folder.glob(subfolders + PREDICTIONS), key=_test_and_mode):
             tests[_test_and_mode(file)[0]].append(file)
         if tests:
             return dict(tests)
