@@ -249,7 +249,9 @@ class FeatureExtractor(ImageModel):
         return {"model": weights, "detector": detector, "settings": settings}
 
     def _prepare_upright(self, pixels: np.ndarray, given: SceneGraph | None) -> dict[str, Any]:
-        if not (self.has_detector if given is None else self.labels_boxes or given.vocabulary):
+        if given is None and not self.has_detector:
+            raise InputError("this model has no detector, so it needs boxes and their labels")
+        if given is not None and given.vocabulary is None and not self.labels_boxes:
             lack = "cannot label given boxes" if self.has_detector else "has no detector"
             raise InputError(f"this model {lack}, so it needs boxes and their labels")
         channels = pixels[:, :, ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels

@@ -414,6 +414,11 @@ def _is_plain_json(path: Path) -> bool:
     return not has_our_header and _format_of(path) in (None, "plain", "jsonl")
 
 
+def _commonest_spellings(names: list[str]) -> set[str]:
+    """Return one spelling for each `plain_name` in `names`."""
+    return set({plain_name(x): x for x, _ in reversed(Counter(names).most_common())}.values())
+
+
 def open_box_free_truth(path: Path) -> SceneGraphDataset | None:
     """Open ground truth that is JSON without any box, or return None if the file is not that."""
     may_have_boxes = not path.is_file() or re.search(rb'box\w*"\s*:', read_start(path))
@@ -427,13 +432,7 @@ def open_box_free_truth(path: Path) -> SceneGraphDataset | None:
         "predicates": [predicate for x in parsed for _, _, predicate, _ in x.relations],
         "attributes": [name for x in parsed for obj in x.objects for name in obj.attributes],
     }
-    rarest_first = {kind: reversed(Counter(x).most_common()) for kind, x in used.items()}
-    names = Vocabulary.of_used(
-        **{
-            kind: {plain_name(x): x for x, _ in rows}.values()
-            for kind, rows in rarest_first.items()
-        }
-    )
+    names = Vocabulary.of_used(**{kind: _commonest_spellings(x) for kind, x in used.items()})
     images = [SceneGraph.empty(image_id=x.image.id, vocabulary=names) for x in records]
     truth = _dataset(path, records, InMemoryDataset(images, path, [x.place for x in records]))
     for index, graph in enumerate(truth):

@@ -35,12 +35,11 @@ class Canvas:
         corners = np.concatenate([x.boxes for x in (graph, *others)]).reshape(-1, 2)
         extent = tuple(corners.max(axis=0, initial=1))
         stored, self._orientation = header or (extent, images.AS_STORED)
-        stated = (graph.width, graph.height) if graph.width and graph.height else None
         upright = images.stored_size(stored, self._orientation)
         # Labels that state the upright size were made on the upright image.
-        if boxes_are_upright or stated == upright != stored:
+        if boxes_are_upright or graph.size == upright != stored:
             stored, self._orientation = upright, images.AS_STORED
-        labelled = stated or stored
+        labelled = graph.size or stored
         self._labelled_size = np.tile(labelled, 2)
         size = np.array(images.stored_size(labelled, self._orientation))
         self.size = (size * long_side / size.max()).clip(min=1).round(1)
