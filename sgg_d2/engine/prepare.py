@@ -56,7 +56,7 @@ def merges_names(cfg: CfgNode) -> bool:
 
 
 def needs_relations(cfg: CfgNode) -> bool:
-    """Return whether a run's data must have triplets. It need not if the run is for attributes."""
+    """Return whether a run needs triplets. One validated on objects or attributes does not."""
     return cfg.MODEL.RELATION_ON and not cfg.VALIDATION.METRIC.startswith(BOX_METRICS)
 
 

@@ -33,7 +33,7 @@ from .open_layers import (
 )
 from .pair_transformer import EveryPredicateSampler, PairTransformer
 
-_NO_OTHER = -2
+_NO_OTHER = -2  # among a box's attribute ids: every attribute that is not listed is false
 
 
 @dataclass(kw_only=True)
